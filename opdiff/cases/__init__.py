@@ -1,0 +1,1 @@
+"""Dtypes as data, the case, and the input families."""

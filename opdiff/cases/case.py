@@ -1,0 +1,51 @@
+"""The case: one op on one set of inputs."""
+
+import re
+from dataclasses import dataclass
+
+from opdiff.cases.dtypes import DTYPES, DType
+
+Dims = tuple[int, ...]
+
+NO_TRANSFORM = "none"
+_SHAPE_PART = r"(scalar|\d+(x\d+)*)"
+_SHAPE = re.compile(rf"{_SHAPE_PART}(__{_SHAPE_PART})*", re.ASCII)
+
+
+def is_shape(label: str) -> bool:
+    return _SHAPE.fullmatch(label) is not None
+
+
+def parse_shape(label: str) -> tuple[Dims, ...]:
+    """`4x8__8x4` is ((4, 8), (8, 4)), and `scalar` is ((),)."""
+    return tuple(() if part == "scalar" else tuple(map(int, part.split("x"))) for part in label.split("__"))
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """With the seed, a case fixes the input bits."""
+
+    op: str
+    variant: str
+    dtype_name: str
+    shape: str
+    inputs: str
+    transform: str = NO_TRANSFORM
+
+    @property
+    def id(self) -> str:
+        plain = f"{self.op}/{self.variant}/{self.dtype_name}/{self.shape}/{self.inputs}"
+        return plain if self.transform == NO_TRANSFORM else f"{plain}/{self.transform}"
+
+    @property
+    def program(self) -> tuple[str, ...]:
+        """Cases with the same program share one compilation."""
+        return self.op, self.variant, self.dtype_name, self.shape, self.transform
+
+    @property
+    def dtype(self) -> DType:
+        return DTYPES[self.dtype_name]
+
+    @property
+    def dims(self) -> tuple[Dims, ...]:
+        return parse_shape(self.shape)

@@ -1,0 +1,1 @@
+"""Arrays, a truth and a rule in; a verdict out. No framework and no I/O."""

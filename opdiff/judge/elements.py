@@ -1,0 +1,173 @@
+"""One side's elements against one truth: the error of each, and its cause if it fails."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opdiff.cases.dtypes import Array, DType
+from opdiff.judge.truth import Rule, Truth, allowed_ulp
+from opdiff.judge.verdict import Cause
+from opdiff.settings import Tolerance
+
+PASS = 0
+CODE = {cause: code for code, cause in enumerate(Cause, start=1)}
+CAUSE = {code: cause for cause, code in CODE.items()}
+
+
+@dataclass
+class Assessment:
+    code: Array
+    """`PASS`, or the code of a cause."""
+    ulp: Array
+    """NaN where the error has no size: the result is undefined, or only one of the two is finite."""
+    allowed: Array
+
+    def put(self, index: Array, other: "Assessment") -> None:
+        self.code[index], self.ulp[index], self.allowed[index] = other.code, other.ulp, other.allowed
+
+
+def undefined_in(truth: Truth, dtype: DType) -> Any:
+    """Where the op declares no answer, or the format cannot hold the answer in any way."""
+    undefined = truth.undefined
+    if dtype.is_inexact and not dtype.has_nan:
+        undefined = undefined | np.isnan(truth.value)
+    if dtype.is_inexact and not dtype.has_zero:
+        undefined = undefined | (truth.value < 2 * dtype.smallest)
+    return undefined
+
+
+def assess(result: Array, truth: Truth, dtype: DType, tolerance: Tolerance) -> Assessment:
+    """Judge a widened vector against a flat truth whose rule is set."""
+    if not dtype.is_inexact:
+        assessment = _assess_discrete(result, dtype.round(truth.value))
+    elif dtype.is_complex:
+        assessment = _assess_complex(result, truth, dtype, tolerance)
+    else:
+        assessment = _assess_real(result, truth, dtype, tolerance)
+    undefined = undefined_in(truth, dtype)
+    if np.any(undefined):
+        undefined = np.broadcast_to(undefined, result.shape)
+        assessment.code[undefined], assessment.ulp[undefined] = PASS, np.nan
+    return assessment
+
+
+def _assess_discrete(result: Array, expected: Array) -> Assessment:
+    wrong = result != expected
+    code = np.where(wrong, CODE[Cause.VALUE], PASS).astype(np.uint8)
+    # Subtracting first keeps the last bits of 64-bit integers.
+    high, low = (pick(result, expected).astype(np.uint64) for pick in (np.maximum, np.minimum))
+    return Assessment(code, (high - low).astype(np.float64), np.zeros(result.shape))
+
+
+def _measure(result: Array, truth: Truth, size: Array, dtype: DType, tolerance: Tolerance) -> Assessment:
+    spacing = dtype.spacing(size)
+    gap = result - truth.value
+    if dtype.is_complex:
+        ulp = np.hypot(gap.real / spacing - np.real(truth.offset), gap.imag / spacing - np.imag(truth.offset))
+    else:
+        ulp = np.abs(gap / spacing - truth.offset)
+    allowed = np.empty(result.shape)
+    allowed[:] = allowed_ulp(truth, dtype, spacing, tolerance)
+    return Assessment(np.zeros(result.shape, np.uint8), np.asarray(ulp, np.float64), allowed)
+
+
+def _overflow_is_fair(truth: Truth, size: Array, allowed: Array, dtype: DType) -> Array:
+    """Whether a result within tolerance would round past the largest value."""
+    beyond = (size - dtype.largest) / dtype.spacing(size) + np.real(
+        truth.offset * np.conj(np.sign(truth.value))
+    )
+    return np.asarray(np.isinf(size) | (beyond + allowed > 1))
+
+
+def _any_order_overflows(truth: Truth, dtype: DType) -> Any:
+    if truth.rule is Rule.SUM:
+        return truth.may_overflow | (truth.scale > dtype.largest)
+    return truth.may_overflow
+
+
+def _assess_real(result: Array, truth: Truth, dtype: DType, tolerance: Tolerance) -> Assessment:
+    assessment = _measure(result, truth, truth.value, dtype, tolerance)
+    # Nearly all elements are plainly fine. Only the rest pay for the special cases.
+    doubtful = (
+        ~(assessment.ulp < assessment.allowed) if truth.rule is not Rule.EXACT else result != truth.value
+    )
+    doubtful |= (result == 0) | np.isinf(result)
+    if truth.bounds:
+        doubtful |= (result < truth.bounds[0]) | (result > truth.bounds[1])
+    index = np.flatnonzero(doubtful)
+    if index.size:
+        ulp, allowed = assessment.ulp[index], assessment.allowed[index]
+        assessment.put(index, _classify_real(result[index], truth.take(index), ulp, allowed, dtype))
+    return assessment
+
+
+def _classify_real(result: Array, truth: Truth, ulp: Array, allowed: Array, dtype: DType) -> Assessment:
+    assert truth.rule is not None
+    value = truth.value
+    nearest = dtype.round(value + np.where(truth.offset == 0, -0.0, truth.offset * dtype.spacing(value)))
+    if dtype.bits == 64:
+        # `value` is already the nearest float64, unless the truth lies past the largest one.
+        nearest = np.where(np.abs(value) == dtype.largest, nearest, value)
+    overflowed = np.copysign(dtype.overflow, value)
+    fair_overflow = _equal(result, overflowed) & _overflow_is_fair(truth, np.abs(value), allowed, dtype)
+    at_limit = ~(np.abs(result) < dtype.largest) | (not dtype.has_nan)
+    excused = _any_order_overflows(truth, dtype) & at_limit & ~np.isnan(value)
+    within = (ulp <= allowed) & np.isfinite(result) & (truth.rule is not Rule.ROUNDED)
+    is_nearest = _equal(result, nearest)
+    right = is_nearest | within | fair_overflow | excused
+
+    wrong_zero = (result == 0) & (nearest == 0) & (np.signbit(result) != np.signbit(nearest))
+    wrong_zero &= truth.signed_zero & (dtype.has_negative_zero and not truth.rule.accumulates)
+    low, high = truth.bounds or (-np.inf, np.inf)
+    outside = ((result < low) | (result > high)) & ~is_nearest
+    code = np.select(
+        [
+            right & wrong_zero,
+            right & outside,
+            right,
+            np.isnan(result) | np.isnan(nearest),
+            np.isinf(result) | np.isinf(nearest),
+        ],
+        [CODE[Cause.ZERO_SIGN], CODE[Cause.RANGE], PASS, CODE[Cause.NAN], CODE[Cause.INF]],
+        CODE[Cause.VALUE if truth.rule is Rule.EXACT else Cause.ACCURACY],
+    )
+    in_range = np.isfinite(result) & np.isfinite(nearest) & ~(fair_overflow & ~within)
+    ulp = np.where(in_range & ~excused, ulp, np.where(is_nearest, 0.0, np.nan))
+    return Assessment(code.astype(np.uint8), ulp, allowed)
+
+
+def _equal(left: Array, right: Array) -> Array:
+    return np.asarray((left == right) | (np.isnan(left) & np.isnan(right)))
+
+
+def _assess_complex(result: Array, truth: Truth, dtype: DType, tolerance: Tolerance) -> Assessment:
+    if truth.rule in (Rule.EXACT, Rule.ROUNDED):
+        real, imag = (
+            _assess_real(part(result), truth.part(part), dtype.real, tolerance) for part in (np.real, np.imag)
+        )
+        code = np.where(real.code != PASS, real.code, imag.code)
+        return Assessment(code, np.maximum(real.ulp, imag.ulp), real.allowed)
+
+    assert truth.rule is not None
+    value = truth.value
+    size = np.fmax(np.abs(value.real), np.abs(value.imag))
+    assessment = _measure(result, truth, np.abs(value), dtype, tolerance)
+    nearest = dtype.round(value)
+    # C Annex G: a value with one infinite part is an infinity, whatever its other part is.
+    infinite, should_be_infinite = np.isinf(result), np.isinf(nearest)
+    nan, should_be_nan = np.isnan(result) & ~infinite, np.isnan(nearest) & ~should_be_infinite
+    within = (assessment.ulp <= assessment.allowed) & np.isfinite(result)
+    fair_overflow = infinite & _overflow_is_fair(truth, size, assessment.allowed, dtype) & ~should_be_nan
+    same_kind = (nan & should_be_nan) | (infinite & should_be_infinite)
+    # Which of inf and NaN a sum of complex products gives depends on how it is multiplied out.
+    open_kind = _any_order_overflows(truth, dtype) | (truth.rule.accumulates & ~np.isfinite(value))
+    right = within | fair_overflow | same_kind | (open_kind & ~np.isfinite(result))
+    assessment.code[:] = np.select(
+        [right, nan | should_be_nan, infinite | should_be_infinite],
+        [PASS, CODE[Cause.NAN], CODE[Cause.INF]],
+        CODE[Cause.ACCURACY],
+    )
+    both_finite = np.isfinite(result) & np.isfinite(nearest)
+    assessment.ulp = np.where(both_finite, assessment.ulp, np.where(same_kind, 0.0, np.nan))
+    return assessment

@@ -1,0 +1,174 @@
+"""Sources of truth for the elements of one output."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import combinations
+from typing import Any
+
+import gmpy2
+import numpy as np
+
+from opdiff.cases.dtypes import Array, DType, join_parts
+from opdiff.judge.truth import Truth
+from opdiff.judge.verdict import Cause
+
+MPFR_BITS = 192
+Operands = Sequence[Array]
+
+
+class Oracle(ABC):
+    """`operands` are widened; `dtypes` are the formats that they came in."""
+
+    def __init__(self, operands: Operands, dtypes: Sequence[DType]) -> None:
+        self.operands, self.dtypes = operands, dtypes
+
+    @abstractmethod
+    def truth(self, index: Array) -> Truth:
+        """The flat truth at these elements."""
+
+    @abstractmethod
+    def misread(self, index: Array) -> Iterator[tuple[Cause, Truth]]:
+        """What the truth would be for a kernel that read its operands wrongly in a well-known way."""
+
+    @abstractmethod
+    def describe(self, element: int) -> tuple[str, str]:
+        """The input that gives an element, and where in the output that element is."""
+
+    def plainness(self, index: Array) -> Array:
+        """Lower for elements that make better examples."""
+        return np.zeros(len(index))
+
+    def _flushed(self, operands: Operands) -> Iterator[list[Array]]:
+        """The operands with subnormals flushed, in all of those that have any and then in fewer."""
+        flushed = {
+            at: dtype.flush(operand)
+            for at, (operand, dtype) in enumerate(zip(operands, self.dtypes, strict=True))
+            if dtype.is_inexact
+        }
+        changed = [at for at in flushed if not np.array_equal(flushed[at], operands[at], equal_nan=True)]
+        sizes = range(len(changed), 0, -1) if len(changed) <= 3 else [len(changed)]
+        for subset in (subset for size in sizes for subset in combinations(changed, size)):
+            yield [flushed[at] if at in subset else operand for at, operand in enumerate(operands)]
+
+
+class PointwiseOracle(Oracle):
+    """For ops whose every element depends on one element of each operand. Operands are flat."""
+
+    def __init__(
+        self, operands: Operands, dtypes: Sequence[DType], evaluate: Callable[[Operands], Truth]
+    ) -> None:
+        super().__init__(operands, dtypes)
+        self.evaluate = evaluate
+
+    def truth(self, index: Array) -> Truth:
+        return self.evaluate([operand[index] for operand in self.operands])
+
+    def misread(self, index: Array) -> Iterator[tuple[Cause, Truth]]:
+        operands = [operand[index] for operand in self.operands]
+        for flushed in self._flushed(operands):
+            yield Cause.SUBNORMAL, self.evaluate(flushed)
+        if any(np.iscomplexobj(operand) for operand in operands):
+            yield Cause.ZERO_SIGN, self.evaluate([_across_the_cut(operand) for operand in operands])
+
+    def describe(self, element: int) -> tuple[str, str]:
+        return ", ".join(show(operand[element]) for operand in self.operands), ""
+
+    def plainness(self, index: Array) -> Array:
+        parts = [part(operand[index] * 1.0) for operand in self.operands for part in (np.real, np.imag)]
+        binades = [np.where(np.isfinite(part), np.abs(np.frexp(part)[1]), 100) for part in parts]
+        return np.asarray(np.sum(binades, axis=0))
+
+    def on_mpfr(self, exact: Callable[..., Any], dtype: DType) -> "PointwiseOracle":
+        """The same oracle with its values from `exact`, a function of MPFR or MPC scalars."""
+        return PointwiseOracle(
+            self.operands, self.dtypes, partial(_evaluate_exactly, self.evaluate, exact, dtype)
+        )
+
+
+class WholeOracle(Oracle):
+    """For all other ops. Operands keep their shapes, behind the axis of draws."""
+
+    def __init__(
+        self, operands: Operands, dtypes: Sequence[DType], truth: Truth, evaluate: Callable[[Operands], Truth]
+    ) -> None:
+        super().__init__(operands, dtypes)
+        self.shape, self._truth, self._evaluate = np.shape(truth.value), truth.flat(), evaluate
+
+    def truth(self, index: Array) -> Truth:
+        return self._truth.take(index)
+
+    def misread(self, index: Array) -> Iterator[tuple[Cause, Truth]]:
+        for flushed in self._flushed(self.operands):
+            yield Cause.SUBNORMAL, self._evaluate(flushed).flat().take(index)
+
+    def describe(self, element: int) -> tuple[str, str]:
+        draw, *position = map(int, np.unravel_index(element, self.shape))
+        inputs = "; ".join(summary(operand[draw]) for operand in self.operands)
+        return inputs, f"draw {draw}" + (f", element {position}" if position else "")
+
+
+def show(value: Any) -> str:
+    """A scalar as text that Python reads back to the same value."""
+    if np.iscomplexobj(value):
+        imag = repr(float(value.imag))
+        return f"{float(value.real)!r}{'' if imag.startswith('-') else '+'}{imag}j"
+    return repr(float(value)) if np.asarray(value).dtype.kind == "f" else str(value)
+
+
+def summary(operand: Array) -> str:
+    if operand.size <= 8:
+        values = ", ".join(map(show, np.ravel(operand)))
+        return f"[{values}]" if operand.ndim else values
+    text = f"{'x'.join(map(str, operand.shape))} values"
+    for name, mask in (("NaN", np.isnan(operand)), ("infinite", np.isinf(operand))):
+        if count := int(mask.sum()):
+            text += f", one {name} at {int(mask.argmax())}" if count == 1 else f", {count} {name}"
+    return text
+
+
+def _across_the_cut(operand: Array) -> Array:
+    if not np.iscomplexobj(operand):
+        return operand
+    return join_parts(*(np.where(part == 0, -part, part) for part in (operand.real, operand.imag)))
+
+
+def _to_mpfr(value: Any) -> Any:
+    if isinstance(value, complex):
+        return gmpy2.mpc(gmpy2.mpfr(value.real), gmpy2.mpfr(value.imag))
+    return gmpy2.mpfr(int(value) if isinstance(value, bool) else value)
+
+
+def _nearest_double(part: Any) -> float:
+    """A finite truth stays finite, so that its distance from the overflow threshold is not lost."""
+    largest = np.finfo(np.float64).max
+    return float(min(max(part, -largest), largest) if gmpy2.is_finite(part) else part)
+
+
+def _evaluate_exactly(
+    evaluate: Callable[[Operands], Truth], exact: Callable[..., Any], dtype: DType, operands: Operands
+) -> Truth:
+    """Where `exact` has no answer (it returns None), the element is not judged."""
+    truth = evaluate(operands)
+    count = len(truth.value)
+    value, rest = np.zeros((2, count)), [[gmpy2.mpfr(0)] * count for _ in range(2)]
+    undefined = np.broadcast_to(truth.undefined, count).copy()
+    with gmpy2.context(precision=MPFR_BITS):
+        for at, scalars in enumerate(zip(*(operand.tolist() for operand in operands), strict=True)):
+            answer = None if undefined[at] else exact(*map(_to_mpfr, scalars))
+            if answer is None:
+                undefined[at] = True
+                continue
+            parts = (answer.real, answer.imag) if isinstance(answer, gmpy2.mpc) else (gmpy2.mpfr(answer),)
+            for which, part in enumerate(parts):
+                value[which, at] = _nearest_double(part)
+                if gmpy2.is_finite(part):
+                    rest[which][at] = part - value[which, at]
+        spacing = dtype.spacing(np.hypot(*value)).tolist()
+        offset = np.array(
+            [[float(gap / step) for gap, step in zip(row, spacing, strict=True)] for row in rest]
+        )
+    if dtype.is_complex:
+        return replace(truth, value=join_parts(*value), offset=join_parts(*offset), undefined=undefined)
+    return replace(truth, value=value[0], offset=offset[0], undefined=undefined)

@@ -1,0 +1,126 @@
+"""The right answer for one output, and how far from it a result may be."""
+
+from dataclasses import dataclass, fields, replace
+from enum import StrEnum
+from typing import Any, Self
+
+import numpy as np
+
+from opdiff.cases.dtypes import Array, DType
+from opdiff.settings import Tolerance
+
+_COMPOSITE_ROUNDINGS = 8
+_RESIDUAL_ROUNDINGS = 32
+
+
+class Rule(StrEnum):
+    """An op's tolerance follows from its rule and from nothing else."""
+
+    EXACT = "exact"
+    ROUNDED = "rounded"
+    ELEMENTWISE = "elementwise"
+    SUM = "sum"
+    PRODUCT = "product"
+    COMPOSITE = "composite"
+    RESIDUAL = "residual"
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether the result comes from many roundings in an order that is left open."""
+        return self not in (Rule.EXACT, Rule.ROUNDED, Rule.ELEMENTWISE)
+
+
+@dataclass(frozen=True)
+class Truth:
+    """Fields that may be arrays broadcast against `value`."""
+
+    value: Any
+    scale: Any = None
+    """What rounding errors are proportional to. SUM: the sum of the terms' `magnitudes`. COMPOSITE:
+    |y| + sum |x dy/dx|. RESIDUAL: the norm that the residual is relative to."""
+    terms: Any = 1
+    """How many terms or factors make each element. RESIDUAL: the order of the matrix."""
+    undefined: Any = False
+    """No answer is right here, so runners that differ blame no one."""
+    disputed: Any = False
+    """JAX is held to `value` here, but PyTorch defines the op otherwise and is not blamed."""
+    may_overflow: Any = False
+    """Some order of evaluation overflows here. SUM also derives this from `scale`."""
+    signed_zero: Any = True
+    """Whether the sign of a zero is specified. It never is under a rule that accumulates."""
+    offset: Any = 0.0
+    """The truth minus `value`, in ULP, for results that are as wide as `value`."""
+    dtype: str | None = None
+    """The result's dtype. By default it is the case's, its real or complex kin, bool, or int32."""
+    any_dtype: bool = False
+    """No specification fixes the dtype: each side is judged in the one that it chose."""
+    rule: Rule | None = None
+    """This output's rule, if it is not the op's."""
+    operand_bits: int | None = None
+    """SUM: the significand bits that the op promises to keep of each operand, if not all."""
+    bounds: tuple[float, float] | None = None
+    """The interval that a real result must never leave."""
+
+    def flat(self) -> Self:
+        """With `value`, and each field that is an array, as vectors of one length."""
+        shape = np.shape(self.value)
+        arrays = {name: np.broadcast_to(array, shape).reshape(-1) for name, array in self._arrays().items()}
+        return replace(self, **{**arrays, "value": np.asarray(self.value).reshape(-1)})
+
+    def take(self, index: Array) -> Self:
+        return replace(self, **{name: array[index] for name, array in self._arrays().items()})
+
+    def part(self, pick: Any) -> Self:
+        """The truth of the real or the imaginary part."""
+        return replace(self, value=pick(self.value), offset=pick(self.offset))
+
+    def _arrays(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _PER_ELEMENT if np.ndim(getattr(self, name))}
+
+
+_PER_ELEMENT = [field.name for field in fields(Truth) if field.type is Any]
+
+
+def magnitudes(values: Array) -> Array:
+    """What each value adds to a `scale`. An infinity or NaN decides the result, so it adds nothing."""
+    return np.where(np.isfinite(values), np.abs(values), 0)
+
+
+def stack(draws: list[Truth]) -> Truth:
+    """The truths of a case's draws as one, with a leading axis of draws."""
+    shape = np.shape(draws[0].value)
+    stacked = {}
+    for name in _PER_ELEMENT:
+        per_draw = [getattr(draw, name) for draw in draws]
+        if name == "value" or any(np.ndim(item) or item != per_draw[0] for item in per_draw):
+            stacked[name] = np.stack([np.broadcast_to(item, shape) for item in per_draw])
+    return replace(draws[0], **stacked)
+
+
+def allowed_ulp(truth: Truth, dtype: DType, spacing: Array, tolerance: Tolerance) -> Any:
+    """The error that the truth's rule allows, in units of `spacing`."""
+    terms, roundoff = truth.terms, dtype.roundoff
+    # A complex product rounds each part several times.
+    roundings = 3 if dtype.is_complex else 1
+    match truth.rule:
+        case Rule.EXACT:
+            return 0.0
+        case Rule.ROUNDED:
+            return 0.5
+        case Rule.SUM:
+            # Errors grow as sqrt(n) where the terms cancel, and up to n where they have one sign.
+            bound = (
+                roundings * roundoff * ((np.sqrt(terms) + 2) * truth.scale + terms / 2 * np.abs(truth.value))
+            )
+            if truth.operand_bits is not None and truth.operand_bits < dtype.precision:
+                bound = bound + 4 * 2.0**-truth.operand_bits * truth.scale
+        case Rule.PRODUCT:
+            bound = roundings * roundoff * terms * np.abs(truth.value)
+        case Rule.COMPOSITE:
+            bound = roundings * roundoff * (_COMPOSITE_ROUNDINGS + np.sqrt(terms - 1)) * truth.scale
+        case Rule.RESIDUAL:
+            bound = _RESIDUAL_ROUNDINGS * roundoff * terms * truth.scale
+        case _:
+            return tolerance.for_bits(dtype.real.bits)
+    underflow = terms * dtype.smallest
+    return np.asarray((bound + underflow) / spacing + 0.5, np.float64)

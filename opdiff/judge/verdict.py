@@ -1,0 +1,69 @@
+"""What the judge says about one case."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    EXACT = "exact"
+    CLOSE = "close"
+    DIFF = "diff"
+    KNOWN = "known"
+    RECORDED = "recorded"
+    UNSUPPORTED = "unsupported"
+    ERROR = "error"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+
+
+class Cause(StrEnum):
+    """In the order of findings: the gross ones, then those that have a size."""
+
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    ERROR = "error"
+    SHAPE = "shape"
+    DTYPE = "dtype"
+    NAN = "nan"
+    INF = "inf"
+    VALUE = "value"
+    ACCURACY = "accuracy"
+    RANGE = "range"
+    ZERO_SIGN = "zero_sign"
+    SUBNORMAL = "subnormal"
+
+
+class Blame(StrEnum):
+    SUBJECT = "subject"
+    BASELINE = "baseline"
+    BOTH = "both"
+    NEITHER = "neither"
+    UNKNOWN = ""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The elements of one case that fail for one cause with one blame, shown by the worst of them."""
+
+    cause: Cause
+    blame: Blame
+    elements: int = 0
+    excess: float | None = None
+    """The worst error as a multiple of what is allowed."""
+    ulp: float | None = None
+    """The largest error of the blamed side."""
+    bits_kept: float | None = None
+    worst_input: str = ""
+    subject_value: str = ""
+    baseline_value: str = ""
+    true_value: str = ""
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    faults: tuple[Fault, ...] = ()
+    figures: dict[str, float | bool | int] = field(default_factory=dict)
+    """By result column. A figure that was not measured is absent."""
+    note: str = ""

@@ -1,0 +1,46 @@
+"""Matching the names that people type against the names that exist."""
+
+from collections.abc import Collection, Iterable, Mapping
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+from opdiff.errors import Refusal
+
+
+def fold(name: str) -> str:
+    """Letter case, outer blanks and the choice of `-` or `_` never tell two names apart."""
+    return name.strip().lower().replace("-", "_")
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    folded = fold(name)
+    return any(fnmatchcase(folded, pattern.strip().lower().replace("-", "_")) for pattern in patterns)
+
+
+def is_glob(pattern: str) -> bool:
+    return any(mark in pattern for mark in "*?[")
+
+
+def suggestion(typed: str, names: Collection[str]) -> str:
+    """A sentence that offers the nearest name, with a leading blank; empty if none is near."""
+    swapped_letters = [name for name in names if sorted(fold(name)) == sorted(fold(typed))]
+    nearest = swapped_letters or get_close_matches(fold(typed), list(names), n=1)
+    return f' Did you mean "{nearest[0]}"?' if nearest else ""
+
+
+def choose(what: str, typed: str, names: Collection[str], aliases: Mapping[str, str] | None = None) -> str:
+    """The one name that `typed` means."""
+    spellings = {**(aliases or {}), **{fold(name): name for name in names}}
+    if fold(typed) not in spellings:
+        raise Refusal(f'{what} cannot be "{typed}".{suggestion(typed, names)} It takes {", ".join(names)}.')
+    return spellings[fold(typed)]
+
+
+def select(what: str, patterns: Iterable[str], names: Collection[str], hint: str = "") -> list[str]:
+    """The names that the patterns match, in the order of `names`. Each pattern must match one."""
+    patterns = list(patterns)
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in names):
+            way_out = hint or f"There are {', '.join(names)}."
+            raise Refusal(f'no {what} matches "{pattern}".{suggestion(pattern, names)} {way_out}')
+    return [name for name in names if matches(name, patterns)]

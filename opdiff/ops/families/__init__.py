@@ -1,0 +1,1 @@
+"""One module per op family. Each has `OPS`, and may have `EXCLUDED`."""

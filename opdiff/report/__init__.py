@@ -1,0 +1,1 @@
+"""Findings and reports, made from Arrow tables alone."""

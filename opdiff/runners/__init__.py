@@ -1,0 +1,1 @@
+"""A case's operands in, arrays out."""

@@ -1,0 +1,39 @@
+"""What all runners share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from opdiff.cases.case import Case
+from opdiff.cases.dtypes import Array
+from opdiff.errors import first_line
+from opdiff.judge.verdict import Status
+from opdiff.ops.record import Op
+from opdiff.store.record import Outcome
+
+
+class Runner(ABC):
+    def run(self, op: Op, case: Case, inputs: Sequence[Array]) -> Outcome:
+        try:
+            return Outcome(Status.RECORDED, self._outputs(op, case, inputs))
+        except Exception as error:
+            status = Status.UNSUPPORTED if self._lacks_kernel(error) else Status.ERROR
+            return Outcome(status, reason=first_line(error))
+
+    @abstractmethod
+    def provenance(self) -> dict[str, str]:
+        """Everything about this runner that can change a number."""
+
+    @abstractmethod
+    def _outputs(self, op: Op, case: Case, inputs: Sequence[Array]) -> tuple[Array, ...]: ...
+
+    @abstractmethod
+    def _lacks_kernel(self, error: Exception) -> bool: ...
+
+
+def each_draw(call: Callable[..., Sequence[Array]], inputs: Sequence[Array]) -> tuple[Array, ...]:
+    """Call once per draw, so that the program sees the case's own shapes, and stack each output."""
+    draws = len(inputs[0]) if inputs else 1
+    outputs = [call(*(array[draw, ...] for array in inputs)) for draw in range(draws)]
+    return tuple(np.stack(column) for column in zip(*outputs, strict=True))

@@ -1,0 +1,109 @@
+"""JAX, through a plain `jax.jit` call."""
+
+import importlib.metadata
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+
+from opdiff.cases.case import Case
+from opdiff.cases.dtypes import Array, dtype_of
+from opdiff.errors import Refusal, first_line
+from opdiff.ops.record import Function, Op
+from opdiff.runners.base import Runner, each_draw
+from opdiff.settings import RunnerSpec
+
+HOST_DEVICES = 4
+_NO_KERNEL = re.compile(
+    r"UNIMPLEMENTED|[Uu]nsupported|not (yet )?(supported|implemented)|does not (accept|support) (dtype|type)"
+)
+_PRECISION_OPTIONS = ("jax_default_matmul_precision", "jax_threefry_partitionable", "jax_default_prng_impl")
+
+
+def environment(spec: RunnerSpec) -> dict[str, str]:
+    """Variables that must be set before JAX first computes, because it fixes its backend once."""
+    return {
+        # `gpu` is CUDA or ROCm, whichever is installed, and JAX_PLATFORMS cannot say that.
+        "JAX_PLATFORMS": "" if spec.backend.platform == "gpu" else spec.backend.platform,
+        "JAX_NUM_CPU_DEVICES": str(HOST_DEVICES),
+        # JAX would take 75% of the card and starve PyTorch beside it.
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+
+
+class JaxRunner(Runner):
+    def __init__(self, spec: RunnerSpec) -> None:
+        wanted = spec.backend.platform
+        try:
+            self._device = jax.devices()[0]
+        except (RuntimeError, AssertionError) as error:
+            raise Refusal(f"JAX cannot open a {wanted} here: {first_line(error)}") from error
+        if self._device.platform != wanted:
+            raise Refusal(
+                f"JAX finds no {wanted} here, only a {self._device.platform}, and opdiff never falls back. "
+                "Install the jaxlib plugin for that device, or choose another backend."
+            )
+        self._program: tuple[str, ...] | None = None
+        self._function: Function | None = None
+        self._no_kernel: Exception | None = None
+
+    def provenance(self) -> dict[str, str]:
+        return {
+            "jax": jax.__version__,
+            "jaxlib": importlib.metadata.version("jaxlib"),
+            "jax_platform": self._device.platform,
+            "jax_platform_version": " ".join(self._device.client.platform_version.split()),
+            "jax_device": self._device.device_kind,
+            "jax_device_count": str(jax.local_device_count()),
+            **{
+                name: os.environ.get(name, "")
+                for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE")
+            },
+            **{name: str(getattr(jax.config, name)) for name in _PRECISION_OPTIONS},
+        }
+
+    def _outputs(self, op: Op, case: Case, inputs: Sequence[Array]) -> tuple[Array, ...]:
+        if op.jax is None:
+            raise NotImplementedError(f"JAX {jax.__version__} has no {op.name}")
+        if case.program != self._program:
+            bound = op.bind(op.jax, case)
+            self._program, self._no_kernel = case.program, None
+            self._function = bound if op.stages_itself else jax.jit(bound)
+        if self._no_kernel:
+            raise self._no_kernel
+        wide = any(dtype.real.bits == 64 for dtype in (case.dtype, *map(dtype_of, inputs)))
+        with _options({"jax_enable_x64": wide, **op.variant(case.variant).jax_config}):
+            try:
+                return each_draw(self._call, inputs)
+            except Exception as error:
+                # The program's other cases would only compile and fail again.
+                self._no_kernel = error if self._lacks_kernel(error) else None
+                raise
+
+    def _call(self, *operands: Array) -> list[Array]:
+        assert self._function is not None
+        return [np.asarray(output) for output in jax.tree.leaves(self._function(*operands))]
+
+    def _lacks_kernel(self, error: Exception) -> bool:
+        return isinstance(error, NotImplementedError) or _NO_KERNEL.search(first_line(error)) is not None
+
+    def forget_programs(self) -> None:
+        """Compiled programs are never used again, and thousands of them would fill a lasting worker."""
+        self._program = self._function = None
+        jax.clear_caches()
+
+
+@contextmanager
+def _options(options: Mapping[str, Any]) -> Iterator[None]:
+    before = {name: getattr(jax.config, name) for name in options}
+    try:
+        for name, value in options.items():
+            jax.config.update(name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)

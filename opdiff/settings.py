@@ -1,0 +1,114 @@
+"""What a run was asked to do, as frozen data. Defaults and their meaning are in `conf/`."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+
+class Mode(StrEnum):
+    COMPARE = "compare"
+    JAX_ONLY = "jax-only"
+    REPLAY = "replay"
+    ACCURACY = "accuracy"
+    LIST = "list"
+
+
+class Suite(StrEnum):
+    QUICK = "quick"
+    GRID = "grid"
+    FULL = "full"
+
+
+class FailOn(StrEnum):
+    NEVER = "never"
+    DIFF = "diff"
+    BITS = "bits"
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Where a runner runs. Ray places it by `resource`; the framework opens `platform`."""
+
+    name: str = "cpu"
+    resource: str = "CPU"
+    platform: str = "cpu"
+    chips: int = 1
+    accelerator_type: str | None = None
+
+
+@dataclass(frozen=True)
+class RunnerSpec:
+    framework: str = "jax"
+    backend: Backend = Backend()
+    path: str = "jit"
+
+    @property
+    def label(self) -> str:
+        """Such as `jax:tpu:jit`. It names the platform that computes, not the resource that is held."""
+        return f"{self.framework}:{self.backend.platform}:{self.path}"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The suite, and the patterns that replace its choices. An empty tuple leaves the choice alone."""
+
+    suite: Suite = Suite.QUICK
+    ops: tuple[str, ...] = ()
+    categories: tuple[str, ...] = ()
+    variants: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    shapes: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
+    transforms: tuple[str, ...] = ()
+    cases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The error in ULP that an elementwise op may have, by the width of its result."""
+
+    ulp32: float = 16.0
+    ulp16: float = 3.0
+    ulp8: float = 1.0
+
+    def for_bits(self, bits: int) -> float:
+        return self.ulp32 if bits >= 32 else self.ulp16 if bits == 16 else self.ulp8
+
+
+@dataclass(frozen=True)
+class Limits:
+    cases: int
+    case_bytes: int
+    cache_bytes: int
+
+
+@dataclass(frozen=True)
+class Cluster:
+    name: str
+    address: str | None
+    workers: int | None
+    wait: float
+    retries: int
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: Mode
+    subject: RunnerSpec
+    baseline: RunnerSpec | None
+    selection: Selection
+    seed: int
+    tolerance: Tolerance
+    timeout: float
+    limits: Limits
+    cluster: Cluster
+    dump: bool
+    dump_dir: Path
+    report_dir: Path
+    from_dumps: Path
+    cache_dir: str | None
+    known: Path | None
+    accept: Path | None
+    plugins: tuple[str, ...]
+    fail_on: FailOn
+    command: str

@@ -1,0 +1,1 @@
+"""Shards and dumps: the only importer of h5py."""

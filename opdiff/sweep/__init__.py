@@ -1,0 +1,1 @@
+"""The driver: plan, dispatch, merge, report."""

@@ -1,0 +1,74 @@
+"""The verdict on a case from what its runners made of it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from opdiff.cases.case import Case
+from opdiff.cases.dtypes import Array, widen
+from opdiff.judge.case import judge
+from opdiff.judge.oracle import summary
+from opdiff.judge.verdict import Blame, Cause, Fault, Status, Verdict
+from opdiff.ops.record import Op
+from opdiff.settings import Tolerance
+from opdiff.store.record import Outcome
+
+_FAILED = (Status.CRASH, Status.TIMEOUT, Status.ERROR)
+
+
+def decide(
+    op: Op,
+    case: Case,
+    inputs: Sequence[Array],
+    subject: Outcome,
+    baseline: Outcome | None,
+    tolerance: Tolerance | None,
+    peers: bool = False,
+) -> Verdict:
+    """With no `tolerance` a case is only recorded. A subject is judged even if its baseline failed."""
+    answered = baseline is not None and baseline.status is Status.RECORDED
+    if subject.status is not Status.RECORDED:
+        verdict = Verdict(subject.status, note=subject.reason if subject.status is Status.UNSUPPORTED else "")
+    elif tolerance is None:
+        with np.errstate(invalid="ignore"):
+            has_nan = any(np.isnan(widen(output)).any() for output in subject.outputs)
+        verdict = Verdict(Status.RECORDED, figures={"jax_has_nan": has_nan})
+    else:
+        results = [subject.outputs, *([baseline.outputs] if baseline and answered else [])]
+        verdict = judge(op.standard(case), inputs, results, tolerance, peers)
+    if baseline and baseline.status is Status.UNSUPPORTED and subject.status is Status.RECORDED:
+        figures = {**verdict.figures, "torch_missing": not peers}
+        verdict = replace(verdict, figures=figures, note=verdict.note or f"no baseline: {baseline.reason}")
+
+    failures = _failures(op, case, inputs, subject, baseline)
+    if not failures:
+        return verdict
+    figures = {name: value for name, value in verdict.figures.items() if name != "all_close"}
+    return replace(
+        verdict, status=Status(failures[0].cause), faults=(*failures, *verdict.faults), figures=figures
+    )
+
+
+def _failures(
+    op: Op, case: Case, inputs: Sequence[Array], subject: Outcome, baseline: Outcome | None
+) -> list[Fault]:
+    faults = []
+    for status in _FAILED:
+        sides = {"subject": subject, "baseline": baseline}
+        reasons = {side: one.reason for side, one in sides.items() if one and one.status is status}
+        if not reasons:
+            continue
+        blame = Blame.BOTH if len(reasons) == 2 else Blame(next(iter(reasons)))
+        shown = (array.reshape(-1)[0] if case.inputs in op.traps else array[0, ...] for array in inputs)
+        faults.append(
+            Fault(
+                Cause(status),
+                blame,
+                worst_input=("; ", ", ")[case.inputs in op.traps].join(
+                    summary(widen(np.asarray(one))) for one in shown
+                ),
+                detail="; ".join(f"{side}: {reason}" for side, reason in reasons.items()),
+            )
+        )
+    return faults
