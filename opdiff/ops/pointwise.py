@@ -1,13 +1,18 @@
 """One-line constructors for elementwise ops."""
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
+import gmpy2
+import numpy as np
 from jax import lax
 
-from opdiff.cases.dtypes import FLOATS
+from opdiff.cases.case import Case
+from opdiff.cases.dtypes import FLOATS, INEXACT, WIDE_FLOATS, Array
 from opdiff.cases.values import REAL, Domain, Edges, Values
-from opdiff.judge.truth import Rule
+from opdiff.judge.truth import Rule, Truth
+from opdiff.ops.complex_truth import ComplexFunction
 from opdiff.ops.record import Function, Op, Variant
 from opdiff.ops.shapes import BINARY, UNARY, Shapes
 
@@ -18,11 +23,34 @@ BROADCASTS = (
     Variant("row_rhs", shapes=Shapes(("5x19__1x19",))),
 )
 ANY = Values()
-_ACCURACY_DTYPES = ("float64", "float32", "float16", "bfloat16")
+WITH_COMPLEX = ("float32", "bfloat16", "complex64")
+"""The main dtypes of an op that complex code leans on."""
+_KERNEL_DTYPES = (*WIDE_FLOATS, "float8_e4m3fn", "complex64", "int32", "uint8", "bool")
 
 
-def pointwise(name: str, jax: Function | None, *, category: str, operands: Any, **fields: Any) -> Op:
-    defaults = {"rule": Rule.ELEMENTWISE, "dtypes": FLOATS, "shapes": UNARY}
+def secondary(variant: Variant, dtypes: tuple[str, ...]) -> Variant:
+    """The variant in one dtype of each kind of kernel, so that it does not multiply with all of them."""
+    return replace(variant, dtypes=tuple(name for name in dtypes if name in _KERNEL_DTYPES) or dtypes)
+
+
+def pointwise(
+    name: str,
+    jax: Function | None,
+    *,
+    category: str,
+    operands: Any,
+    bounds: tuple[float, float] | None = None,
+    on_complex: ComplexFunction | None = None,
+    **fields: Any,
+) -> Op:
+    """`bounds` is the range of a real result. `on_complex` is the truth for complex dtypes."""
+    if bounds:
+        fields["truth"] = _bounded(fields["truth"], bounds)
+    if on_complex:
+        exact = getattr(gmpy2, fields["exact"]) if isinstance(fields["exact"], str) else fields["exact"]
+        fields["truth"] = _by_kind(fields["truth"], on_complex.truth)
+        fields["exact"] = _by_kind(exact, on_complex.exact)
+    defaults = {"rule": Rule.ELEMENTWISE, "dtypes": INEXACT if on_complex else FLOATS, "shapes": UNARY}
     return Op(
         name=name, category=category, jax=jax, operands=operands, pointwise=True, **{**defaults, **fields}
     )
@@ -30,20 +58,47 @@ def pointwise(name: str, jax: Function | None, *, category: str, operands: Any, 
 
 def unary(name: str, jax: Function | None, *, domain: Domain = REAL, edges: Edges = (), **fields: Any) -> Op:
     """A function that takes `accuracy=` gets a variant that asks for the highest."""
-    if jax and "variants" not in fields and "accuracy" in inspect.signature(jax).parameters:
-        highest = Variant("highest", {"accuracy": "HIGHEST"}, _ACCURACY_DTYPES, Shapes(UNARY.quick))
-        fields |= {
-            key: _without_accuracy(fields[key])
-            for key in ("torch", "truth", "exact")
-            if callable(fields.get(key))
-        }
-        jax, fields["variants"] = _with_accuracy(jax), (Variant(), highest)
-    return pointwise(name, jax, operands=(Values(domain, edges),), **fields)
+    op = pointwise(name, jax, operands=(Values(domain, edges),), **fields)
+    if not jax or "variants" in fields or "accuracy" not in inspect.signature(jax).parameters:
+        return op
+    highest = Variant("highest", {"accuracy": "HIGHEST"}, WIDE_FLOATS, Shapes(UNARY.quick))
+    others: dict[str, Any] = {
+        key: _without_accuracy(function)
+        for key in ("torch", "truth", "exact")
+        if callable(function := getattr(op, key))
+    }
+    return replace(op, jax=_with_accuracy(jax), variants=(Variant(), highest), **others)
 
 
 def binary(name: str, jax: Function | None, *, left: Values = ANY, right: Values = ANY, **fields: Any) -> Op:
-    defaults = {"shapes": BINARY, "variants": (Variant(), *BROADCASTS)}
-    return pointwise(name, jax, operands=(left, right), **{**defaults, **fields})
+    op = pointwise(name, jax, operands=(left, right), **{"shapes": BINARY, **fields})
+    if "variants" in fields:
+        return op
+    return replace(op, variants=(Variant(), *(secondary(one, op.dtypes) for one in BROADCASTS)))
+
+
+def _call(function: Function, operands: tuple[Any, ...], case: Case, params: dict[str, Any]) -> Any:
+    # The code object, because `inspect.signature` is too slow to run for each MPFR scalar.
+    code = getattr(function, "__code__", None)
+    wants_case = code and "case" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return function(*operands, **params, **({"case": case} if wants_case else {}))
+
+
+def _bounded(function: Function, bounds: tuple[float, float]) -> Function:
+    def truth(*operands: Array, case: Case, **params: Any) -> Truth:
+        answer = _call(function, operands, case, params)
+        # A bound such as pi may round outward, and the rounded bound is a fair result.
+        low, high = case.dtype.round(np.array(bounds, float)).tolist()
+        rounded = float(np.fmin(low, bounds[0])), float(np.fmax(high, bounds[1]))
+        return replace(answer if isinstance(answer, Truth) else Truth(answer), bounds=rounded)
+
+    return truth
+
+
+def _by_kind(on_real: Function, on_complex: Function) -> Function:
+    return lambda *operands, case, **params: _call(
+        on_complex if case.dtype.is_complex else on_real, operands, case, params
+    )
 
 
 def _with_accuracy(function: Function) -> Function:
@@ -51,7 +106,4 @@ def _with_accuracy(function: Function) -> Function:
 
 
 def _without_accuracy(function: Function) -> Function:
-    wants_case = inspect.isfunction(function) and "case" in inspect.signature(function).parameters
-    return lambda *operands, case, accuracy=None: function(
-        *operands, **({"case": case} if wants_case else {})
-    )
+    return lambda *operands, case, accuracy=None: _call(function, operands, case, {})
