@@ -56,15 +56,20 @@ class Items(Source):
                 return np.where(np.isnan(patterns), 1, patterns)
             case "special":
                 values = points.special_values(dtype)
-                pools = [values, values[~np.isnan(values)], values[values == 0]]
+                numbers = values[~np.isnan(values)]
+                # The two ends are the identities of max and min, which a wrong initial value beats.
+                ends = np.sort(numbers)[[0, -1], None]
+                pools = [values, numbers, values[values == 0], *ends]
                 return np.concatenate([stream.pick(pool, dims) for pool in pools if len(pool)])
             case "structured" if dtype.kind is Kind.BOOL:
                 uniform = [np.zeros(dims, bool), np.ones(dims, bool)]
                 return np.concatenate([*uniform, *(planted(base, not base.all(), slot) for base in uniform)])
             case "structured":
-                draws = [_ties(dtype, dims, stream), np.ones(dims)]
+                base, ones = REAL.normal(dtype, dims, stream), np.ones(dims)
+                rising = np.sort(base, axis=None).reshape(dims)
+                draws = [_ties(dtype, dims, stream), ones, planted(ones, 2, slot, places=1), rising]
                 if dtype.is_inexact and dtype.has_nan:
-                    draws.append(planted(REAL.normal(dtype, dims, stream), np.nan, slot, places=5))
+                    draws.append(planted(base, np.nan, slot, places=5))
                 return np.concatenate(draws)
         return REAL.normal(dtype, dims, stream)
 
@@ -166,5 +171,7 @@ class Indices(Source):
             draws += [stream.integers(dims, 0, min(self.length, 3)), np.full(dims, max(self.length - 1, 0))]
         if family == "structured" and self.may_stray:
             strays = [-1, self.length, -self.length - 1, self.length + 7, 2**31 - 1, -(2**31)]
+            # Cut to 32 bits, this one would be in range.
+            strays += [2**32 + 1] * (slot.dtype.bits == 64)
             draws += [planted(distinct, stray, slot, places=1) for stray in strays]
         return np.concatenate(draws)

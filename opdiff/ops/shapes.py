@@ -40,3 +40,8 @@ UNARY = Shapes(("4099",), ("7", "scalar", "0", "1", "2x1x3x2x5x3"), ("scalar", *
 BINARY = Shapes(("4099", "7"), UNARY.more[1:], UNARY.grid, one_array)
 # A long axis finds size thresholds; a short one keeps the bound of a sum tight.
 LAST_AXIS = Shapes(("4099", "33x7"), ("1", "0x5", "2x1x3x2x5x19"), GRID_ARRAYS, has_last_axis)
+# For dearer kernels, whose degenerate shapes run in a few dtypes only.
+LONG_AND_SHORT = Shapes(LAST_AXIS.quick, (), GRID_ARRAYS, has_last_axis)
+DEGENERATE = Shapes(LAST_AXIS.more)
+# An axis other than the last gets another kernel, which is vectorised across the rows.
+COLUMNS = Shapes(("4099x3",), ("7x67",))
