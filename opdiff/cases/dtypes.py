@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import ml_dtypes
@@ -13,7 +13,7 @@ from opdiff.names import fold
 
 Array = NDArray[Any]
 
-_EXPONENT_FIELD = np.uint64(0x7FF << 52)
+_EXPONENT_FIELD = np.int64(0x7FF << 52)
 
 
 class Kind(StrEnum):
@@ -109,9 +109,16 @@ class DType:
 
     def spacing(self, values: Array) -> Array:
         """One ULP of this format at each real value. Past the largest value it is the last spacing."""
-        binade = (np.asarray(values, np.float64).view(np.uint64) & _EXPONENT_FIELD).view(np.float64)
-        top_binade = np.ldexp(0.5, np.frexp(self.largest)[1])
-        return np.clip(binade, self.smallest_normal, top_binade) * 2.0 ** (1 - self.precision)
+        binade = np.asarray(np.asarray(values, np.float64).view(np.int64) & _EXPONENT_FIELD)
+        # Powers of two are ordered as their bits are, and integers are the faster to clip.
+        spacing = np.clip(binade, *self._binade_limits, out=binade).view(np.float64)
+        spacing *= 2.0 ** (1 - self.precision)
+        return spacing
+
+    @cached_property
+    def _binade_limits(self) -> tuple[np.int64, np.int64]:
+        low, high = np.array([self.smallest_normal, self.largest]).view(np.int64) & _EXPONENT_FIELD
+        return low, high
 
     def round(self, values: Array) -> Array:
         """The nearest values of this format, still widened: ties go to even, and integers wrap."""
@@ -234,7 +241,13 @@ def dtype_pattern(typed: str) -> str:
 
 
 def dtype_of(array: Array) -> DType:
-    return DTYPES[array.dtype.name]
+    return _named(array.dtype)
+
+
+@cache
+def _named(dtype: np.dtype[Any]) -> DType:
+    """NumPy builds a dtype's name anew on each request."""
+    return DTYPES[dtype.name]
 
 
 _WIDE = {
@@ -250,5 +263,15 @@ def widen(array: Array) -> Array:
     """The same values as float64, complex128, int64, uint64 or bool, which NumPy computes in."""
     if array.dtype.type in (np.longdouble, np.clongdouble):
         return array
+    dtype = dtype_of(array)
+    if dtype.kind is Kind.FLOAT and dtype.bits == 8:
+        return np.asarray(_byte_values(dtype).take(array.view(np.uint8)))
     with np.errstate(invalid="ignore"):
-        return array.astype(_WIDE[dtype_of(array).kind], copy=False)
+        return array.astype(_WIDE[dtype.kind], copy=False)
+
+
+@cache
+def _byte_values(dtype: DType) -> Array:
+    """Looking a value up is several times faster than ml_dtypes' conversion."""
+    with np.errstate(invalid="ignore"):
+        return np.arange(256, dtype=np.uint8).view(dtype.numpy).astype(np.float64)

@@ -11,11 +11,13 @@ from opdiff.cases.points import special_values
 from opdiff.judge.distance import distance
 from opdiff.judge.oracle import Operands, Oracle, PointwiseOracle, WholeOracle
 from opdiff.judge.output import OutputJudge, Side, differing
-from opdiff.judge.truth import Rule, Truth, stack
+from opdiff.judge.truth import Rule, Truth, magnitudes, stack
 from opdiff.judge.verdict import Blame, Cause, Fault, Status, Verdict
 from opdiff.settings import Tolerance
 
 Outputs = Sequence[Array]
+_ULP_COLUMNS = ("subject_ulp", "baseline_ulp")
+_NAN_COLUMNS = ("jax_has_nan", "torch_has_nan")
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,9 @@ def _blame(wrong: list[bool]) -> Blame:
     return Blame.BOTH if sum(wrong) == 2 else Blame.SUBJECT if wrong[0] else Blame.BASELINE
 
 
-def _mismatch(cause: Cause, seen: list[str], expected: str | None, blameless: Blame) -> list[Fault]:
-    """The fault of sides that differ in shape or dtype from the truth or from each other."""
-    wrong = [expected is not None and text != expected for text in seen]
-    if not any(wrong) and seen[0] == seen[-1]:
-        return []
-    blame = _blame(wrong) if any(wrong) else blameless
-    baseline = seen[1] if len(seen) == 2 else ""
-    return [Fault(cause, blame, subject_value=seen[0], baseline_value=baseline, true_value=expected or "")]
+def _as_baseline(fault: Fault) -> Fault:
+    """The fault of a baseline that had to be judged without the subject."""
+    return replace(fault, blame=Blame.BASELINE, subject_value="", baseline_value=fault.subject_value)
 
 
 class _CaseJudge:
@@ -81,59 +78,93 @@ class _CaseJudge:
         self._dtypes = [dtype_of(array) for array in inputs]
         self._operands = [self._widen(array) for array in inputs]
         self._draws = len(inputs[0]) if inputs else 1
-        self._blameless = Blame.UNKNOWN if standard.truth is None else Blame.NEITHER
         self._same_bits = len(results[0]) == len(results[-1]) and all(
-            ours.dtype == theirs.dtype and ours.shape == theirs.shape and _same_bits(ours, theirs)
-            for ours, theirs in zip(results[0], results[-1], strict=True)
+            _same_bits(ours, theirs) for ours, theirs in zip(results[0], results[-1], strict=True)
         )
+        self._wide = [[widen(output) for output in results[0]]]
+        if len(results) == 2:
+            self._wide.append(self._wide[0] if self._same_bits else [widen(one) for one in results[1]])
+        self._figures: dict[str, Any] = {}
+        self._judges: list[OutputJudge] = []
+        self._pairs: list[tuple[Array, Array, DType]] = []
 
     def _widen(self, array: Array) -> Array:
-        """Sums of 64-bit values need more than float64, and take the platform's long double."""
-        wide = widen(array)
-        if (
-            self._standard.rule.accumulates
-            and self._standard.dtype.real.bits == 64
-            and wide.dtype.kind in "fc"
-        ):
-            return wide.astype(np.result_type(wide, np.longdouble))
+        """Sums of 64-bit values need more than float64, and take MPFR or the platform's long double."""
+        wide, standard = widen(array), self._standard
+        if standard.rule.accumulates and standard.dtype.real.bits == 64 and not standard.exact:
+            return wide.astype(np.result_type(wide, np.longdouble)) if wide.dtype.kind in "fc" else wide
         return wide
 
     def verdict(self) -> Verdict:
-        observed = [self._observe(outputs) for outputs in self._results]
+        observed = [self._observe(outputs) for outputs in self._wide[: 1 if self._same_bits else 2]]
+        observed *= len(self._results) // len(observed)
         truths, oracles = self._truths(observed)
-        layout = None if self._standard.truth is None else _layout([truth.value for truth in truths])
-        faults = _mismatch(Cause.SHAPE, [_layout(outputs) for outputs in observed], layout, self._blameless)
-        if faults:
-            return self._conclude(faults, [], [])
-        if self._standard.observe:
+        layouts = [_layout(outputs) for outputs in observed]
+        layout = _layout([truth.value for truth in truths])
+        faults = self._mismatch(Cause.SHAPE, layouts, layout)
+        if self._standard.observe and not faults:
             faults += self._raw_mismatches()
-        judges, pairs = [], []
+        shaped = {side: outputs for side, outputs in enumerate(observed) if layouts[side] == layout}
         for at, (truth, oracle) in enumerate(zip(truths, oracles, strict=True)):
-            arrays = [outputs[at] for outputs in observed]
-            expected = self._expected_dtype(truth)
-            dtypes = [expected if self._standard.observe else dtype_of(array) for array in arrays]
-            fixed = None if truth.any_dtype else expected.name
-            found = _mismatch(Cause.DTYPE, [dtype.name for dtype in dtypes], fixed, self._blameless)
-            sides = [
-                Side(widen(array).reshape(-1), dtype) for array, dtype in zip(arrays, dtypes, strict=True)
-            ]
-            if all(truth.any_dtype or side.dtype.kind is expected.kind for side in sides):
-                judges.append(self._judge_output(sides, truth.flat(), oracle))
-                found += judges[-1].faults()
-                other = sides[1].values if len(sides) == 2 else np.reshape(truth.value, -1)
-                other = other if sides[0].dtype.is_inexact else sides[-1].dtype.round(other)
-                pairs.append((sides[0].values, other, sides[0].dtype))
+            found = self._output_faults(at, shaped, truth, oracle)
             where = f"output {at}" if len(truths) > 1 else ""
             faults += [replace(one, detail=", ".join(filter(None, [where, one.detail]))) for one in found]
-        return self._conclude(faults, judges, pairs)
+        return self._conclude(faults)
+
+    def _output_faults(
+        self, at: int, shaped: dict[int, Outputs], truth: Truth, oracle: Oracle
+    ) -> list[Fault]:
+        """A side of the wrong shape or kind has no values to judge, but must not hide the other's faults."""
+        expected = self._expected_dtype(truth)
+        dtypes = {
+            side: expected if self._standard.observe else dtype_of(self._results[side][at]) for side in shaped
+        }
+        names = [dtypes[side].name if side in dtypes else None for side in range(len(self._results))]
+        faults = self._mismatch(Cause.DTYPE, names, None if truth.any_dtype else expected.name)
+        sides = {
+            side: Side(widen(shaped[side][at]).reshape(-1), dtype)
+            for side, dtype in dtypes.items()
+            if _can_hold(dtype, truth, expected)
+        }
+        if len(sides) < (2 if self._peers else 1):
+            return faults
+        if 0 not in sides:
+            truth = replace(truth, undefined=truth.undefined | truth.disputed)
+        output = self._judge_output(list(sides.values()), truth.flat(), oracle)
+        faults += output.faults() if 0 in sides else map(_as_baseline, output.faults())
+        self._judges.append(output)
+        for place, side in enumerate(sides):
+            if (error := output.largest_ulp(place)) is not None and self._standard.truth is not None:
+                column = _ULP_COLUMNS[side]
+                self._figures[column] = max(error, self._figures.get(column, 0.0))
+        if len(sides) == len(self._results):
+            other = sides[1].values if len(sides) == 2 else np.reshape(truth.value, -1)
+            other = other if sides[0].dtype.is_inexact or len(sides) == 2 else sides[0].dtype.round(other)
+            self._pairs.append((sides[0].values, other, sides[0].dtype))
+        return faults
+
+    def _mismatch(self, cause: Cause, seen: Sequence[str | None], expected: str | None) -> list[Fault]:
+        """The fault of sides that differ in shape or dtype from the truth or from each other."""
+        wrong = [None not in (text, expected) and text != expected for text in seen]
+        apart = len(set(seen) - {None}) > 1
+        if not (apart or (any(wrong) and not self._peers)):
+            return []
+        subject, baseline, *_ = [text or "" for text in (*seen, None)]
+        return [
+            Fault(
+                cause,
+                _blame(wrong),
+                subject_value=subject,
+                baseline_value=baseline,
+                true_value=expected or "",
+            )
+        ]
 
     def _raw_mismatches(self) -> list[Fault]:
         """The truth speaks of what is observed, so raw outputs can only be compared with each other."""
         dtypes = ["; ".join(output.dtype.name for output in outputs) for outputs in self._results]
         shapes = [_layout(outputs) for outputs in self._results]
-        return _mismatch(Cause.DTYPE, dtypes, None, self._blameless) + _mismatch(
-            Cause.SHAPE, shapes, None, self._blameless
-        )
+        return self._mismatch(Cause.DTYPE, dtypes, None) + self._mismatch(Cause.SHAPE, shapes, None)
 
     def _observe(self, outputs: Outputs) -> Outputs:
         if self._standard.observe is None:
@@ -148,16 +179,16 @@ class _CaseJudge:
     def _settle(self, answer: Any) -> Truth:
         truth = answer if isinstance(answer, Truth) else Truth(answer)
         rule = truth.rule or self._standard.rule
-        return replace(truth, value=widen(np.asarray(truth.value)), rule=rule)
+        value = widen(np.asarray(truth.value))
+        scale = magnitudes(value) if truth.scale is None and rule.accumulates else truth.scale
+        return replace(truth, value=value, scale=scale, rule=rule)
 
     def _truths(self, observed: list[Outputs]) -> tuple[list[Truth], list[Oracle]]:
         function = self._standard.truth
         if function is None:
             # The baseline stands in, so every difference lands on the subject until `_conclude`.
-            truths = [self._settle(Truth(widen(output), any_dtype=True)) for output in observed[1]]
-            return truths, [
-                WholeOracle(self._operands, self._dtypes, one, lambda _, one=one: one) for one in truths
-            ]  # type: ignore[misc]
+            truths = [self._settle(Truth(output, any_dtype=True)) for output in observed[1]]
+            return truths, [WholeOracle(self._operands, self._dtypes, truth, None) for truth in truths]
         if self._standard.pointwise:
             rank = max(operand.ndim for operand in self._operands)
             aligned = [np.expand_dims(one, tuple(range(1, 1 + rank - one.ndim))) for one in self._operands]
@@ -187,6 +218,11 @@ class _CaseJudge:
 
     def _judge_output(self, sides: list[Side], truth: Truth, oracle: Oracle) -> OutputJudge:
         exact, dtype = self._standard.exact, sides[0].dtype
+        if all(side.dtype.is_inexact for side in sides):
+            # The truth of a float may be given in integers, and that of a complex number in reals.
+            truth = replace(
+                truth, value=np.asarray(truth.value, np.result_type(truth.value, sides[0].values))
+            )
         mpfr = None
         if (
             exact
@@ -212,26 +248,26 @@ class _CaseJudge:
         bits = np.stack([np.asarray(part[index], np.float64).view(np.uint64) for part in parts])
         return np.asarray(index[np.unique(bits, axis=1, return_index=True)[1]])
 
-    def _conclude(
-        self, faults: list[Fault], judges: list[OutputJudge], pairs: list[tuple[Array, Array, DType]]
-    ) -> Verdict:
-        figures: dict[str, Any] = {**distance(pairs), "all_close": not faults}
-        for side, (ulp, has_nan) in enumerate(_SIDE_COLUMNS[: len(self._results)]):
-            figures[has_nan] = any(np.isnan(widen(output)).any() for output in self._results[side])
-            errors = [error for one in judges if (error := one.largest_ulp(side)) is not None]
-            if errors and self._standard.truth is not None:
-                figures[ulp] = max(errors)
-        if any(one.sampled for one in judges):
-            figures["mpfr_sample"] = sum(one.elements_on_mpfr for one in judges)
+    def _conclude(self, faults: list[Fault]) -> Verdict:
+        figures = {**distance(self._pairs), **self._figures, "all_close": not faults}
+        for column, outputs in zip(_NAN_COLUMNS, self._wide, strict=False):
+            figures[column] = any(np.isnan(output).any() for output in outputs)
+        if any(one.sampled for one in self._judges):
+            figures["mpfr_sample"] = sum(one.elements_on_mpfr for one in self._judges)
         if self._standard.truth is None:
             faults = [replace(fault, blame=Blame.UNKNOWN, true_value="") for fault in faults]
         if faults:
             return Verdict(Status.DIFF, tuple(faults), figures)
-        exact = self._same_bits if len(self._results) == 2 else all(one.correctly_rounded() for one in judges)
+        alone = len(self._results) == 1
+        exact = all(one.correctly_rounded() for one in self._judges) if alone else self._same_bits
         return Verdict(Status.EXACT if exact else Status.CLOSE, (), figures)
 
 
-_SIDE_COLUMNS = (("subject_ulp", "jax_has_nan"), ("baseline_ulp", "torch_has_nan"))
+def _can_hold(dtype: DType, truth: Truth, expected: DType) -> bool:
+    """Whether values of `dtype` can be compared with the truth at all."""
+    if truth.any_dtype:
+        return dtype.is_complex or not np.iscomplexobj(truth.value)
+    return dtype.kind is expected.kind
 
 
 def _draw(arrays: Sequence[Array], draw: int) -> list[Array]:
@@ -239,6 +275,19 @@ def _draw(arrays: Sequence[Array], draw: int) -> list[Array]:
 
 
 def _same_bits(left: Array, right: Array) -> bool:
-    return (
-        left is right or left.tobytes() == right.tobytes() or not differing(widen(left), widen(right)).any()
+    """Any NaN equals any NaN."""
+    if left is right:
+        return True
+    if (left.dtype, left.shape) != (right.dtype, right.shape):
+        return False
+    if left.tobytes() == right.tobytes():
+        return True
+    apart = np.flatnonzero(_bytes(left) != _bytes(right))
+    # One unequal pair of numbers settles it, and the first is nearly always one.
+    return not any(
+        differing(widen(left.flat[some]), widen(right.flat[some])).any() for some in (apart[:1], apart)
     )
+
+
+def _bytes(array: Array) -> Array:
+    return array.view(f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opdiff.cases.dtypes import Array, DType
+from opdiff.cases.dtypes import Array, DType, join_parts
 from opdiff.judge.truth import Rule, Truth, allowed_ulp
 from opdiff.judge.verdict import Cause
 from opdiff.settings import Tolerance
@@ -22,9 +22,12 @@ class Assessment:
     ulp: Array
     """NaN where the error has no size: the result is undefined, or only one of the two is finite."""
     allowed: Array
+    """Read-only where the rule allows every element the same."""
 
     def put(self, index: Array, other: "Assessment") -> None:
-        self.code[index], self.ulp[index], self.allowed[index] = other.code, other.ulp, other.allowed
+        self.code[index], self.ulp[index] = other.code, other.ulp
+        if self.allowed.flags.writeable:
+            self.allowed[index] = other.allowed
 
 
 def undefined_in(truth: Truth, dtype: DType) -> Any:
@@ -53,11 +56,14 @@ def assess(result: Array, truth: Truth, dtype: DType, tolerance: Tolerance) -> A
 
 
 def _assess_discrete(result: Array, expected: Array) -> Assessment:
-    wrong = result != expected
-    code = np.where(wrong, CODE[Cause.VALUE], PASS).astype(np.uint8)
+    assessment = Assessment(
+        np.zeros(result.shape, np.uint8), np.zeros(result.shape), np.broadcast_to(0.0, result.shape)
+    )
+    wrong = np.flatnonzero(result != expected)
     # Subtracting first keeps the last bits of 64-bit integers.
-    high, low = (pick(result, expected).astype(np.uint64) for pick in (np.maximum, np.minimum))
-    return Assessment(code, (high - low).astype(np.float64), np.zeros(result.shape))
+    high, low = (pick(result[wrong], expected[wrong]).astype(np.uint64) for pick in (np.maximum, np.minimum))
+    assessment.code[wrong], assessment.ulp[wrong] = CODE[Cause.VALUE], high - low
+    return assessment
 
 
 def _measure(result: Array, truth: Truth, size: Array, dtype: DType, tolerance: Tolerance) -> Assessment:
@@ -65,11 +71,32 @@ def _measure(result: Array, truth: Truth, size: Array, dtype: DType, tolerance: 
     gap = result - truth.value
     if dtype.is_complex:
         ulp = np.hypot(gap.real / spacing - np.real(truth.offset), gap.imag / spacing - np.imag(truth.offset))
+    elif np.any(truth.offset):
+        # A truth just under a power of two has half the spacing of the `value` that it rounds to.
+        power_of_two = (np.abs(np.frexp(size)[0]) == 0.5) & (np.abs(size) > dtype.smallest_normal)
+        just_under = power_of_two & (truth.offset * np.sign(size) < 0) & (np.abs(size) <= dtype.largest)
+        ulp = np.abs(gap / spacing - truth.offset) * np.where(just_under, 2, 1)
     else:
-        ulp = np.abs(gap / spacing - truth.offset)
-    allowed = np.empty(result.shape)
-    allowed[:] = allowed_ulp(truth, dtype, spacing, tolerance)
+        ulp = np.abs(np.divide(gap, spacing, out=gap), out=gap)
+    allowed = allowed_ulp(truth, dtype, spacing, tolerance)
+    allowed = allowed if np.ndim(allowed) else np.broadcast_to(allowed, result.shape)
     return Assessment(np.zeros(result.shape, np.uint8), np.asarray(ulp, np.float64), allowed)
+
+
+def nearest_to(truth: Truth, dtype: DType) -> Array:
+    """The truth, correctly rounded."""
+    if not (dtype.is_inexact and np.any(truth.offset)):
+        return dtype.round(truth.value)
+    if dtype.is_complex:
+        return join_parts(*(nearest_to(truth.part(part), dtype.real) for part in (np.real, np.imag)))
+    value = np.asarray(truth.value, np.float64)
+    if dtype.bits == 64:
+        # `value` is already the nearest float64, unless the truth lies past the largest one.
+        past = (np.abs(value) == dtype.largest) & (truth.offset * np.sign(value) >= 0.5)
+        return np.where(past, np.copysign(np.inf, value), value)
+    # Rounding to odd first keeps a truth that lies just beside a tie from being taken for the tie.
+    even = (value.view(np.uint64) % 2 == 0) & (truth.offset != 0) & (value != 0)
+    return dtype.round(np.where(even, np.nextafter(value, np.copysign(np.inf, truth.offset)), value))
 
 
 def _overflow_is_fair(truth: Truth, size: Array, allowed: Array, dtype: DType) -> Array:
@@ -89,10 +116,8 @@ def _any_order_overflows(truth: Truth, dtype: DType) -> Any:
 def _assess_real(result: Array, truth: Truth, dtype: DType, tolerance: Tolerance) -> Assessment:
     assessment = _measure(result, truth, truth.value, dtype, tolerance)
     # Nearly all elements are plainly fine. Only the rest pay for the special cases.
-    doubtful = (
-        ~(assessment.ulp < assessment.allowed) if truth.rule is not Rule.EXACT else result != truth.value
-    )
-    doubtful |= (result == 0) | np.isinf(result)
+    doubtful = assessment.ulp != 0 if truth.rule is Rule.EXACT else ~(assessment.ulp < assessment.allowed)
+    doubtful |= (result == 0) & (np.signbit(result) != np.signbit(truth.value))
     if truth.bounds:
         doubtful |= (result < truth.bounds[0]) | (result > truth.bounds[1])
     index = np.flatnonzero(doubtful)
@@ -105,10 +130,7 @@ def _assess_real(result: Array, truth: Truth, dtype: DType, tolerance: Tolerance
 def _classify_real(result: Array, truth: Truth, ulp: Array, allowed: Array, dtype: DType) -> Assessment:
     assert truth.rule is not None
     value = truth.value
-    nearest = dtype.round(value + np.where(truth.offset == 0, -0.0, truth.offset * dtype.spacing(value)))
-    if dtype.bits == 64:
-        # `value` is already the nearest float64, unless the truth lies past the largest one.
-        nearest = np.where(np.abs(value) == dtype.largest, nearest, value)
+    nearest = nearest_to(truth, dtype)
     overflowed = np.copysign(dtype.overflow, value)
     fair_overflow = _equal(result, overflowed) & _overflow_is_fair(truth, np.abs(value), allowed, dtype)
     at_limit = ~(np.abs(result) < dtype.largest) | (not dtype.has_nan)
@@ -153,7 +175,7 @@ def _assess_complex(result: Array, truth: Truth, dtype: DType, tolerance: Tolera
     value = truth.value
     size = np.fmax(np.abs(value.real), np.abs(value.imag))
     assessment = _measure(result, truth, np.abs(value), dtype, tolerance)
-    nearest = dtype.round(value)
+    nearest = nearest_to(truth, dtype)
     # C Annex G: a value with one infinite part is an infinity, whatever its other part is.
     infinite, should_be_infinite = np.isinf(result), np.isinf(nearest)
     nan, should_be_nan = np.isnan(result) & ~infinite, np.isnan(nearest) & ~should_be_infinite

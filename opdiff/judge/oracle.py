@@ -10,7 +10,7 @@ from typing import Any
 import gmpy2
 import numpy as np
 
-from opdiff.cases.dtypes import Array, DType, join_parts
+from opdiff.cases.dtypes import Array, DType, join_parts, map_parts
 from opdiff.judge.truth import Truth
 from opdiff.judge.verdict import Cause
 
@@ -35,6 +35,10 @@ class Oracle(ABC):
     @abstractmethod
     def describe(self, element: int) -> tuple[str, str]:
         """The input that gives an element, and where in the output that element is."""
+
+    def with_operands_cut(self, bits: int) -> Array | None:
+        """The flat truth for operands that keep only `bits` significand bits, if there is one."""
+        return None
 
     def plainness(self, index: Array) -> Array:
         """Lower for elements that make better examples."""
@@ -91,17 +95,35 @@ class WholeOracle(Oracle):
     """For all other ops. Operands keep their shapes, behind the axis of draws."""
 
     def __init__(
-        self, operands: Operands, dtypes: Sequence[DType], truth: Truth, evaluate: Callable[[Operands], Truth]
+        self,
+        operands: Operands,
+        dtypes: Sequence[DType],
+        truth: Truth,
+        evaluate: Callable[[Operands], Truth] | None,
     ) -> None:
         super().__init__(operands, dtypes)
         self.shape, self._truth, self._evaluate = np.shape(truth.value), truth.flat(), evaluate
+        self._misread: list[Truth] | None = None
 
     def truth(self, index: Array) -> Truth:
         return self._truth.take(index)
 
     def misread(self, index: Array) -> Iterator[tuple[Cause, Truth]]:
-        for flushed in self._flushed(self.operands):
-            yield Cause.SUBNORMAL, self._evaluate(flushed).flat().take(index)
+        if self._evaluate is None:
+            return
+        if self._misread is None:
+            self._misread = [self._evaluate(flushed).flat() for flushed in self._flushed(self.operands)]
+        for truth in self._misread:
+            yield Cause.SUBNORMAL, truth.take(index)
+
+    def with_operands_cut(self, bits: int) -> Array | None:
+        if self._evaluate is None:
+            return None
+        cut = [
+            map_parts(partial(_keep_bits, bits), operand) if dtype.is_inexact else operand
+            for operand, dtype in zip(self.operands, self.dtypes, strict=True)
+        ]
+        return np.asarray(self._evaluate(cut).flat().value)
 
     def describe(self, element: int) -> tuple[str, str]:
         draw, *position = map(int, np.unravel_index(element, self.shape))
@@ -126,6 +148,11 @@ def summary(operand: Array) -> str:
         if count := int(mask.sum()):
             text += f", one {name} at {int(mask.argmax())}" if count == 1 else f", {count} {name}"
     return text
+
+
+def _keep_bits(bits: int, values: Array) -> Array:
+    mantissa, exponent = np.frexp(values)
+    return np.asarray(np.ldexp(np.rint(np.ldexp(mantissa, bits)), exponent - bits))
 
 
 def _across_the_cut(operand: Array) -> Array:
@@ -165,7 +192,7 @@ def _evaluate_exactly(
                 value[which, at] = _nearest_double(part)
                 if gmpy2.is_finite(part):
                     rest[which][at] = part - value[which, at]
-        spacing = dtype.spacing(np.hypot(*value)).tolist()
+        spacing = dtype.spacing(np.hypot(value[0], value[1])).tolist()
         offset = np.array(
             [[float(gap / step) for gap, step in zip(row, spacing, strict=True)] for row in rest]
         )

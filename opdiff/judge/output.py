@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opdiff.cases.dtypes import Array, DType, map_parts
-from opdiff.judge.elements import CAUSE, CODE, PASS, Assessment, assess, undefined_in
+from opdiff.judge.elements import CAUSE, CODE, PASS, Assessment, assess, nearest_to, undefined_in
 from opdiff.judge.oracle import Oracle, show
 from opdiff.judge.truth import Rule, Truth
 from opdiff.judge.verdict import Blame, Cause, Fault
@@ -26,18 +26,14 @@ class Side:
 
 def differing(left: Array, right: Array) -> Array:
     """Where two widened arrays hold other bits. Any NaN equals any NaN."""
+    if left is right:
+        return np.zeros(left.shape, bool)
     if np.iscomplexobj(left) or np.iscomplexobj(right):
         return np.asarray(differing(left.real, right.real) | differing(left.imag, right.imag))
     if left.dtype.kind != "f":
         return np.asarray(left != right)
     other = (left != right) | (np.signbit(left) != np.signbit(right))
     return np.asarray(other & ~(np.isnan(left) & np.isnan(right)))
-
-
-def _past_float64(value: Array, offset: Array) -> Array:
-    """MPFR's truth is clipped to the largest float64 for measuring, but is shown as the overflow it is."""
-    clipped = (np.abs(value) == np.finfo(np.float64).max) & (np.abs(offset) >= 0.5)
-    return np.where(clipped, np.copysign(np.inf, value), value)
 
 
 class OutputJudge:
@@ -58,7 +54,8 @@ class OutputJudge:
         self._sides, self._oracle, self._mpfr = sides, oracle, mpfr
         self._peers, self._tolerance = peers, tolerance
         self._truth = truth
-        self._true_values = truth.value if mpfr is None else truth.value.copy()
+        self._undefined = np.broadcast_to(undefined_in(truth, sides[0].dtype), truth.value.shape).copy()
+        self._from_mpfr: dict[int, tuple[Any, Any]] = {}
         self._on_mpfr = np.zeros(len(truth.value), bool)
         self._apart = differing(sides[0].values, sides[-1].values)
         self._agree = sides[0].dtype == sides[-1].dtype and not self._apart.any()
@@ -89,17 +86,43 @@ class OutputJudge:
     def largest_ulp(self, side: int) -> float | None:
         """Flushed results are left out, since they would hide the kernel's own error."""
         assessment = self._assessments[side]
-        counted = (assessment.code != CODE[Cause.SUBNORMAL]) & ~np.isnan(assessment.ulp)
-        counted &= self._on_mpfr if self.sampled else True
-        return float(assessment.ulp[counted].max()) if counted.any() else None
+        errors = assessment.ulp
+        if self.sampled or assessment.code.any():
+            errors = errors[(assessment.code != CODE[Cause.SUBNORMAL]) & (self._on_mpfr | (not self.sampled))]
+        largest = float(np.fmax.reduce(errors, initial=-1))
+        return largest if largest >= 0 else None
 
     def correctly_rounded(self) -> bool:
-        subject = self._sides[0]
-        wrong = differing(subject.values, subject.dtype.round(self._true_values))
+        subject, ulp = self._sides[0], self._assessments[0].ulp
+        # A real result that passed, and is less than half a step away, is the nearest value.
+        unsure = ~(ulp < 0.5) | subject.dtype.is_complex
+        index = np.flatnonzero(unsure & ~self._undefined & (self._on_mpfr | (not self.sampled)))
+        values, nearest = subject.values[index], self._true_values(index, rounded=True)
+        wrong = differing(values, nearest)
         if self._truth.rule is not None and self._truth.rule.accumulates:
-            wrong &= subject.values != self._true_values
-        judged = ~np.broadcast_to(undefined_in(self._truth, subject.dtype), wrong.shape)
-        return not (wrong & judged & (self._on_mpfr if self.sampled else True)).any()
+            wrong &= values != nearest
+        return not wrong.any()
+
+    def _true_values(self, index: Array, rounded: bool) -> Array:
+        """MPFR's where it was asked, and NumPy's elsewhere."""
+        truth = self._truth.take(index)
+        dtype = self._sides[0].dtype
+        if self._from_mpfr:
+            value, offset = (
+                np.array(
+                    [
+                        self._from_mpfr.get(at, (one, 0.0))[part]
+                        for at, one in zip(index, truth.value, strict=True)
+                    ]
+                )
+                for part in range(2)
+            )
+            truth = replace(truth, value=value, offset=offset)
+        return (
+            nearest_to(truth, dtype)
+            if rounded or dtype.real.bits == 64 or not dtype.is_inexact
+            else truth.value
+        )
 
     def faults(self) -> list[Fault]:
         """Each fault's worst element is confirmed on MPFR. If it is rejected, the next ones are judged."""
@@ -117,7 +140,8 @@ class OutputJudge:
     def _rejudge(self, index: Array) -> None:
         assert self._mpfr is not None
         truth = self._mpfr.truth(index)
-        self._true_values[index] = map_parts(_past_float64, truth.value, truth.offset)
+        self._from_mpfr.update(zip(index.tolist(), zip(truth.value, truth.offset, strict=True), strict=True))
+        self._undefined[index] |= truth.undefined
         self._on_mpfr[index] = True
         for side, assessment in zip(self._sides[: 1 if self._agree else 2], self._assessments, strict=False):
             assessment.put(index, self._examine(side, index, self._mpfr, truth))
@@ -126,7 +150,7 @@ class OutputJudge:
         """Assess, then give a failure the cause that explains it, if a well-known one does."""
         values = side.values if index is None else side.values[index]
         assessment = assess(values, truth, side.dtype, self._tolerance)
-        failed = np.flatnonzero(assessment.code)
+        failed = np.flatnonzero(assessment.code != PASS)
         if not failed.size:
             return assessment
         values, unexplained = values[failed], np.ones(failed.size, bool)
@@ -174,10 +198,9 @@ class OutputJudge:
         if len(self._sides) < 2 or self._agree or self._sides[0].dtype != self._sides[1].dtype:
             return None
         subject, baseline = self._sides
-        undefined = np.any(undefined_in(self._truth, subject.dtype))
-        if not (self._peers or undefined or self._mpfr is not None):
+        if not (self._peers or self._undefined.any() or (self._mpfr and subject.dtype.real.bits == 64)):
             return None
-        other = replace(self._truth, value=baseline.values, undefined=False, bounds=None)
+        other = replace(self._truth, value=baseline.values, offset=0.0, undefined=False, bounds=None)
         mutual = assess(subject.values, other, subject.dtype, self._tolerance)
         if subject.dtype.is_inexact:
             # Overflow is excused against the truth, but between two results it is a difference.
@@ -204,7 +227,7 @@ class OutputJudge:
             )
             baseline = np.where(self._truth.disputed, PASS, baseline)
 
-        failing = np.flatnonzero(subject | baseline | open_codes)
+        failing = np.flatnonzero((subject | baseline | open_codes) != PASS)
         subject, baseline, open_codes = subject[failing], baseline[failing], open_codes[failing]
         groups = []
         for code in sorted({*np.unique([subject, baseline, open_codes]).tolist()} - {PASS}):
@@ -242,12 +265,6 @@ class OutputJudge:
         ulp, allowed = self._errors(index, blame)
         sized = CODE[cause] in _SIZED and not np.isnan(ulp[0])
         worst_input, detail = self._oracle.describe(worst)
-        undefined = np.broadcast_to(undefined_in(self._truth, self._sides[0].dtype), self._on_mpfr.shape)[
-            worst
-        ]
-        true_value: Any = self._true_values[worst]
-        if not self._sides[0].dtype.is_inexact:
-            true_value = self._sides[0].dtype.round(true_value)
         return Fault(
             cause,
             blame,
@@ -258,19 +275,24 @@ class OutputJudge:
             worst_input=worst_input,
             subject_value=show(self._sides[0].values[worst]),
             baseline_value=show(self._sides[1].values[worst]) if len(self._sides) == 2 else "",
-            true_value="" if undefined else show(true_value),
+            true_value="" if self._undefined[worst] else show(self._true_values(index[:1], rounded=False)[0]),
             detail=detail,
         )
 
     def _bits_kept(self, blame: Blame) -> float | None:
-        """The operand precision that would give a sum these errors: each term errs by about 2^-bits."""
+        """The operand precision that would give a sum errors of this size.
+
+        How errors average out depends on the terms, so the yardstick is this very sum with its operands cut.
+        """
         if self._truth.rule is not Rule.SUM or blame is Blame.NEITHER:
             return None
-        values = self._sides[blame is Blame.BASELINE].values
-        relative = np.abs(values - self._truth.value) / self._truth.scale
-        relative = relative[np.isfinite(relative) & (relative > 0)]
-        if not relative.size:
+        side = self._sides[-1 if blame is Blame.BASELINE else 0]
+        bits = side.dtype.precision // 2
+        yardstick = self._oracle.with_operands_cut(bits)
+        if yardstick is None:
             return None
-        # Terms of one size average their errors out by sqrt(n), and one dominant term does not.
-        averaged = np.sqrt(np.mean(relative**2) * np.mean(self._truth.terms))
-        return float(np.clip(np.round(-np.log2(min(averaged, 2 * relative.max()))), 0, None))
+        errors = np.abs(np.array([side.values, yardstick]) - self._truth.value) / self._truth.scale
+        seen, expected = np.square(errors[:, np.isfinite(errors).all(0) & ~self._undefined]).sum(1)
+        if not (0 < seen < np.inf and expected > 0):
+            return None
+        return float(np.clip(np.rint(bits + np.log2(expected / seen) / 2), 0, side.dtype.precision))

@@ -65,7 +65,8 @@ class Truth:
         """With `value`, and each field that is an array, as vectors of one length."""
         shape = np.shape(self.value)
         arrays = {name: np.broadcast_to(array, shape).reshape(-1) for name, array in self._arrays().items()}
-        return replace(self, **{**arrays, "value": np.asarray(self.value).reshape(-1)})
+        changes: dict[str, Any] = {**arrays, "value": np.asarray(self.value).reshape(-1)}
+        return replace(self, **changes)
 
     def take(self, index: Array) -> Self:
         return replace(self, **{name: array[index] for name, array in self._arrays().items()})
@@ -89,7 +90,7 @@ def magnitudes(values: Array) -> Array:
 def stack(draws: list[Truth]) -> Truth:
     """The truths of a case's draws as one, with a leading axis of draws."""
     shape = np.shape(draws[0].value)
-    stacked = {}
+    stacked: dict[str, Any] = {}
     for name in _PER_ELEMENT:
         per_draw = [getattr(draw, name) for draw in draws]
         if name == "value" or any(np.ndim(item) or item != per_draw[0] for item in per_draw):
