@@ -76,7 +76,7 @@ class Values(Source):
             case "uniform":
                 return self.domain.uniform(dtype, dims, stream)
             case "wide":
-                return points.random_patterns(dtype, dims, stream)
+                return _of_any_size(dtype, dims, stream)
             case "special":
                 few = slot.peers > (1 if dtype.is_complex else 2) or (
                     dtype.is_complex and slot.size < slot.largest
@@ -105,6 +105,19 @@ class Values(Source):
         other = np.choose(stream.integers(dims, 0, len(others)), others)
         swap = stream.signs(dims) > 0
         return join_parts(np.where(swap, other, near), np.where(swap, near, other))
+
+
+def _of_any_size(dtype: DType, dims: Dims, stream: Stream) -> Array:
+    """Random bit patterns. Where those are nearly all huge or tiny, every other value is of a middle size."""
+    patterns = points.random_patterns(dtype, dims, stream)
+    if not (dtype.is_complex or dtype.name == "float64"):
+        return patterns
+    middle = stream.signs(dims) * stream.binades(dims, -dtype.precision, dtype.precision)
+    if dtype.is_complex:
+        # Parts of one size, since a part that is far smaller than the other hardly matters.
+        size = np.where(stream.signs(dims) > 0, middle, patterns.real)
+        middle = join_parts(size, size * stream.normal(dims))
+    return np.where(stream.signs(dims) > 0, patterns, middle)
 
 
 def _crossed(values: Array, slot: Slot) -> Array:

@@ -70,6 +70,17 @@ def _div(z: Array, w: Array) -> Array:
     return np.select([infinite, np.isfinite(z) & np.isinf(w)], [_INFINITY, 0], quotient)
 
 
+def _of_two(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Truth]:
+    """Beside a NaN, Annex G's own sample code recovers infinities that its text does not ask for."""
+    return lambda z, w: Truth(value := function(z, w), may_overflow=~np.isfinite(value) & _half_nan(z, w))
+
+
+def _half_nan(*operands: Array) -> Array:
+    return np.asarray(
+        np.any([np.isnan(z) & (np.isfinite(z.real) | np.isfinite(z.imag)) for z in operands], axis=0)
+    )
+
+
 def _reciprocal(z: Array) -> Array:
     return _div(np.ones_like(z), z)
 
@@ -125,8 +136,8 @@ def _atan2(y: Array, x: Array) -> Truth:
 
 ABS = ComplexFunction(np.abs, abs)
 SIGN = ComplexFunction(_sign, exact.sign)
-MUL = ComplexFunction(_mul, gmpy2.mul)
-DIV = ComplexFunction(_div, exact.div)
+MUL = ComplexFunction(_of_two(_mul), gmpy2.mul)
+DIV = ComplexFunction(_of_two(_div), exact.div)
 SQUARE = ComplexFunction(lambda z: _mul(z, z), lambda z: z * z)
 ONE_MINUS_SQUARE = ComplexFunction(lambda z: _mul(_plus(z, 1), _plus(-z, 1)), exact.one_minus_square)
 RECIPROCAL = ComplexFunction(_reciprocal, exact.reciprocal)

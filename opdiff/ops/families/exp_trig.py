@@ -7,6 +7,7 @@ import gmpy2
 import numpy as np
 from jax import lax
 
+from opdiff.cases.stream import LN2
 from opdiff.cases.values import POSITIVE, UNIT, Domain, Values
 from opdiff.judge.truth import Rule
 from opdiff.ops import complex_truth as on_complex
@@ -26,13 +27,35 @@ def _function(name: str, truth: Function, complex_function: ComplexFunction | No
     return unary(name, getattr(lax, name, None), category="exp_trig", **fields)
 
 
+def _exact_exp2m1(x: Any) -> Any:
+    return gmpy2.expm1(x * gmpy2.const_log2())
+
+
 OPS = (
     _function("exp", np.exp, on_complex.EXP, edges=thresholds.exponential, bounds=(0, inf)),
     _function("exp2", np.exp2, on_complex.EXP2, edges=thresholds.binary_exponential, bounds=(0, inf)),
     _function("expm1", np.expm1, on_complex.EXPM1, edges=thresholds.exponential, bounds=(-1, inf)),
+    _function(
+        "exp2m1",
+        lambda x: np.where(np.abs(x) < 1, np.expm1(x * LN2), np.exp2(x) - 1),
+        None,
+        torch=None,
+        exact=_exact_exp2m1,
+        edges=thresholds.binary_exponential,
+        bounds=(-1, inf),
+    ),
     _function("log", np.log, on_complex.LOG, domain=POSITIVE, edges=thresholds.extremes),
     _function("log2", np.log2, on_complex.LOG2, domain=POSITIVE, edges=thresholds.extremes),
     _function("log1p", np.log1p, on_complex.LOG1P, domain=_ABOVE_MINUS_ONE, edges=(-2, -0.5, 0.5)),
+    _function(
+        "log2p1",
+        lambda x: np.log1p(x) / LN2,
+        None,
+        torch=None,
+        exact=lambda x: gmpy2.log1p(x) / gmpy2.const_log2(),
+        domain=_ABOVE_MINUS_ONE,
+        edges=(-0.5, 0.5),
+    ),
     _function(
         "sqrt",
         np.sqrt,
