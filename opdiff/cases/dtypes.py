@@ -160,6 +160,12 @@ class DType:
         low_bits = patterns.astype(np.uint64) & np.uint64(2**self.bits - 1)
         return widen(low_bits.astype(f"u{self.numpy.itemsize}").view(self.numpy))
 
+    def is_subnormal(self, values: Array) -> Array:
+        if not self.is_inexact:
+            return np.zeros(values.shape, bool)
+        flushed = self.flush(values)
+        return np.asarray((np.abs(values.real - flushed.real) > 0) | (np.abs(values.imag - flushed.imag) > 0))
+
     def flush(self, values: Array) -> Array:
         """Widened values with each subnormal replaced by a zero of its sign."""
         # float8_e8m0fnu's least value is normal for it, but subnormal in the float32 that computes it.

@@ -99,11 +99,10 @@ def nearest_to(truth: Truth, dtype: DType) -> Array:
     return dtype.round(np.where(even, np.nextafter(value, np.copysign(np.inf, truth.offset)), value))
 
 
-def _overflow_is_fair(truth: Truth, size: Array, allowed: Array, dtype: DType) -> Array:
-    """Whether a result within tolerance would round past the largest value."""
-    beyond = (size - dtype.largest) / dtype.spacing(size) + np.real(
-        truth.offset * np.conj(np.sign(truth.value))
-    )
+def _overflow_is_fair(truth: Truth, allowed: Array, dtype: DType) -> Array:
+    """Whether a result within tolerance of a real truth would round past the largest value."""
+    size = np.abs(truth.value)
+    beyond = (size - dtype.largest) / dtype.spacing(size) + truth.offset * np.sign(truth.value)
     return np.asarray(np.isinf(size) | (beyond + allowed > 1))
 
 
@@ -132,7 +131,7 @@ def _classify_real(result: Array, truth: Truth, ulp: Array, allowed: Array, dtyp
     value = truth.value
     nearest = nearest_to(truth, dtype)
     overflowed = np.copysign(dtype.overflow, value)
-    fair_overflow = _equal(result, overflowed) & _overflow_is_fair(truth, np.abs(value), allowed, dtype)
+    fair_overflow = _equal(result, overflowed) & _overflow_is_fair(truth, allowed, dtype)
     at_limit = ~(np.abs(result) < dtype.largest) | (not dtype.has_nan)
     excused = _any_order_overflows(truth, dtype) & at_limit & ~np.isnan(value)
     within = (ulp <= allowed) & np.isfinite(result) & (truth.rule is not Rule.ROUNDED)
@@ -173,14 +172,16 @@ def _assess_complex(result: Array, truth: Truth, dtype: DType, tolerance: Tolera
 
     assert truth.rule is not None
     value = truth.value
-    size = np.fmax(np.abs(value.real), np.abs(value.imag))
     assessment = _measure(result, truth, np.abs(value), dtype, tolerance)
     nearest = nearest_to(truth, dtype)
     # C Annex G: a value with one infinite part is an infinity, whatever its other part is.
     infinite, should_be_infinite = np.isinf(result), np.isinf(nearest)
     nan, should_be_nan = np.isnan(result) & ~infinite, np.isnan(nearest) & ~should_be_infinite
     within = (assessment.ulp <= assessment.allowed) & np.isfinite(result)
-    fair_overflow = infinite & _overflow_is_fair(truth, size, assessment.allowed, dtype) & ~should_be_nan
+    near_limit = [
+        _overflow_is_fair(truth.part(part), assessment.allowed, dtype) for part in (np.real, np.imag)
+    ]
+    fair_overflow = infinite & (near_limit[0] | near_limit[1]) & ~should_be_nan
     same_kind = (nan & should_be_nan) | (infinite & should_be_infinite)
     # Which of inf and NaN a sum of complex products gives depends on how it is multiplied out.
     open_kind = _any_order_overflows(truth, dtype) | (truth.rule.accumulates & ~np.isfinite(value))

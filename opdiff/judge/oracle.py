@@ -15,6 +15,7 @@ from opdiff.judge.truth import Truth
 from opdiff.judge.verdict import Cause
 
 MPFR_BITS = 192
+_FAR = 2.0**60
 Operands = Sequence[Array]
 
 
@@ -35,6 +36,12 @@ class Oracle(ABC):
     @abstractmethod
     def describe(self, element: int) -> tuple[str, str]:
         """The input that gives an element, and where in the output that element is."""
+
+    def reads_subnormal(self, index: Array) -> Any:
+        """Whether these elements may depend on a subnormal operand."""
+        return any(
+            dtype.is_subnormal(one).any() for one, dtype in zip(self.operands, self.dtypes, strict=True)
+        )
 
     def with_operands_cut(self, bits: int) -> Array | None:
         """The flat truth for operands that keep only `bits` significand bits, if there is one."""
@@ -71,10 +78,17 @@ class PointwiseOracle(Oracle):
 
     def misread(self, index: Array) -> Iterator[tuple[Cause, Truth]]:
         operands = [operand[index] for operand in self.operands]
-        for flushed in self._flushed(operands):
+        readings = list(self._flushed(operands))
+        for flushed in readings:
             yield Cause.SUBNORMAL, self.evaluate(flushed)
         if any(np.iscomplexobj(operand) for operand in operands):
-            yield Cause.ZERO_SIGN, self.evaluate([_across_the_cut(operand) for operand in operands])
+            # A flushed part lies on the cut, and meets the same fault as a zero does.
+            for reading in (operands, *readings[:1]):
+                yield Cause.ZERO_SIGN, self.evaluate([_across_the_cut(operand) for operand in reading])
+
+    def reads_subnormal(self, index: Array) -> Any:
+        pairs = zip(self.operands, self.dtypes, strict=True)
+        return np.any([dtype.is_subnormal(operand[index]) for operand, dtype in pairs], axis=0)
 
     def describe(self, element: int) -> tuple[str, str]:
         return ", ".join(show(operand[element]) for operand in self.operands), ""
@@ -196,6 +210,8 @@ def _evaluate_exactly(
         offset = np.array(
             [[float(gap / step) for gap, step in zip(row, spacing, strict=True)] for row in rest]
         )
+    # A truth past the largest float64 is that value plus an offset, which must stay finite.
+    offset = np.clip(offset, -_FAR, _FAR)
     if dtype.is_complex:
         return replace(truth, value=join_parts(*value), offset=join_parts(*offset), undefined=undefined)
     return replace(truth, value=value[0], offset=offset[0], undefined=undefined)

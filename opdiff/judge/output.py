@@ -1,5 +1,6 @@
 """The three-way judgement of one output: subject, baseline and truth."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -153,34 +154,42 @@ class OutputJudge:
         failed = np.flatnonzero(assessment.code != PASS)
         if not failed.size:
             return assessment
-        values, unexplained = values[failed], np.ones(failed.size, bool)
-        # The sign of a zero is not excused by flushing, unless an input was flushed.
-        flushed_output = self._right_if_flushed(values, truth.take(failed), side.dtype, inputs_too=False)
-        explanations = [
-            (Cause.SUBNORMAL, flushed_output & (assessment.code[failed] != CODE[Cause.ZERO_SIGN]))
-        ]
-        for cause, misread in oracle.misread(failed if index is None else index[failed]):
-            if cause is Cause.SUBNORMAL:
-                right = self._right_if_flushed(values, misread, side.dtype, inputs_too=True)
-                changed = differing(np.asarray(misread.value), truth.value[failed]) | misread.undefined
-                explanations.append((cause, right & changed))
-            else:
-                right = (
-                    assess(values, replace(misread, undefined=False), side.dtype, self._tolerance).code
-                    == PASS
-                )
-                explanations.append((cause, right & ~np.asarray(misread.undefined)))
-        for cause, explains in explanations:
+        unexplained = np.ones(failed.size, bool)
+        elements = failed if index is None else index[failed]
+        side = Side(values[failed], side.dtype)
+        for cause, explains in self._explanations(
+            side, elements, assessment.code[failed], oracle, truth.take(failed)
+        ):
             assessment.code[failed[explains & unexplained]] = CODE[cause]
             unexplained &= ~explains
+            if not unexplained.any():
+                break
         return assessment
 
-    def _right_if_flushed(self, values: Array, truth: Truth, dtype: DType, inputs_too: bool) -> Array:
+    def _explanations(
+        self, side: Side, elements: Array, codes: Array, oracle: Oracle, truth: Truth
+    ) -> Iterator[tuple[Cause, Array]]:
+        """Each well-known fault, with the failed elements that it would make right."""
+        values, dtype = side.values, side.dtype
+        # The sign of a zero is not excused by flushing, unless an input was flushed.
+        yield Cause.SUBNORMAL, self._right_if_flushed(values, truth, dtype) & (codes != CODE[Cause.ZERO_SIGN])
+        # A kernel that compares subnormals as zeros may still pass one of them on.
+        passed_on = dtype.is_subnormal(values)
+        if passed_on.any():
+            passed_on &= oracle.reads_subnormal(elements)
+        for cause, misread in oracle.misread(elements):
+            if cause is Cause.SUBNORMAL:
+                changed = differing(np.asarray(misread.value), truth.value) | misread.undefined
+                yield cause, changed & self._right_if_flushed(values, misread, dtype)
+                if passed_on.any():
+                    yield cause, passed_on & self._right_if_flushed(dtype.flush(values), misread, dtype)
+            else:
+                right = assess(values, misread, dtype, self._tolerance).code == PASS
+                yield cause, right & ~np.asarray(misread.undefined)
+
+    def _right_if_flushed(self, values: Array, truth: Truth, dtype: DType) -> Array:
         if not dtype.is_inexact:
             return np.asarray(assess(values, truth, dtype, self._tolerance).code == PASS)
-        if inputs_too and truth.rule is Rule.EXACT:
-            # A selection that compares subnormals as zeros may still pass one of them on.
-            values = dtype.flush(values)
         # A result within tolerance of the least normal value may have been subnormal before the flush.
         slack = self._tolerance.for_bits(dtype.real.bits) if truth.rule is Rule.ELEMENTWISE else 0
         limit = dtype.smallest_normal + slack * dtype.smallest

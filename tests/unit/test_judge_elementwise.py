@@ -195,6 +195,23 @@ def test_the_wrong_side_of_a_branch_cut_is_a_zero_sign():
     assert findings(sqrt([4j], [-3j])) == [("accuracy", "subject")]
 
 
+def test_a_flushed_part_on_a_branch_cut_is_the_same_fault_as_a_zero():
+    verdict = verdict_of(np.sqrt, [[complex(-9, -TINY)]], [3j], dtype="complex64", exact=gmpy2.sqrt)
+    assert findings(verdict) == [("zero_sign", "subject")]
+
+
+@pytest.mark.parametrize(("result", "causes"), [(complex(np.inf, np.inf), []), (0j, [("inf", "subject")])])
+def test_complex128_overflow_is_judged_past_the_largest_value(result, causes):
+    assert findings(exp([result], x=[1e6 + 1j], dtype="complex128")) == causes
+
+
+def test_a_subnormal_that_is_compared_as_zero_and_passed_on_is_subnormal():
+    sign = verdict_of(np.sign, [[TINY, 0.0]], [TINY, 100 * TINY])
+    assert findings(sign) == [("accuracy", "subject"), ("subnormal", "subject")]
+    sort = verdict_of(np.sort, [[TINY, 0.0]], [TINY, 0.0], rule=Rule.EXACT, pointwise=False)
+    assert findings(sort) == [("subnormal", "subject")]
+
+
 def test_mpfr_rejects_a_wrong_float64_truth():
     def sloppy(x):
         return np.exp(x) * np.where(x < 0, 1.01, 1)
