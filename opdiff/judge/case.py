@@ -107,7 +107,7 @@ class _CaseJudge:
         shaped = {side: outputs for side, outputs in enumerate(observed) if layouts[side] == layout}
         for at, (truth, oracle) in enumerate(zip(truths, oracles, strict=True)):
             found = self._output_faults(at, shaped, truth, oracle)
-            where = f"output {at}" if len(truths) > 1 else ""
+            where = truth.label or (f"output {at}" if len(truths) > 1 else "")
             faults += [replace(one, detail=", ".join(filter(None, [where, one.detail]))) for one in found]
         return self._conclude(faults)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opdiff.cases.dtypes import Array, DType, join_parts
-from opdiff.judge.truth import Rule, Truth, allowed_ulp
+from opdiff.judge.truth import Rule, Truth, allowed_ulp, measured_at
 from opdiff.judge.verdict import Cause
 from opdiff.settings import Tolerance
 
@@ -66,7 +66,8 @@ def _assess_discrete(result: Array, expected: Array) -> Assessment:
     return assessment
 
 
-def _measure(result: Array, truth: Truth, size: Array, dtype: DType, tolerance: Tolerance) -> Assessment:
+def _measure(result: Array, truth: Truth, dtype: DType, tolerance: Tolerance) -> Assessment:
+    size = measured_at(truth, dtype)
     spacing = dtype.spacing(size)
     gap = result - truth.value
     if dtype.is_complex:
@@ -113,7 +114,7 @@ def _any_order_overflows(truth: Truth, dtype: DType) -> Any:
 
 
 def _assess_real(result: Array, truth: Truth, dtype: DType, tolerance: Tolerance) -> Assessment:
-    assessment = _measure(result, truth, truth.value, dtype, tolerance)
+    assessment = _measure(result, truth, dtype, tolerance)
     # Nearly all elements are plainly fine. Only the rest pay for the special cases.
     doubtful = assessment.ulp != 0 if truth.rule is Rule.EXACT else ~(assessment.ulp < assessment.allowed)
     doubtful |= (result == 0) & (np.signbit(result) != np.signbit(truth.value))
@@ -172,7 +173,7 @@ def _assess_complex(result: Array, truth: Truth, dtype: DType, tolerance: Tolera
 
     assert truth.rule is not None
     value = truth.value
-    assessment = _measure(result, truth, np.abs(value), dtype, tolerance)
+    assessment = _measure(result, truth, dtype, tolerance)
     nearest = nearest_to(truth, dtype)
     # C Annex G: a value with one infinite part is an infinity, whatever its other part is.
     infinite, should_be_infinite = np.isinf(result), np.isinf(nearest)

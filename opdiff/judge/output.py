@@ -193,11 +193,13 @@ class OutputJudge:
         # A result within tolerance of the least normal value may have been subnormal before the flush.
         slack = self._tolerance.for_bits(dtype.real.bits) if truth.rule is Rule.ELEMENTWISE else 0
         limit = dtype.smallest_normal + slack * dtype.smallest
-        flushed = map_parts(
-            lambda true, got: np.where((np.abs(true) < limit) & (got == 0), got, true),
-            np.asarray(truth.value, np.result_type(truth.value, values)),
-            values,
-        )
+
+        def flush(true: Array, got: Array, offset: Array) -> Array:
+            tiny = (np.abs(true) < limit) | ((np.abs(true) == limit) & (offset * np.sign(true) < 0))
+            return np.where(tiny & (got == 0), got, true)
+
+        value = np.asarray(truth.value, np.result_type(truth.value, values))
+        flushed = map_parts(flush, value, values, np.asarray(truth.offset))
         offset = np.where(flushed == truth.value, truth.offset, 0)
         lenient = replace(truth, value=flushed, offset=offset, signed_zero=False)
         return np.asarray(assess(values, lenient, dtype, self._tolerance).code == PASS)

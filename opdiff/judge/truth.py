@@ -9,7 +9,7 @@ import numpy as np
 from opdiff.cases.dtypes import Array, DType
 from opdiff.settings import Tolerance
 
-_COMPOSITE_ROUNDINGS = 8
+COMPOSITE_ROUNDINGS = 8
 _RESIDUAL_ROUNDINGS = 32
 
 
@@ -60,6 +60,8 @@ class Truth:
     """SUM: the significand bits that the op promises to keep of each operand, if not all."""
     bounds: tuple[float, float] | None = None
     """The interval that a real result must never leave."""
+    label: str = ""
+    """What a finding calls this output, if not by its number."""
 
     def flat(self) -> Self:
         """With `value`, and each field that is an array, as vectors of one length."""
@@ -98,6 +100,18 @@ def stack(draws: list[Truth]) -> Truth:
     return replace(draws[0], **stacked)
 
 
+def measured_at(truth: Truth, dtype: DType) -> Array:
+    """The size whose spacing is one ULP of error: the truth's own, unless that has cancelled to nothing."""
+    size = np.abs(truth.value) if dtype.is_complex else truth.value
+    if truth.rule is Rule.RESIDUAL:
+        return np.asarray(np.fmax(np.abs(size), truth.scale))
+    if truth.rule in (Rule.SUM, Rule.COMPOSITE):
+        # At the spacing of 0, a float64 error and its bound would both be infinite.
+        floor = dtype.roundoff * truth.scale
+        return np.where(np.abs(size) < floor, floor, size)
+    return np.asarray(size)
+
+
 def allowed_ulp(truth: Truth, dtype: DType, spacing: Array, tolerance: Tolerance) -> Any:
     """The error that the truth's rule allows, in units of `spacing`."""
     terms, roundoff = truth.terms, dtype.roundoff
@@ -118,7 +132,7 @@ def allowed_ulp(truth: Truth, dtype: DType, spacing: Array, tolerance: Tolerance
         case Rule.PRODUCT:
             bound = roundings * roundoff * terms * np.abs(truth.value)
         case Rule.COMPOSITE:
-            bound = roundings * roundoff * (_COMPOSITE_ROUNDINGS + np.sqrt(terms - 1)) * truth.scale
+            bound = roundings * roundoff * (COMPOSITE_ROUNDINGS + np.sqrt(terms - 1)) * truth.scale
         case Rule.RESIDUAL:
             bound = _RESIDUAL_ROUNDINGS * roundoff * terms * truth.scale
         case _:

@@ -133,6 +133,15 @@ def test_flushed_inputs_and_outputs_are_subnormal():
     assert findings(exp([0.0], [np.exp(-95.0)], x=[-95.0])) == [("subnormal", "subject")]
 
 
+def test_a_float64_result_that_is_subnormal_before_rounding_may_be_flushed():
+    def multiply(factor):
+        operands = [[2.0**-1022], [factor]]
+        return verdict_of(np.multiply, operands, [0.0], dtype="float64", rule=Rule.ROUNDED, exact=gmpy2.mul)
+
+    assert findings(multiply(1 - 2.0**-53)) == [("subnormal", "subject")]
+    assert findings(multiply(1.0)) == [("accuracy", "subject")]
+
+
 def test_flushing_does_not_hide_a_real_fault_in_the_same_case():
     x = [-95.0, -96.0, -87.0, 0.0]
     verdict = exp([0.0, 2 * np.exp(-96.0), 0.0, 1.0], np.exp(x), x=x)

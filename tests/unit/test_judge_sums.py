@@ -97,6 +97,25 @@ def test_overflow_in_some_order_is_no_finding():
     assert findings(dot([1e38, 1e38, -1e38], ones, np.inf, 1e38)) == [("inf", "subject")]
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_a_sum_that_cancels_to_zero_is_still_bound(dtype):
+    assert findings(dot([8.0, -8.0], [1.0, 1.0], 1.0, dtype=dtype)) == [("accuracy", "subject")]
+    healthy = dot([8.0, -8.0], [1.0, 1.0], 8 * DTYPES[dtype].roundoff, dtype=dtype)
+    assert healthy.status == "close"
+    assert healthy.figures["subject_ulp"] < 2 / DTYPES[dtype].roundoff
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_a_residual_is_measured_at_its_norm_and_named_by_its_label(dtype):
+    def residual(ulp):
+        truth = Truth(0.0, scale=1.0, terms=4, label="orthogonality")
+        size = ulp * 2 * DTYPES[dtype].roundoff
+        return verdict_of(lambda x: truth, [1.0], size, dtype=dtype, rule=Rule.RESIDUAL, pointwise=False)
+
+    assert (residual(5).status, residual(5).figures["subject_ulp"]) == ("close", 5)
+    assert residual(100).faults[0].detail.startswith("orthogonality")
+
+
 def test_the_sign_of_a_zero_sum_is_open():
     assert dot([-0.0], [1.0], 0.0, -0.0).status == "close"
 
