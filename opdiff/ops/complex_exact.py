@@ -161,6 +161,8 @@ def atan2(y: Scalar, x: Scalar) -> Scalar:
     root, excess = gmpy2.sqrt(x * x + y * y), 4 * (x.imag * y.real - x.real * y.imag)
     growth = gmpy2.log1p(abs(excess) / min(gmpy2.norm(ahead), gmpy2.norm(behind))) / 4
     phase = gmpy2.phase(ahead * root.conjugate())
-    if abs(phase) < 0.5 and abs(y) < abs(x):
-        phase = atan(div(y, x)).real
+    if abs(y) < abs(x) / 2:
+        # The phase is near 0 or pi, and a small y, which decides its sign, was lost beside x.
+        slope = atan(div(y, x)).real
+        phase = slope if abs(phase) < 1 else slope - gmpy2.copy_sign(gmpy2.const_pi(), slope)
     return mpc(phase, -gmpy2.copy_sign(growth, excess))

@@ -127,8 +127,9 @@ def _atan2(y: Array, x: Array) -> Truth:
     excess = 4 * (x.imag * y.real - x.real * y.imag)
     growth = np.log1p(np.abs(excess) / np.minimum(np.abs(ahead), np.abs(behind)) ** 2) / 4
     turn = ahead * np.conj(np.sqrt(square))
-    phase = np.angle(turn)
-    phase = np.where((np.abs(phase) < 0.5) & (np.abs(y) < np.abs(x)), np.arctan(y / x).real, phase)
+    slope = np.arctan(y / x).real
+    near_axis = np.where(turn.real > 0, slope, slope - np.copysign(np.pi, slope))
+    phase = np.where(np.abs(y) < np.abs(x) / 2, near_axis, np.angle(turn))
     on_cut = (square.imag == 0) & (square.real <= 0) | ((y * np.conj(x)).real == 0) & (turn.real < 0)
     value = join_parts(phase, -np.copysign(growth, excess))
     return Truth(value, undefined=on_cut | ~(np.isfinite(x) & np.isfinite(y)))

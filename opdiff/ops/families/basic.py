@@ -124,7 +124,8 @@ OPS = (
         lax.integer_pow,
         torch=lambda torch, x, y: torch.pow(x, y),
         truth=lambda x, y: np.power(x, y),
-        exact=lambda x, y: x**y,
+        # gmpy2 drops the sign of a zero that is raised to a Python int.
+        exact=lambda x, y: x ** gmpy2.mpfr(y),
         on_complex=on_complex.INTEGER_POW,
         dtypes=NUMBERS,
         edges=_squaring,
@@ -203,7 +204,7 @@ OPS = (
         lax.sign,
         torch="sgn",
         truth=_sign,
-        exact=gmpy2.sign,
+        exact=lambda x: gmpy2.sign(x) if gmpy2.is_regular(x) or gmpy2.is_infinite(x) else x,
         on_complex=on_complex.SIGN,
         dtypes=NUMBERS,
     ),

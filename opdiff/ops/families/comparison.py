@@ -10,7 +10,7 @@ from opdiff.cases.aggregates import Indices
 from opdiff.cases.case import Case
 from opdiff.cases.dtypes import BOOL, DTYPES, EVERY_DTYPE, FLOATS, REALS, Array
 from opdiff.cases.inputs import Operand
-from opdiff.judge.truth import Rule
+from opdiff.judge.truth import Rule, Truth
 from opdiff.ops.extrema import maximum, minimum
 from opdiff.ops.pointwise import ANY, BROADCASTS, binary, pointwise, secondary
 from opdiff.ops.record import Function, Op, Variant
@@ -22,8 +22,16 @@ _FIELDS: dict[str, Any] = {"category": "comparison", "rule": Rule.EXACT}
 
 def _comparison(name: str, truth: Function, dtypes: tuple[str, ...] = _ORDERED) -> Op:
     variants = (Variant(), secondary(replace(BROADCASTS[0], quick=False), dtypes))
-    fields = {"torch": name, "truth": truth, "dtypes": dtypes, "variants": variants, "shapes": UNARY}
-    return binary(name, getattr(lax, name), **fields, **_FIELDS)
+    return binary(
+        name,
+        getattr(lax, name),
+        torch=name,
+        truth=truth,
+        dtypes=dtypes,
+        variants=variants,
+        shapes=UNARY,
+        **_FIELDS,
+    )
 
 
 def _total_order(name: str, compare: Function) -> Op:
@@ -33,11 +41,16 @@ def _total_order(name: str, compare: Function) -> Op:
         bits = np.where(np.isnan(x), np.nan, x).view(np.int64)
         return np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)
 
+    def truth(x: Array, y: Array, case: Case) -> Truth:
+        # A format without -0 has one NaN, of no sign, which could come first or last.
+        unplaced = (np.isnan(x) != np.isnan(y)) & (not case.dtype.has_negative_zero)
+        return Truth(compare(place(x), place(y)), undefined=unplaced)
+
     return binary(
         name,
         getattr(lax, f"{name}_p").bind,
         torch=None,
-        truth=lambda x, y: compare(place(x), place(y)),
+        truth=truth,
         dtypes=FLOATS,
         main_dtypes=("float32",),
         shapes=Shapes(UNARY.quick, accepts=UNARY.accepts),
