@@ -1,12 +1,33 @@
-"""The two ways in which a run ends early."""
+"""How a run ends."""
+
+from enum import IntEnum
+
+
+class ExitCode(IntEnum):
+    FINISHED = 0
+    FINDINGS = 1
+    REFUSED = 2
+    UNFINISHED = 3
 
 
 class Refusal(Exception):
-    """The run cannot be done as asked (exit 2). The message is one line: the cause and the way out."""
+    """The run cannot be done as asked. The message is one line: the cause and the way out."""
+
+    exit_code = ExitCode.REFUSED
+
+    @property
+    def line(self) -> str:
+        return str(self)
 
 
 class Unfinished(Exception):
-    """The run stopped part way (exit 3). The same command goes on from the finished shards."""
+    """The run stopped part way."""
+
+    exit_code = ExitCode.UNFINISHED
+
+    @property
+    def line(self) -> str:
+        return f"not finished: {str(self).rstrip('.')}. The same command goes on from the finished cases."
 
 
 def first_line(error: BaseException) -> str:

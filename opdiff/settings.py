@@ -112,3 +112,5 @@ class Settings:
     plugins: tuple[str, ...]
     fail_on: FailOn
     command: str
+    swept: tuple[str, ...] = ()
+    """In a multirun, this point's own `KEY=VALUE` for each key that has several."""

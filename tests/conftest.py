@@ -1,4 +1,28 @@
 import os
 
+import pytest
+
 # JAX fixes its devices once per process, so this comes before any test module imports it.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_compile_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("RAY_ADDRESS", None)
+
+
+@pytest.fixture
+def opdiff(tmp_path, monkeypatch, capfd):
+    """The command line, in this process and without Ray, in an empty folder."""
+    from opdiff.cli.main import main
+    from tests.runs import Run
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capfd.readouterr()
+        code = main(["cluster=inline", *arguments])
+        return Run(code, *capfd.readouterr(), tmp_path)
+
+    return run

@@ -1,5 +1,6 @@
 """What all runners share."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -12,18 +13,30 @@ from opdiff.judge.verdict import Status
 from opdiff.ops.record import Op
 from opdiff.store.record import Outcome
 
+_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED: Out of memory|^OutOfMemoryError")
+
 
 class Runner(ABC):
+    device: str
+    """The kind of chip, as the framework names it."""
+
     def run(self, op: Op, case: Case, inputs: Sequence[Array]) -> Outcome:
         try:
             return Outcome(Status.RECORDED, self._outputs(op, case, inputs))
         except Exception as error:
+            if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(first_line(error)):
+                # A full device says nothing about the op, so the batch is tried again.
+                raise MemoryError(first_line(error)) from error
             status = Status.UNSUPPORTED if self._lacks_kernel(error) else Status.ERROR
             return Outcome(status, reason=first_line(error))
 
     @abstractmethod
     def provenance(self) -> dict[str, str]:
-        """Everything about this runner that can change a number."""
+        """The versions and flags that can change a number."""
+
+    @abstractmethod
+    def forget_programs(self) -> None:
+        """Compiled programs are never used again, and thousands of them would fill a lasting worker."""
 
     @abstractmethod
     def _outputs(self, op: Op, case: Case, inputs: Sequence[Array]) -> tuple[Array, ...]: ...

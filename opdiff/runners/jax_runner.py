@@ -5,10 +5,12 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 
 from opdiff.cases.case import Case
 from opdiff.cases.dtypes import Array, dtype_of
@@ -35,6 +37,21 @@ def environment(spec: RunnerSpec) -> dict[str, str]:
     }
 
 
+def adopt_environment(spec: RunnerSpec) -> None:
+    """The same for a process that has imported JAX, which has then read its variables."""
+    os.environ.update(variables := environment(spec))
+    jax.config.update("jax_platforms", variables["JAX_PLATFORMS"] or None)
+    jax.config.update("jax_num_cpu_devices", HOST_DEVICES)
+
+
+def use_cache(folder: Path | None) -> None:
+    compilation_cache.reset_cache()
+    jax.config.update("jax_compilation_cache_dir", str(folder) if folder else None)
+    # JAX would only keep programs that took a second to compile, and few of these do.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+
+
 class JaxRunner(Runner):
     def __init__(self, spec: RunnerSpec) -> None:
         wanted = spec.backend.platform
@@ -47,6 +64,7 @@ class JaxRunner(Runner):
                 f"JAX finds no {wanted} here, only a {self._device.platform}, and opdiff never falls back. "
                 "Install the jaxlib plugin for that device, or choose another backend."
             )
+        self.device = self._device.device_kind
         self._program: tuple[str, ...] | None = None
         self._function: Function | None = None
         self._no_kernel: Exception | None = None
@@ -57,7 +75,6 @@ class JaxRunner(Runner):
             "jaxlib": importlib.metadata.version("jaxlib"),
             "jax_platform": self._device.platform,
             "jax_platform_version": " ".join(self._device.client.platform_version.split()),
-            "jax_device": self._device.device_kind,
             "jax_device_count": str(jax.local_device_count()),
             **{
                 name: os.environ.get(name, "")
@@ -92,7 +109,6 @@ class JaxRunner(Runner):
         return isinstance(error, NotImplementedError) or _NO_KERNEL.search(first_line(error)) is not None
 
     def forget_programs(self) -> None:
-        """Compiled programs are never used again, and thousands of them would fill a lasting worker."""
         self._program = self._function = None
         jax.clear_caches()
 

@@ -31,13 +31,15 @@ class TorchRunner(Runner):
                 "Install its GPU build, or set baseline.backend=cpu."
             )
         self._device = torch.device("cuda" if self._on_gpu else "cpu")
+        self.device = torch.cuda.get_device_name() if self._on_gpu else "cpu"
+
+    def forget_programs(self) -> None:
+        if self._on_gpu:
+            torch.cuda.empty_cache()
 
     def provenance(self) -> dict[str, str]:
         return {
             "torch": str(torch.__version__),
-            "torch_device": torch.cuda.get_device_name()
-            if self._on_gpu
-            else torch.backends.cpu.get_cpu_capability(),
             "torch_matmul_precision": torch.get_float32_matmul_precision(),
             "torch_cudnn_tf32": str(torch.backends.cudnn.allow_tf32),
         }

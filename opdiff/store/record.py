@@ -16,12 +16,26 @@ class Outcome:
     reason: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class Site:
+    """Where a runner really ran."""
+
+    runner: str
+    device: str
+    resource: str
+    node: str
+
+    @property
+    def is_jax(self) -> bool:
+        return self.runner.startswith("jax:")
+
+
 @dataclass(frozen=True)
 class Record:
     case: Case
     category: str
     params: str
     revision: int
-    runner: str
+    site: Site
     inputs: tuple[Array, ...]
     outcome: Outcome

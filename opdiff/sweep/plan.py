@@ -84,11 +84,13 @@ def _allowed(name: str, names: Collection[str]) -> bool:
     return not names or name in names
 
 
+def too_many_cases(limits: Limits) -> Refusal:
+    return Refusal(f"more than {limits.cases} cases are selected. Narrow the filters or raise limits.cases.")
+
+
 def _within_limits(cases: list[Case], selection: Selection, limits: Limits, where: str) -> list[Case]:
     if len(cases) > limits.cases:
-        raise Refusal(
-            f"more than {limits.cases} cases are selected. Narrow the filters or raise limits.cases."
-        )
+        raise too_many_cases(limits)
     if not cases:
         filters = {key: names for key, names in vars(selection).items() if names and key != "suite"}
         text = " ".join(

@@ -1,0 +1,5 @@
+name: cpu
+resource: CPU # What Ray reserves.
+platform: cpu # What the framework opens.
+chips: 1
+accelerator_type: null

@@ -1,0 +1,5 @@
+name: gpu
+resource: GPU # What Ray reserves.
+platform: gpu # What the framework opens.
+chips: 1
+accelerator_type: null

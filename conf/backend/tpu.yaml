@@ -1,0 +1,5 @@
+name: tpu
+resource: TPU # What Ray reserves.
+platform: tpu # What the framework opens.
+chips: 1
+accelerator_type: null

@@ -1,0 +1,3 @@
+name: jax
+path: jit
+backend: null # Follows `backend`.

@@ -1,0 +1,3 @@
+name: attach
+address: ${oc.env:RAY_ADDRESS,null}
+wait: 300

@@ -1,0 +1,49 @@
+# docs/settings.md describes each key.
+defaults:
+  - _self_
+  - mode: compare
+  - backend: cpu
+  - baseline: torch
+  - suite: quick
+  - cluster: local
+
+path: jit
+
+ops: null
+categories: null
+variants: null
+dtypes: null
+shapes: null
+inputs: null
+transforms: null
+cases: null
+seed: 42
+plugins: null
+
+out: output
+dump_dir: ${out}/dumps
+report_dir: ${out}/reports
+from_dumps: ${out}/dumps
+cache_dir: ${oc.env:XDG_CACHE_HOME,'~/.cache'}/opdiff
+
+known: null
+accept: null
+fail_on: never
+
+tolerance:
+  ulp32: 16
+  ulp16: 3
+  ulp8: 1
+
+timeout: 120
+
+limits:
+  cases: 1_000_000
+  case_bytes: 134_217_728 # 128 MiB
+  cache_bytes: 2_147_483_648 # 2 GiB
+
+cluster:
+  address: null
+  workers: null
+  wait: 0
+  retries: 3

@@ -1,0 +1,3 @@
+from opdiff.cli.main import main
+
+raise SystemExit(main())

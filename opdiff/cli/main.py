@@ -1,0 +1,67 @@
+"""The entry point: arguments in, an exit code out."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import TextIO
+
+from opdiff import __version__
+from opdiff.cli.compose import compose_points, show_config
+from opdiff.cli.convert import to_settings
+from opdiff.errors import ExitCode, Refusal, Unfinished, first_line
+from opdiff.report.console import Screen
+from opdiff.settings import Mode
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # Copies, because the real ones lead to the log file while Ray runs.
+    with _copy(sys.stdout) as out, _copy(sys.stderr) as err:
+        screen = Screen(out, err)
+        try:
+            return _run(arguments, screen, out)
+        except (Refusal, Unfinished) as error:
+            problem = error
+        except KeyboardInterrupt:
+            problem = Unfinished("interrupted")
+        except OSError as error:
+            problem = Unfinished(f"{error.strerror or error}{f' ({error.filename})' * bool(error.filename)}")
+        except Exception as error:
+            # Python's own exit code for this, 1, would read as "finished with findings".
+            traceback.print_exc(file=err)
+            problem = Unfinished(f"a fault in opdiff, {first_line(error)}")
+        screen.notice(problem.line)
+        return problem.exit_code
+
+
+def _copy(stream: TextIO) -> TextIO:
+    return open(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="backslashreplace")
+
+
+def _run(arguments: Sequence[str], screen: Screen, out: TextIO) -> ExitCode:
+    if {"-h", "--help"} & set(arguments):
+        out.write(files(__package__).joinpath("help.txt").read_text("utf-8"))
+        return ExitCode.FINISHED
+    if "--version" in arguments:
+        screen.say(f"opdiff {__version__}")
+        return ExitCode.FINISHED
+    points = compose_points([argument for argument in arguments if argument != "--show-config"])
+    every = [to_settings(point, arguments) for point in points]
+    if "--show-config" in arguments:
+        out.write("---\n".join(map(show_config, points)))
+        return ExitCode.FINISHED
+    if any(settings.plugins for settings in every):
+        sys.path.append(os.getcwd())  # As `python -m opdiff` does.
+    # Late, so that help and most refusals do not wait for JAX to load.
+    from opdiff.sweep.command import run_command
+    from opdiff.sweep.listing import show_catalogue
+
+    for settings in every:
+        if settings.mode is Mode.LIST:
+            show_catalogue(settings, screen)
+    sweeps = [settings for settings in every if settings.mode is not Mode.LIST]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    return run_command(sweeps, screen) if sweeps else ExitCode.FINISHED

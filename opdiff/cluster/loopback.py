@@ -1,0 +1,48 @@
+"""What keeps a Ray that opdiff starts on this machine.
+
+Left alone, Ray listens on every interface, asks three clouds' metadata addresses who it is, and posts
+usage reports. These settings lean on Ray's internals, so `tests/e2e/test_loopback.py` watches them.
+"""
+
+import os
+import secrets
+import site
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def variables() -> dict[str, str]:
+    """Ray reads these when it is imported."""
+    return {
+        # Despite its name it works on Linux too. A node address of 127.0.0.1 is not enough.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # A head posts one report even when statistics are off.
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        # Other users of this machine must not be able to submit code.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # Under `uv run`, Ray would upload the working folder.
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    }
+
+
+@contextmanager
+def private_home(folder: Path) -> Iterator[None]:
+    """While Ray starts. It skips the metadata probe only if it finds a cluster file in its home."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    with environment({"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}):
+        yield
+
+
+@contextmanager
+def environment(changes: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            os.environ.pop(name, None)
+        os.environ.update(before)

@@ -1,0 +1,108 @@
+"""A connection to Ray for all the jobs of one command. Ray is imported only once its variables are set."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from opdiff.cluster import loopback
+from opdiff.cluster.crew import Hire, InlineCrew
+from opdiff.errors import Refusal, first_line
+from opdiff.settings import Backend, Cluster
+
+_DEVICE_FILES = {"GPU": ("nvidiactl", "kfd", "dxg"), "TPU": ("accel[0-9]*", "vfio/[0-9]*")}
+# Tasks carry a few batches of arrays at most. Ray's default would claim 30% of the memory.
+_OBJECT_STORE_BYTES = 1 << 30
+_CONNECT_SECONDS = 10
+
+
+def check_local_devices(cluster: Cluster, backends: Iterable[Backend]) -> None:
+    """Refuse at once what starting Ray would only confirm."""
+    for backend in backends if cluster.name != "attach" else ():
+        patterns = _DEVICE_FILES.get(backend.resource)
+        if patterns and not any(any(Path("/dev").glob(pattern)) for pattern in patterns):
+            raise Refusal(
+                f"this machine has no {backend.name} ({backend.resource}), and opdiff never falls back. "
+                "Choose backend=cpu, or cluster=attach for a Ray cluster that has one."
+            )
+
+
+@contextmanager
+def open_session(cluster: Cluster) -> Iterator[Hire]:
+    if cluster.name == "inline":
+        yield InlineCrew
+        return
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    with (_attached if cluster.name == "attach" else _embedded)(cluster) as worker_environment:
+        from opdiff.cluster.ray_crew import RayCrew
+
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray's handler would exit with a code of its own.
+        yield partial(RayCrew, cluster=cluster, variables=worker_environment)
+
+
+@contextmanager
+def _embedded(cluster: Cluster) -> Iterator[dict[str, str]]:
+    if "ray" in sys.modules and os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0":
+        raise Refusal(
+            "Ray was imported before opdiff could keep it on loopback. Use cluster=attach or inline."
+        )
+    os.environ.update(loopback.variables())
+    import ray
+
+    # Not under TMPDIR, which can be too long for the paths of Ray's sockets.
+    parent = os.environ.get("RAY_TMPDIR", "/tmp")
+    with tempfile.TemporaryDirectory(prefix="opdiff-", dir=parent, ignore_cleanup_errors=True) as folder:
+        try:
+            with loopback.private_home(Path(folder)):
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    num_cpus=cluster.workers,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    log_to_driver=False,
+                    logging_level=logging.WARNING,
+                    _temp_dir=folder,
+                    # Each worker needs an environment of its own, so those started ahead would never be used.
+                    _system_config={"prestart_worker_first_driver": False, "enable_worker_prestart": False},
+                )
+            yield {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        finally:
+            ray.shutdown(wait_for_processes=True)
+
+
+@contextmanager
+def _attached(cluster: Cluster) -> Iterator[dict[str, str]]:
+    address = cluster.address or ""
+    _check_reachable(address)
+    import ray
+
+    try:
+        try:
+            ray.init(address=address, log_to_driver=False, logging_level=logging.WARNING)
+        except Exception as error:
+            raise Refusal(f"cannot attach to Ray at {address}: {first_line(error)}") from error
+        yield {}
+    finally:
+        ray.shutdown()
+
+
+def _check_reachable(address: str) -> None:
+    """Ray would go on trying a wrong address for many minutes."""
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(f"//{address}")
+        if "://" in address or not parts.port:
+            raise ValueError(
+                "it must be auto or the head's host:port; for a dashboard URL use `ray job submit`"
+            )
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise Refusal(f"cannot attach to Ray at {address}: {error}") from error

@@ -1,0 +1,81 @@
+"""What runs on the nodes. Imports are late, so that a worker that only moves files never loads JAX."""
+
+import pickle
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from opdiff.errors import Refusal
+from opdiff.work.cache import prune
+
+_PIECE = 1 << 23
+
+
+def _node_name() -> str:
+    return f"{socket.gethostname()}/{ray.get_runtime_context().get_node_id()[:8]}"
+
+
+def _scratch(folder: str) -> Path:
+    """An absolute `folder` is the driver's own. Any other lies in the node's temporary folder."""
+    return Path(tempfile.gettempdir(), folder)
+
+
+def make_probe() -> Callable[[str, bytes], Any]:
+    """A nested function travels by value, so it also runs where opdiff is missing or is another one."""
+
+    def probe(expected_build: str, pickled_post: bytes) -> Any:
+        import importlib
+
+        try:
+            build = importlib.import_module("opdiff.identity").build()
+        except ImportError:
+            build = "none"
+        if build != expected_build:
+            return build
+        return importlib.import_module("opdiff.cluster.tasks").open_post(pickled_post)
+
+    return probe
+
+
+def open_post(pickled_post: bytes) -> Any:
+    from opdiff.work.worker import worker_for
+
+    try:
+        return worker_for(pickle.loads(pickled_post), _node_name()).profile
+    except Refusal as refusal:
+        return Refusal(f"on node {_node_name()}: {refusal}")
+
+
+def run(batch: Any, stored: Any, folder: str, name: str) -> Any:
+    from opdiff.work.batch import run_batch
+
+    _scratch(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
+    return run_batch(batch, stored, _scratch(folder) / name, _node_name(), watched=True)
+
+
+def examine(folder: str, name: str) -> Any:
+    from opdiff.work.watch import take_evidence
+
+    return take_evidence(_scratch(folder) / name)
+
+
+def stream(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        path.unlink()
+        while piece := file.read(_PIECE):
+            yield piece
+
+
+def tidy(folder: str, cache_dir: str | None, cache_bytes: int) -> None:
+    shutil.rmtree(_scratch(folder), ignore_errors=True)
+    if cache_dir:
+        prune(cache_dir, cache_bytes)
+
+
+def retire() -> None:
+    """An idle worker would keep its device, although Ray counts the device as free. This task is its last."""

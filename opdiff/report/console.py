@@ -1,0 +1,108 @@
+"""What a run says on the terminal."""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TextIO
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.text import Text
+
+from opdiff.judge.verdict import Status
+from opdiff.report.findings import Finding
+from opdiff.report.review import Review
+
+_PLAIN_SECONDS = 10.0
+_MOST_DTYPES = 2
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def plain(text: str) -> str:
+    """On one line, and with nothing that a terminal would obey."""
+    return _CONTROL.sub(" ", text)
+
+
+class Screen:
+    """Results go to `out`. Progress and notices go to `err`."""
+
+    def __init__(self, out: TextIO, err: TextIO) -> None:
+        self._out, self._err = (Console(file=file, soft_wrap=True, highlight=False) for file in (out, err))
+
+    def say(self, text: str = "", style: str = "") -> None:
+        self._out.print(Text(plain(text), style))
+
+    def notice(self, text: str) -> None:
+        self._err.print(Text(f"opdiff: {plain(text)}"))
+
+    @contextmanager
+    def progress(self, label: str, done: int, total: int) -> Iterator[Callable[[int], None]]:
+        """Gives a function that takes the number of cases that have just ended."""
+        if self._err.is_terminal:
+            columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
+            with Progress(
+                *columns, console=self._err, transient=True, redirect_stdout=False, redirect_stderr=False
+            ) as bar:
+                task = bar.add_task(escape(plain(label)), total=total, completed=done)
+                yield lambda cases: bar.advance(task, cases)
+            return
+        told = time.monotonic()
+
+        def advance(cases: int) -> None:
+            nonlocal done, told
+            done += cases
+            if done == total or time.monotonic() - told >= _PLAIN_SECONDS:
+                told = time.monotonic()
+                self.notice(f"{label}: {done} of {total} cases")
+
+        yield advance
+
+    def summarise(self, review: Review) -> None:
+        fresh = [finding for finding in review.findings if not finding.known]
+        known = [finding for finding in review.findings if finding.known]
+        self.say(f"{review.job}: " * bool(review.job) + _count(len(fresh), "finding"), "bold")
+        for line in aligned([_cells(group) for group in _grouped(fresh)]):
+            self.say(line)
+        if conventions := [finding for finding in known if finding.known and finding.known.shipped]:
+            self.say()
+            self.say("Known conventions", "bold")
+            by_reason = {one.known.reason: one for one in reversed(conventions) if one.known}
+            for reason, finding in reversed(by_reason.items()):
+                self.say(f"{reason} Example: {finding.row['op_name']} {finding.summary}")
+        for entry in review.stale:
+            self.say(
+                f"stale: {entry.origin} no longer applies, since its cases pass ({entry.reason})", "yellow"
+            )
+        counts = ", ".join(f"{review.counts[status]} {status}" for status in Status if review.counts[status])
+        self.say()
+        self.say(f"{_count(len(review.table), 'case')}: {counts}. {_count(len(known), 'known finding')}.")
+
+
+def _count(number: int, thing: str) -> str:
+    return f"{number} {thing}{'s' * (number != 1)}"
+
+
+def _grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
+    """One line serves all variants and dtypes that have an op's fault."""
+    groups = defaultdict(list)
+    for finding in findings:
+        groups[finding.row["op_name"], finding.fault["cause"], finding.fault["blame"]].append(finding)
+    return list(groups.values())
+
+
+def _cells(group: Sequence[Finding]) -> list[str]:
+    example = next((finding for finding in group if finding.row["dtype"] == "float32"), group[0])
+    dtypes = list(dict.fromkeys(finding.row["dtype"] for finding in (example, *group)))
+    shown = ",".join(dtypes) if len(dtypes) <= _MOST_DTYPES else f"{dtypes[0]} +{len(dtypes) - 1}"
+    variant = example.row["variant"]
+    name = example.row["op_name"] + f"/{variant}" * (variant != "default")
+    return [name, shown, example.culprit, example.fault["cause"], example.summary]
+
+
+def aligned(rows: Sequence[Sequence[str]], widest: int = 24) -> Iterator[str]:
+    widths = [min(max(map(len, column)), widest) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

@@ -1,0 +1,184 @@
+"""Files of known differences."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import fields
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+from packaging.requirements import Requirement
+
+from opdiff.cases.dtypes import DTYPES, dtype_pattern
+from opdiff.errors import Refusal
+from opdiff.judge.verdict import Blame, Cause
+from opdiff.names import choose, fold, select, suggestion
+from opdiff.report.findings import Finding
+from opdiff.report.known import FAILURES, NO_BASELINE, Action, Known, Patterns
+
+FORMAT_VERSION = 1
+_KEYS = [field.name for field in fields(Known) if field.name not in ("origin", "shipped")]
+_PACKAGES = ("jax", "jaxlib", "torch")
+_RUNNERS = [
+    f"{framework}:{platform}:{path}"
+    for framework, paths in (("jax", ("jit",)), ("torch", ("eager",)))
+    for platform in ("cpu", "gpu", "tpu")
+    for path in paths
+]
+
+
+class _Loader(yaml.BaseLoader):
+    """Every scalar is text, so `no` and `1e3` mean what the key says. A repeated key is not dropped."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping: dict[str, Any] = {}
+        for key, value in node.value:
+            if (name := fold(str(key.value))) in mapping:
+                raise yaml.MarkedYAMLError(problem=f'"{name}" appears twice', problem_mark=key.start_mark)
+            mapping[name] = self.construct_object(value, deep=True)
+        return mapping
+
+
+def conventions() -> list[Known]:
+    return _parse(files("opdiff.conf").joinpath("conventions.yaml").read_bytes(), "conventions", shipped=True)
+
+
+def read_known(path: Path) -> list[Known]:
+    try:
+        return _parse(path.read_bytes(), str(path), shipped=False)
+    except OSError as error:
+        raise Refusal(f"the known file {path} cannot be read: {error.strerror}.") from error
+
+
+def _parse(data: bytes, name: str, shipped: bool) -> list[Known]:
+    try:
+        document = yaml.load(data, _Loader) or {}
+    except yaml.YAMLError as error:
+        raise Refusal(f"the known file {name} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(document, dict) or not isinstance(document.get("known") or [], list):
+        raise Refusal(f'the known file {name} must have a list of entries under "known".')
+    version = document.get("format_version", str(FORMAT_VERSION))
+    if version != str(FORMAT_VERSION):
+        raise Refusal(
+            f"the known file {name} has format version {version}, and this opdiff reads {FORMAT_VERSION}. "
+            "Upgrade opdiff."
+        )
+    for key in set(document) - {"format_version", "known"}:
+        raise Refusal(f'the known file {name} has an unknown key "{key}".{suggestion(key, ["known"])}')
+    entries = []
+    for number, entry in enumerate(document.get("known") or [], start=1):
+        origin = f"{name}, entry {number}"
+        try:
+            entries.append(_entry(entry, origin, shipped))
+        except Refusal as error:
+            raise Refusal(f"the known file {origin}: {error}") from error
+    return entries
+
+
+def _entry(entry: Any, origin: str, shipped: bool) -> Known:
+    if not isinstance(entry, dict):
+        raise Refusal("it must be a mapping with a reason.")
+    values = {}
+    for key, value in entry.items():
+        if key not in _KEYS:
+            raise Refusal(f'there is no key "{key}".{suggestion(key, _KEYS)}')
+        texts = value if isinstance(value, list) else [value]
+        if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+            raise Refusal(f'"{key}" is empty or nested. Give it a value or leave it out.')
+        if key in _SCALARS and isinstance(value, list):
+            raise Refusal(f'"{key}" takes one value, not a list.')
+        try:
+            values[key] = _SCALARS[key](value.strip()) if key in _SCALARS else _patterns(key, texts)
+        except ValueError:
+            form = "a requirement such as jax<0.12" if key == "version" else "a number of at least 0"
+            raise Refusal(f"{key} cannot be {value!r}. It takes {form}.") from None
+    if "reason" not in values:
+        raise Refusal("it needs a reason.")
+    known = Known(origin, shipped=shipped, **values)
+    causes = {cause for cause in known.cause if cause in list(Cause)}
+    if known.action is Action.ACCEPT and causes & set(FAILURES):
+        raise Refusal(f"the cause {min(causes & set(FAILURES))} needs action: expect_error.")
+    if known.action is Action.EXPECT_ERROR and causes - set(FAILURES):
+        raise Refusal(f"the cause {min(causes - set(FAILURES))} needs action: accept.")
+    if known.action is Action.SKIP and (known.cause or known.blame):
+        raise Refusal("a skipped case is never run, so it has no cause or blame to match.")
+    return known
+
+
+def _patterns(key: str, texts: list[str]) -> Patterns | tuple[Requirement, ...]:
+    if key == "version":
+        requirements = tuple(Requirement(text.strip().lower()) for text in texts)
+        select("package", [one.name for one in requirements], _PACKAGES)
+        return requirements
+    names: Any = {"dtype": DTYPES, "cause": list(Cause), "blame": list(Blame), "runner": _RUNNERS}
+    names["baseline"] = [*_RUNNERS, NO_BASELINE]
+    patterns = []
+    for text in (part.strip() for listed in texts for part in listed.split(",")):
+        negation, pattern = "!" * text.startswith("!"), fold(text.removeprefix("!"))
+        pattern = dtype_pattern(pattern) if key == "dtype" else pattern
+        if key in names:
+            select(key, [pattern], list(filter(None, names[key])))
+        patterns.append(negation + pattern)
+    return tuple(patterns)
+
+
+def _bound(text: str) -> float:
+    if not float(text) >= 0:
+        raise ValueError(text)
+    return float(text)
+
+
+_SCALARS: dict[str, Callable[[str], Any]] = {
+    "reason": str,
+    "message": str,
+    "case": fold,
+    "action": lambda text: Action(choose("action", text, list(Action))),
+    "once": lambda text: choose("once", text, ["true", "false"], {"yes": "true", "no": "false"}) == "true",
+    "max_ulp": _bound,
+    "max_elements": _bound,
+    "min_bits": _bound,
+}
+
+
+def accepting(findings: Iterable[Finding], kept: Iterable[Known]) -> str:
+    """A file that covers these findings as tightly as they were measured, after the `kept` entries."""
+    entries = [*map(_as_written, kept), *map(_acceptance, findings)]
+    document = {"format_version": FORMAT_VERSION, "known": entries}
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=110)
+
+
+def _as_written(known: Known) -> dict[str, Any]:
+    blank = Known("", "")
+    entry = {key: value for key in _KEYS if (value := getattr(known, key)) != getattr(blank, key)}
+    for key, value in entry.items():
+        if isinstance(value, tuple):
+            entry[key] = list(map(str, value)) if len(value) > 1 else str(value[0])
+        elif isinstance(value, str):
+            entry[key] = str(value)
+    return entry
+
+
+def _acceptance(finding: Finding) -> dict[str, Any]:
+    row, fault = finding.row, finding.fault
+    entry = {
+        "op": row["op_name"],
+        "variant": row["variant"],
+        "dtype": row["dtype"],
+        "transform": row["transform"],
+        "runner": row["baseline" if fault["blame"] == Blame.BASELINE else "subject"],
+        "baseline": row["baseline"] or NO_BASELINE,
+        "cause": fault["cause"],
+        "blame": fault["blame"] or None,
+        "action": str(Action.EXPECT_ERROR) if fault["cause"] in FAILURES else None,
+        "message": fault["detail"] if fault["cause"] == Cause.ERROR and finding.one_detail else None,
+        "max_ulp": _rounded_up(finding.ulp) if finding.always_sized else None,
+        "max_elements": finding.most_elements or None,
+        "case": row["case_id"],
+        "reason": f"Accepted as measured: {finding.summary}",
+    }
+    return {key: value for key, value in entry.items() if value is not None}
+
+
+def _rounded_up(ulp: float | None) -> float | None:
+    return ulp if ulp is None or ulp > 2**40 else math.ceil(ulp * 100 + 1e-6) / 100

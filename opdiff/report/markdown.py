@@ -1,0 +1,101 @@
+"""The report as Markdown: findings, then counts, then provenance."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from opdiff.judge.verdict import Status
+from opdiff.report.findings import Finding
+from opdiff.report.review import Review
+from opdiff.report.schema import rows_of
+from opdiff.report.tables import all_findings
+
+# An underscore inside a word is no markup, and op names are full of them.
+_MARKUP = re.compile(r"[\\`*\[\]<|&~$#]|(?<![^\W_])_|_(?![^\W_])")
+_WORST_FIRST = ("crash", "timeout", "error", "diff", "known", "close", "exact", "recorded", "unsupported")
+
+
+def _text(value: object) -> str:
+    return _MARKUP.sub(r"\\\g<0>", " ".join(str(value).split()))
+
+
+def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    if lines := [f"| {' | '.join(map(_text, row))} |" for row in rows]:
+        yield from (
+            f"## {title}",
+            "",
+            f"| {' | '.join(map(_text, header))} |",
+            "|---" * len(header) + "|",
+            *lines,
+            "",
+        )
+
+
+def write_markdown(path: Path, reviews: Sequence[Review]) -> None:
+    path.write_text("\n".join(_lines(reviews)), encoding="utf-8")
+
+
+def _lines(reviews: Sequence[Review]) -> Iterator[str]:
+    findings, jobs = all_findings(reviews), ["job"] * (len(reviews) > 1)
+    fresh = [finding for finding in findings if not finding.known]
+
+    def cells(finding: Finding) -> list[object]:
+        names = [finding.name(column) for column in ("op_name", "variant", "dtype")]
+        verdict = [
+            finding.culprit,
+            finding.fault["cause"],
+            finding.summary,
+            finding.cases,
+            finding.row["case_id"],
+        ]
+        return [*[finding.row["job"]] * len(jobs), *names, *verdict]
+
+    header = [*jobs, "op", "variant", "dtype", "verdict", "cause", "worst", "cases", "case"]
+    yield from ("# opdiff report", "")
+    yield from _table("Findings", header, map(cells, fresh)) if fresh else ("## Findings", "", "None.", "")
+    stale = [(known.origin, known.reason) for one in reviews for known in one.stale]
+    yield from _table("Stale known entries", ["entry", "reason"], stale)
+    known_rows = [[*cells(finding), finding.known.reason] for finding in findings if finding.known]
+    yield from _table("Known differences", [*header, "reason"], known_rows)
+    labels = [one.job or "cases" for one in reviews]
+    counts = [[status, *(one.counts[status] for one in reviews)] for status in Status]
+    yield from _table("Cases", ["status", *labels], [row for row in counts if any(row[1:])])
+    yield from _table("Side by side" if jobs else "Ops", ["op", "dtype", *labels], _by_op(reviews))
+    yield from _table("Not judged", ["reason", "cases"], _not_judged(reviews).most_common())
+    yield from _table("Provenance", ["", *(one.job or "value" for one in reviews)], _provenance(reviews))
+
+
+def _by_op(reviews: Sequence[Review]) -> Iterator[list[str]]:
+    """The worst status and the subject's largest error, for each op, dtype and job."""
+    worst: dict[tuple[str, str], dict[str, tuple[int, float]]] = defaultdict(dict)
+    for one in reviews:
+        for row in rows_of(one.table, ("op_name", "dtype", "status", "subject_ulp")):
+            jobs = worst[row["op_name"], row["dtype"]]
+            rank, ulp = jobs.get(one.job, (len(_WORST_FIRST), -1.0))
+            measured = -1.0 if row["subject_ulp"] is None else row["subject_ulp"]
+            jobs[one.job] = min(rank, _WORST_FIRST.index(row["status"])), max(ulp, measured)
+    for names, jobs in worst.items():
+        texts = {
+            job: _WORST_FIRST[rank] + f", {ulp:.3g} ULP" * (ulp >= 0) for job, (rank, ulp) in jobs.items()
+        }
+        yield [*names, *(texts.get(one.job, "") for one in reviews)]
+
+
+def _not_judged(reviews: Sequence[Review]) -> Counter[str]:
+    rows = (row for one in reviews for row in rows_of(one.table, ("status", "notes")))
+    return Counter(row["notes"] for row in rows if row["status"] == Status.UNSUPPORTED)
+
+
+def _provenance(reviews: Sequence[Review]) -> Iterator[list[str]]:
+    flat = [
+        {
+            f"{key} {name}".strip(): str(value)
+            for key, item in one.provenance.items()
+            for name, value in (item.items() if isinstance(item, dict) else [("", item)])
+        }
+        for one in reviews
+    ]
+    for key in dict.fromkeys(key for one in flat for key in one):
+        if any(values := [one.get(key, "") for one in flat]):
+            yield [key, *values]

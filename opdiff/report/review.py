@@ -1,0 +1,88 @@
+"""A job's results in the light of the known differences."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import pyarrow as pa
+
+from opdiff.judge.verdict import Status
+from opdiff.names import is_glob
+from opdiff.report.findings import Finding, Findings
+from opdiff.report.known import CASE_COLUMNS, FAILURES, Action, Known, Versions
+from opdiff.report.schema import Row, rows_of, with_column
+from opdiff.settings import FailOn
+
+_COLUMNS = (*CASE_COLUMNS.values(), "case_id", "job", "subject", "baseline", "status", "all_close", "faults")
+_FAILING = (Status.DIFF, Status.ERROR, Status.CRASH, Status.TIMEOUT)
+
+
+@dataclass(frozen=True)
+class Review:
+    job: str
+    table: pa.Table
+    findings: list[Finding]
+    stale: list[Known]
+    counts: Counter[str]
+    provenance: Mapping[str, Any]
+
+    def fails(self, fail_on: FailOn) -> bool:
+        statuses = (*_FAILING, Status.CLOSE) if fail_on is FailOn.BITS else _FAILING
+        return fail_on is not FailOn.NEVER and (bool(self.stale) or any(self.counts[one] for one in statuses))
+
+
+def review(job: str, table: pa.Table, known: Sequence[Known], provenance: Mapping[str, Any]) -> Review:
+    versions = versions_of(provenance)
+    # Conventions go first, so that one is reported once even if a user's entry covers it too.
+    entries = sorted((one for one in known if one.action is not Action.SKIP), key=lambda one: not one.shipped)
+
+    @cache
+    def entries_for(op: str) -> list[Known]:
+        return [one for one in entries if len(one.op) != 1 or one.op[0] == op or _is_open(one.op[0])]
+
+    findings, statuses = Findings(), []
+    tested: set[Known] = set()
+    needed: set[Known] = set()
+    table = with_column(table, "job", [job] * len(table))
+    for row in rows_of(table, _COLUMNS):
+        candidates = entries_for(row["op_name"])
+        tested.update(one for one in candidates if one not in tested and _tests(one, row, versions))
+        covers = []
+        for fault in row["faults"]:
+            concerned = [one for one in candidates if one.concerns(row, fault, versions)]
+            needed.update(concerned)
+            covers.append(next((one for one in concerned if one.bounds(fault)), None))
+        findings.add(row, covers)
+        statuses.append(_status(row, covers))
+    stale = [one for one in entries if one in tested - needed]
+    return Review(
+        job, with_column(table, "status", statuses), findings.ranked(), stale, Counter(statuses), provenance
+    )
+
+
+def versions_of(provenance: Mapping[str, Any]) -> Versions:
+    return {side: provenance.get(side, {}) for side in ("subject", "baseline")}
+
+
+def _is_open(pattern: str) -> bool:
+    return is_glob(pattern) or pattern.startswith("!")
+
+
+def _tests(known: Known, row: Row, versions: Versions) -> bool:
+    """Whether this case would show the difference if it were still there."""
+    if known.shipped or (known.case and known.case != row["case_id"]):
+        return False
+    judged = row["all_close"] is not None
+    ran = judged or (row["status"] == Status.RECORDED and known.action is Action.EXPECT_ERROR)
+    return ran and known.applies(row, versions)
+
+
+def _status(row: Row, covers: Sequence[Known | None]) -> str:
+    if not covers:
+        return str(row["status"])
+    causes = [fault["cause"] for fault, known in zip(row["faults"], covers, strict=True) if known is None]
+    if not causes:
+        return Status.KNOWN
+    return next((cause for cause in FAILURES if cause in causes), Status.DIFF)

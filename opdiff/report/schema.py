@@ -1,0 +1,76 @@
+"""The table of results: one row for each case."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+Row = dict[str, Any]
+
+_TEXT, _NUMBER, _FLAG, _COUNT = pa.string(), pa.float64(), pa.bool_(), pa.int64()
+_DISTANCES = (
+    "max_abs_error",
+    "mean_abs_error",
+    "max_rel_error",
+    "mean_rel_error",
+    "max_ulp_diff",
+    "mean_ulp_diff",
+    "matrix_rel_fro_error",
+)
+
+
+def _columns(kind: Any, *names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names]
+
+
+FAULT = pa.struct(
+    [
+        *_columns(_TEXT, "cause", "blame"),
+        *_columns(_COUNT, "elements"),
+        *_columns(_NUMBER, "excess", "ulp", "bits_kept"),
+        *_columns(_TEXT, "worst_input", "subject_value", "baseline_value", "true_value", "detail"),
+    ]
+)
+
+# jax-op-diff's 17 columns come first, in its order.
+RESULTS = pa.schema(
+    [
+        *_columns(_TEXT, "op_name", "category", "dtype", "shape"),
+        *_columns(_NUMBER, *_DISTANCES),
+        *_columns(_FLAG, "all_close", "jax_has_nan", "torch_has_nan", "torch_missing"),
+        *_columns(_TEXT, "error_msg", "notes"),
+        *_columns(_TEXT, "case_id", "variant", "inputs", "transform", "subject", "baseline", "status"),
+        *_columns(_NUMBER, "subject_ulp", "baseline_ulp"),
+        *_columns(_COUNT, "mpfr_sample"),
+        *_columns(_TEXT, "causes", "job"),
+        *_columns(_TEXT, "subject_device", "subject_resource", "subject_node"),
+        *_columns(_TEXT, "baseline_device", "baseline_resource", "baseline_node"),
+        ("faults", pa.list_(FAULT)),
+    ]
+)
+
+
+def to_table(rows: Sequence[Row]) -> pa.Table:
+    return pa.Table.from_pylist(list(rows), RESULTS)
+
+
+def rows_of(table: pa.Table, columns: Sequence[str] | None = None) -> Iterator[Row]:
+    """A few thousand at a time, because as dictionaries they are many times the size of the table."""
+    for batch in (table.select(columns) if columns else table).to_batches(max_chunksize=2048):
+        yield from batch.to_pylist()
+
+
+def with_column(table: pa.Table, name: str, values: Sequence[Any]) -> pa.Table:
+    field = table.schema.field(name)
+    return table.set_column(table.schema.get_field_index(name), field, pa.array(values, field.type))
+
+
+def to_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue())
+
+
+def from_bytes(data: bytes) -> pa.Table:
+    return pa.ipc.open_stream(data).read_all()

@@ -1,0 +1,66 @@
+"""Results and findings as CSV and Parquet."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from opdiff.report.findings import Finding
+from opdiff.report.review import Review
+from opdiff.report.schema import RESULTS, Row, rows_of
+
+_RESULT_COLUMNS = [name for name in RESULTS.names if name != "faults"]
+_FINDING_COLUMNS = (
+    *("op_name", "variant", "dtype", "transform", "cause", "blame", "known", "cases", "case_id"),
+    *("worst_input", "subject_value", "baseline_value", "true_value"),
+    *("ulp", "excess", "bits_kept", "elements", "detail", "subject", "baseline", "job", "reason"),
+)
+_NUMBERS = re.compile(r"([-+0-9.,; ejx\[\]]|inf|nan|values|one|NaN|infinite|at|True|False)*")
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) and not _NUMBERS.fullmatch(value):
+        return "'" + value
+    return value
+
+
+def _write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(columns)
+        writer.writerows([_cell(row[name]) for name in columns] for row in rows)
+
+
+def write_results_csv(path: Path, reviews: Sequence[Review]) -> None:
+    _write_csv(path, _RESULT_COLUMNS, (row for one in reviews for row in rows_of(one.table, _RESULT_COLUMNS)))
+
+
+def write_parquet(path: Path, reviews: Sequence[Review]) -> None:
+    provenance = json.dumps({one.job: one.provenance for one in reviews})
+    with pq.ParquetWriter(path, RESULTS.with_metadata({"opdiff": provenance})) as writer:
+        for one in reviews:
+            writer.write_table(one.table, row_group_size=1 << 14)
+
+
+def write_findings_csv(path: Path, reviews: Sequence[Review]) -> None:
+    _write_csv(path, _FINDING_COLUMNS, map(_finding_row, all_findings(reviews)))
+
+
+def all_findings(reviews: Sequence[Review]) -> list[Finding]:
+    return sorted((finding for one in reviews for finding in one.findings), key=lambda finding: finding.rank)
+
+
+def _finding_row(finding: Finding) -> Row:
+    return {
+        **finding.row,
+        **finding.fault,
+        **{column: finding.name(column) for column in finding.names},
+        "known": finding.known is not None,
+        "cases": finding.cases,
+        "reason": finding.known.reason if finding.known else "",
+    }

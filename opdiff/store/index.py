@@ -1,0 +1,110 @@
+"""The index of a dump: one line of JSON for each case. `docs/dump-format.md` is its specification."""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from opdiff.cases.case import Case, Dims, is_shape
+from opdiff.cases.dtypes import DTYPES
+from opdiff.judge.verdict import Status
+from opdiff.store.record import Site
+
+FORMAT = "opdiff-dump"
+FORMAT_VERSION = 1
+BLOB = np.dtype([("offset", "<u8"), ("size", "<u8"), ("sha256", "V32")])
+_STORED_STATUSES = (Status.RECORDED, Status.UNSUPPORTED, Status.ERROR, Status.CRASH, Status.TIMEOUT)
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayRef:
+    blob: int
+    dtype: str
+    shape: Dims
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].numpy.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A record without its arrays."""
+
+    case: Case
+    category: str
+    params: str
+    revision: int
+    site: Site
+    status: Status
+    reason: str
+    inputs: tuple[ArrayRef, ...]
+    outputs: tuple[ArrayRef, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(ref.size for ref in self.inputs + self.outputs)
+
+
+def encode(entry: Entry, renumber: Callable[[int], int] = int) -> bytes:
+    def refs(arrays: Iterable[ArrayRef]) -> list[dict[str, Any]]:
+        return [{"blob": renumber(one.blob), "dtype": one.dtype, "shape": one.shape} for one in arrays]
+
+    case, site = entry.case, entry.site
+    line = {
+        "id": case.id,
+        "op": case.op,
+        "variant": case.variant,
+        "dtype": case.dtype_name,
+        "shape": case.shape,
+        "family": case.inputs,
+        "transform": case.transform,
+        "category": entry.category,
+        "params": entry.params,
+        "revision": entry.revision,
+        "runner": site.runner,
+        "device": site.device,
+        "resource": site.resource,
+        "node": site.node,
+        "status": entry.status,
+        "reason": entry.reason,
+        "inputs": refs(entry.inputs),
+        "outputs": refs(entry.outputs),
+    }
+    return json.dumps(line, separators=(",", ":")).encode() + b"\n"
+
+
+def decode(lines: Iterable[bytes]) -> Iterator[Entry]:
+    """Raises ValueError, KeyError or TypeError on a line that is not an entry."""
+    # Most values repeat, and sharing them keeps the index of a large dump small.
+    site, array_ref = cache(Site), cache(ArrayRef)
+
+    def refs(items: list[dict[str, Any]]) -> tuple[ArrayRef, ...]:
+        for item in items:
+            numbers = [item["blob"], *item["shape"]]
+            if item["dtype"] not in DTYPES or not item["shape"] or not all(map(_is_count, numbers)):
+                raise ValueError(f"{item} is not an array")
+        return tuple(array_ref(one["blob"], sys.intern(one["dtype"]), tuple(one["shape"])) for one in items)
+
+    for line in map(json.loads, lines):
+        case = Case(*_texts(line, "op", "variant", "dtype", "shape", "family", "transform"))
+        category, params, reason = _texts(line, "category", "params", "reason")
+        status = Status(line["status"])
+        if case.dtype_name not in DTYPES or not is_shape(case.shape) or status not in _STORED_STATUSES:
+            raise ValueError(f"{case.id} with status {status} is not a stored case")
+        where = site(*_texts(line, "runner", "device", "resource", "node"))
+        inputs, outputs = refs(line["inputs"]), refs(line["outputs"])
+        yield Entry(case, category, params, int(line["revision"]), where, status, reason, inputs, outputs)
+
+
+def _texts(line: dict[str, Any], *keys: str) -> list[str]:
+    return [sys.intern(line[key]) for key in keys]
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and value >= 0

@@ -1,0 +1,89 @@
+"""Writing shards and dumps, which share one layout."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from opdiff.cases.dtypes import Array
+from opdiff.store.index import BLOB, FORMAT, FORMAT_VERSION, ArrayRef, Entry, encode
+from opdiff.store.record import Record
+
+
+class Heap:
+    """The layout of a byte heap in which equal contents are stored once."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[bytes, int] = {}
+        self._rows: list[tuple[int, int, bytes]] = []
+        self.size = 0
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def place(self, digest: bytes, size: int) -> int:
+        if digest not in self._numbers:
+            self._numbers[digest] = len(self._rows)
+            self._rows.append((self.size, size, digest))
+            self.size += size
+        return self._numbers[digest]
+
+    def table(self) -> Array:
+        return np.array(self._rows, BLOB)
+
+
+def write_file(
+    path: Path, heap: Heap, contents: Iterable[bytes], sections: Mapping[str, bytes | bytearray]
+) -> None:
+    """`contents` are the heap's bytes in order, in pieces of any size."""
+    tables = {name: np.frombuffer(data, np.uint8) for name, data in sections.items()}
+    tables["blobs"] = heap.table()
+    # Through a Python file, so that a full disk is a plain OSError. From 1.10 on, HDF5 checksums itself.
+    with path.open("w+b") as raw, h5py.File(raw, "w", libver=("v110", "v110")) as file:
+        # Fixed-length strings, because those of variable length lie outside the checksums.
+        file.attrs["format"] = np.bytes_(FORMAT)
+        file.attrs["format_version"] = FORMAT_VERSION
+        for name, table in tables.items():
+            digest = hashlib.sha256(table.data).hexdigest()
+            file.create_dataset(name, data=table).attrs["sha256"] = np.bytes_(digest)
+        dataset, offset = file.create_dataset("heap", (heap.size,), np.uint8, fill_time="never"), 0
+        for piece in filter(None, contents):
+            dataset[offset : offset + len(piece)] = np.frombuffer(piece, np.uint8)
+            offset += len(piece)
+
+
+class ShardWriter:
+    """Gathers the records of one batch in memory."""
+
+    def __init__(self) -> None:
+        self._heap = Heap()
+        self._contents: list[bytes] = []
+        self._index = bytearray()
+
+    def add(self, record: Record) -> None:
+        outcome = record.outcome
+        arrays = self._place(record.inputs), self._place(outcome.outputs)
+        described = record.case, record.category, record.params, record.revision, record.site
+        self._index += encode(Entry(*described, outcome.status, outcome.reason, *arrays))
+
+    def _place(self, arrays: Sequence[Array]) -> tuple[ArrayRef, ...]:
+        refs = []
+        for array in arrays:
+            data = array.tobytes()
+            blob = self._heap.place(hashlib.sha256(data).digest(), len(data))
+            if blob == len(self._contents):
+                self._contents.append(data)
+            refs.append(ArrayRef(blob, array.dtype.name, array.shape))
+        return tuple(refs)
+
+    def write(self, path: Path, provenance: Mapping[str, Any], results: bytes) -> None:
+        sections = {
+            "index": bytes(self._index),
+            "provenance": json.dumps(provenance).encode(),
+            "results": results,
+        }
+        write_file(path, self._heap, [b"".join(self._contents)], sections)

@@ -1,0 +1,32 @@
+"""Cutting a plan into batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+
+from opdiff.cases.case import Case
+
+# A few seconds of compiling: long beside the cost of a task, and little to lose in a crash.
+_MOST_PROGRAMS = 48
+_MOST_CASES = 1024
+_MOST_BYTES = 24 << 20
+
+
+def cut(cases: Sequence[Case], workers: int, size_of: Callable[[Case], int]) -> Iterator[tuple[Case, ...]]:
+    """A program's cases stay together. Batches shrink towards the end, so that all workers end together."""
+    programs = [list(group) for _, group in groupby(cases, key=lambda case: case.program)]
+    batch: list[Case] = []
+    count = size = 0
+    for at, program in enumerate(programs):
+        share = max((len(programs) - at + count) // (3 * workers), 2)
+        added = sum(map(size_of, program))
+        if batch and (
+            count >= min(share, _MOST_PROGRAMS)
+            or len(batch) + len(program) > _MOST_CASES
+            or size + added > _MOST_BYTES
+        ):
+            yield tuple(batch)
+            batch, count, size = [], 0, 0
+        batch += program
+        count, size = count + 1, size + added
+    if batch:
+        yield tuple(batch)

@@ -1,0 +1,167 @@
+"""One command: its jobs on one Ray session, their reports, and the exit code."""
+
+import logging
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from opdiff.cluster.crew import Hire
+from opdiff.cluster.session import check_local_devices, open_session
+from opdiff.errors import ExitCode, Refusal, Unfinished
+from opdiff.names import suggestion
+from opdiff.ops.catalogue import catalogue
+from opdiff.report.console import Screen
+from opdiff.report.files import LOG_NAME, write_reports
+from opdiff.report.known import Known
+from opdiff.report.known_file import accepting, conventions, read_known
+from opdiff.report.review import Review
+from opdiff.settings import Mode, Settings
+from opdiff.store.reader import DUMP_NAME
+from opdiff.sweep.folders import claimed
+from opdiff.sweep.jobs import Job, group_jobs
+from opdiff.sweep.journal import Journal
+from opdiff.sweep.plan import check_names
+from opdiff.sweep.run import JobRun
+from opdiff.sweep.workload import open_workload
+from opdiff.work.watch import redirected_output
+from opdiff.work.worker import require_torch
+
+
+def run_command(points: Sequence[Settings], screen: Screen) -> ExitCode:
+    """`points` are the settings of each point of a multirun, or just one."""
+    with ExitStack() as stack:
+        return _Command(group_jobs(points), screen, stack).run()
+
+
+class _Command:
+    def __init__(self, jobs: Sequence[Job], screen: Screen, stack: ExitStack) -> None:
+        self._jobs, self._screen, self._stack = jobs, screen, stack
+        self._shared = jobs[0].settings
+        self._finished: list[tuple[Job, Review, Journal]] = []
+        self._codes = [ExitCode.FINISHED]
+        self._hire: Hire | None = None
+        self._session = stack.enter_context(ExitStack())
+        self._log = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opdiff-")), LOG_NAME)
+        self._known = {job.settings.known: _known_entries(job.settings) for job in jobs}
+
+    def run(self) -> ExitCode:
+        for job in self._jobs:
+            _check_names(job)
+        if (accept := self._shared.accept) and accept.is_dir():
+            raise Refusal(f"accept={accept} is a folder. It takes the name of a file to write.")
+        folders = [folder for job in self._jobs for folder in (job.workplace, job.settings.report_dir)]
+        self._stack.enter_context(claimed(folders))
+        try:
+            with self._session:
+                for job in self._jobs:
+                    self._attempt(job)
+        except (KeyboardInterrupt, OSError):
+            self._keep_log()
+            raise
+        self._report()
+        return max(self._codes)
+
+    def _attempt(self, job: Job) -> None:
+        """A job that fails does not stop the others."""
+        try:
+            self._run(job)
+        except (Refusal, Unfinished) as problem:
+            self._fail(job, problem)
+
+    def _fail(self, job: Job, problem: Refusal | Unfinished) -> None:
+        self._screen.notice(f"job {job.label} failed: " * bool(job.label) + problem.line)
+        self._codes.append(problem.exit_code)
+
+    def _run(self, job: Job) -> None:
+        settings = job.settings
+        runners = [settings.subject, *([settings.baseline] if settings.baseline else [])]
+        with open_workload(job) as workload:
+            check_local_devices(settings.cluster, [runner.backend for runner in runners])
+            if settings.cluster.name != "attach" and runners[-1].framework == "torch":
+                require_torch()
+            for refusal in workload.empty_selections:
+                self._fail(job, refusal)
+            run = JobRun(job, workload, self._known[settings.known], self._screen)
+            self._finished.append((job, run.run(self._connect()), run.journal))
+
+    def _connect(self) -> Hire:
+        """Only once a job has passed every check that needs no cluster."""
+        if self._hire is None:
+            if self._shared.cluster.name != "inline":
+                self._session.enter_context(_chatter_to(self._log))
+            self._hire = self._session.enter_context(open_session(self._shared.cluster))
+        return self._hire
+
+    def _keep_log(self) -> None:
+        for folder in {job.settings.report_dir for job in self._jobs} if self._hire else ():
+            with suppress(OSError):  # On a full disk, the log is the least of it.
+                shutil.copyfile(self._log, folder / LOG_NAME)
+
+    def _report(self) -> None:
+        by_folder = defaultdict(list)
+        for job, review, _ in self._finished:
+            by_folder[job.settings.report_dir].append(review)
+            self._codes.append(ExitCode.FINDINGS if review.fails(job.settings.fail_on) else ExitCode.FINISHED)
+        if self._finished or ExitCode.UNFINISHED in self._codes:
+            self._keep_log()
+        for folder, reviews in by_folder.items():
+            write_reports(folder, reviews)
+        if self._shared.accept and self._finished:
+            self._accept(self._shared.accept)
+        for job, review, journal in self._finished:
+            if ExitCode.UNFINISHED not in self._codes:
+                journal.discard()
+            self._screen.summarise(review)
+            if job.settings.dump:
+                self._screen.say(f"dump: {job.dump_dir / DUMP_NAME}")
+        for folder in by_folder:
+            self._screen.say(f"reports: {folder}")
+
+    def _accept(self, path: Path) -> None:
+        """Entries that were read and still hold stay, so that the new file can replace the old one."""
+        reviews = [review for _, review, _ in self._finished]
+        stale = {entry for review in reviews for entry in review.stale}
+        kept = [
+            one for entries in self._known.values() for one in entries if not one.shipped and one not in stale
+        ]
+        fresh = [finding for review in reviews for finding in review.findings if not finding.known]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.partial")
+        draft.write_text(accepting(fresh, kept), encoding="utf-8")
+        draft.replace(path)
+        self._screen.notice(f"wrote {len(fresh)} new and {len(kept)} earlier entries to {path}")
+
+
+def _check_names(job: Job) -> None:
+    """A typing error refuses the whole command. A dump may hold names that the catalogue lacks."""
+    ops = catalogue(job.settings.plugins)
+    for selection in job.selections if job.settings.mode is not Mode.REPLAY else ():
+        check_names(selection, ops)
+
+
+def _known_entries(settings: Settings) -> list[Known]:
+    entries = read_known(settings.known) if settings.known else []
+    ops = catalogue(settings.plugins)
+    for entry in entries:
+        # A name that is near none may be a plugin's or a dump's, which this run need not have.
+        for name in (name for name in entry.op if name.isidentifier() and name not in ops and not entry.case):
+            if hint := suggestion(name, ops):
+                raise Refusal(f'the known file {entry.origin}: there is no op "{name}".{hint}')
+    return [*conventions(), *entries]
+
+
+@contextmanager
+def _chatter_to(path: Path) -> Iterator[None]:
+    logger = logging.getLogger("opdiff")
+    with path.open("a", buffering=1) as file, redirected_output(file.fileno()):
+        handler = logging.StreamHandler(file)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)

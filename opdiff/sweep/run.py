@@ -1,0 +1,169 @@
+"""One job, from its workload to its results and dump."""
+
+import logging
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from opdiff.cases.case import Case
+from opdiff.cluster.crew import Assignment, Crew, Hire
+from opdiff.identity import build, digest_of
+from opdiff.judge.verdict import Status, Verdict
+from opdiff.ops.catalogue import catalogue
+from opdiff.report.console import Screen
+from opdiff.report.known import Action, Known
+from opdiff.report.review import Review, review, versions_of
+from opdiff.report.schema import Row, to_table
+from opdiff.settings import Mode, Settings
+from opdiff.store.merge import install, merge
+from opdiff.store.reader import Dump
+from opdiff.store.record import Record, Site
+from opdiff.sweep.batches import cut
+from opdiff.sweep.jobs import Job
+from opdiff.sweep.journal import Journal, fingerprint
+from opdiff.sweep.workload import Workload
+from opdiff.work.order import Batch, Post, Profile
+from opdiff.work.rows import result_row
+
+log = logging.getLogger(__name__)
+
+
+def posts_for(settings: Settings) -> list[Post]:
+    """The subject's post comes last. A baseline that cannot share its process records shards for it first."""
+    subject, baseline = settings.subject, settings.baseline
+    post = Post(
+        runner=subject,
+        baseline=baseline,
+        seed=settings.seed,
+        tolerance=None if settings.mode is Mode.JAX_ONLY else settings.tolerance,
+        keeps_arrays=settings.dump,
+        timeout=settings.timeout,
+        plugins=settings.plugins,
+        cache_dir=settings.cache_dir,
+        cache_bytes=settings.limits.cache_bytes,
+    )
+    if baseline is None or baseline.backend == subject.backend:
+        return [post]
+    if baseline.framework == "torch" and baseline.backend.resource == "CPU":
+        return [post]
+    recorder = replace(post, runner=baseline, baseline=None, tolerance=None, keeps_arrays=True)
+    return [recorder, replace(post, baseline=None)]
+
+
+class JobRun:
+    def __init__(self, job: Job, workload: Workload, known: Sequence[Known], screen: Screen) -> None:
+        self._job, self._workload, self._known, self._screen = job, workload, known, screen
+        self._settings = job.settings
+        self._posts = posts_for(job.settings)
+        self._position = {case.id: at for at, case in enumerate(workload.cases)}
+        plugins = [Path(file) for name in job.settings.plugins if (file := sys.modules[name].__file__)]
+        self.journal = Journal(
+            job.workplace,
+            fingerprint(
+                [replace(post, cache_dir=None, cache_bytes=0) for post in self._posts],
+                list(self._position),
+                [workload.dump.digest(name) for name in ("index", "blobs")] if workload.dump else None,
+                digest_of(plugins),
+            ),
+        )
+
+    def run(self, hire: Hire) -> Review:
+        self.journal.open_inbox()
+        try:
+            with closing(hire(self._posts, self.journal.inbox)) as crew:
+                provenance = self._provenance(crew.start())
+                skipped = self._skipped(provenance)
+                planned = self._position.keys() - {row["case_id"] for row in skipped}
+                done = self.journal.resume(
+                    [provenance[key] for key in ("opdiff", "subject", "baseline")], planned
+                )
+                if done:
+                    self._screen.notice(f"going on from {len(done)} finished cases")
+                cases = [case for case in self._workload.cases if case.id in planned and case.id not in done]
+                label = self._job.label or self._settings.mode
+                with self._screen.progress(label, len(done), len(planned)) as advance:
+                    self._work(crew, cases, advance)
+            provenance["machines"] = {
+                one["node"]: f"{one['device']}; {one['cpu']}" for one in self.journal.machines
+            }
+            if self._settings.dump and not self.journal.merged:
+                merge(sorted(self.journal.shards), self.journal.inbox / "merged.h5", provenance)
+                install(self.journal.inbox / "merged.h5", self._job.dump_dir)
+                self.journal.mark_merged()
+        finally:
+            self.journal.close_inbox()
+        return review(self._job.label, self._in_plan_order(skipped), self._known, provenance)
+
+    def _provenance(self, profiles: Mapping[Post, Profile]) -> dict[str, Any]:
+        stored = self._workload.dump.provenance if self._workload.dump else {}
+        baseline = profiles[self._posts[0]].software if self._settings.baseline else stored.get("subject", {})
+        for post in self._posts:
+            if (backend := post.runner.backend).platform != backend.name:
+                self._screen.notice(
+                    f"{backend.resource} is reserved, but the numbers come from {post.runner.label}"
+                )
+        return {
+            "opdiff": build(),
+            "command": self._settings.command,
+            "created": datetime.now(UTC).isoformat(timespec="seconds"),
+            "mode": str(self._settings.mode),
+            "seed": stored.get("seed", self._settings.seed),
+            "tolerance": vars(self._settings.tolerance),
+            "subject": profiles[self._posts[-1]].software,
+            "baseline": baseline,
+        }
+
+    def _skipped(self, provenance: Mapping[str, Any]) -> list[Row]:
+        entries = [known for known in self._known if known.action is Action.SKIP]
+        settings, ops, rows = self._settings, catalogue(self._settings.plugins), []
+        for case in self._workload.cases if entries else ():
+            stored = self._workload.entries.get(case)
+            baseline = (
+                stored.site if stored else settings.baseline and Site(settings.baseline.label, "", "", "")
+            )
+            category = stored.category if stored else ops[case.op].category
+            row = result_row(
+                case, category, Verdict(Status.KNOWN), Site(settings.subject.label, "", "", ""), baseline
+            )
+            if entry := next((one for one in entries if one.applies(row, versions_of(provenance))), None):
+                rows.append({**row, "notes": f"skipped: {entry.reason}"})
+        return rows
+
+    def _work(self, crew: Crew, cases: Sequence[Case], advance: Callable[[int], None]) -> None:
+        first, last = self._posts[0], self._posts[-1]
+        unfinished = 0
+        for batch_cases in cut(cases, max(map(crew.size, self._posts)), self._workload.size_of):
+            crew.assign(Assignment(Batch(first, batch_cases), partial(self._workload.records, batch_cases)))
+            unfinished += 1
+        baselines: dict[Case, Path] = {}
+        while unfinished:
+            batch, result = crew.collect()
+            if result.log.strip():
+                log.info("From the batch that starts with %s:\n%s", batch.cases[0].id, result.log)
+            if batch.post != last:
+                baselines[batch.cases[0]] = result.shard
+                crew.assign(Assignment(Batch(last, batch.cases), partial(_all_records, result.shard)))
+                continue
+            self.journal.keep(result.shard, result.table, self._position[batch.cases[0].id])
+            if batch.cases[0] in baselines:
+                baselines.pop(batch.cases[0]).unlink()
+            unfinished -= 1
+            advance(len(batch.cases))
+
+    def _in_plan_order(self, skipped: Sequence[Row]) -> pa.Table:
+        table = pa.concat_tables([*self.journal.tables, to_table(skipped)])
+        self.journal.tables.clear()
+        return table.take(pc.index_in(pa.array(list(self._position)), table["case_id"].combine_chunks()))
+
+
+def _all_records(shard: Path) -> list[Record]:
+    with Dump(shard) as opened:
+        return opened.records(opened.entries())

@@ -1,0 +1,78 @@
+"""The cases of one job, from the catalogue or from a dump."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+
+from opdiff.cases.case import Case
+from opdiff.errors import Refusal
+from opdiff.ops.catalogue import catalogue
+from opdiff.settings import Mode, Selection
+from opdiff.store.index import Entry
+from opdiff.store.reader import Dump, find_dump
+from opdiff.store.record import Record
+from opdiff.sweep.jobs import Job
+from opdiff.sweep.plan import NothingSelected, narrow, plan, too_many_cases
+
+
+@dataclass
+class Workload:
+    cases: list[Case]
+    size_of: Callable[[Case], int]
+    """About how many bytes of arrays a case has."""
+    empty_selections: list[NothingSelected]
+    dump: Dump | None = None
+    entries: dict[Case, Entry] = field(default_factory=dict)
+
+    def records(self, cases: Sequence[Case]) -> list[Record]:
+        return self.dump.records(self.entries[case] for case in cases) if self.dump else []
+
+
+@contextmanager
+def open_workload(job: Job) -> Iterator[Workload]:
+    settings = job.settings
+    ops, limits = catalogue(settings.plugins), settings.limits
+    if settings.mode is not Mode.REPLAY:
+
+        @lru_cache(maxsize=1)
+        def operand_bytes(op: str, variant: str, dtype: str, shape: str, transform: str) -> int:
+            operands = ops[op].operands_of(Case(op, variant, dtype, shape, "normal", transform))
+            return sum(math.prod(one.dims) * one.dtype.numpy.itemsize for one in operands)
+
+        cases, empty = _union(job, partial(plan, ops=ops, limits=limits))
+        yield Workload(cases, lambda case: 2 * operand_bytes(*case.program), empty)
+        return
+    with ExitStack() as stack:
+        dump = stack.enter_context(Dump(find_dump(settings.from_dumps)))
+        entries = {entry.case: entry for entry in dump.entries()}
+        cases, empty = _union(job, partial(narrow, list(entries), ops=ops, limits=limits))
+        for case in cases:
+            # The limit is on one draw, as it was when the case was planned.
+            if (
+                size := sum(ref.size // max(ref.shape[0], 1) for ref in entries[case].inputs)
+            ) > limits.case_bytes:
+                raise Refusal(
+                    f"{case.id} in the dump has {size} bytes of operands, more than {limits.case_bytes}. "
+                    "Filter it out or raise limits.case_bytes."
+                )
+        dump.verify()
+        yield Workload(cases, lambda case: entries[case].size, empty, dump, entries)
+
+
+def _union(job: Job, select: Callable[[Selection], list[Case]]) -> tuple[list[Case], list[NothingSelected]]:
+    programs: dict[tuple[str, ...], dict[Case, None]] = {}
+    empty = []
+    for selection in job.selections:
+        try:
+            for case in select(selection):
+                programs.setdefault(case.program, {})[case] = None
+        except NothingSelected as refusal:
+            empty.append(refusal)
+    if not programs:
+        raise empty[0]
+    cases = [case for program in programs.values() for case in program]
+    if len(cases) > job.settings.limits.cases:
+        raise too_many_cases(job.settings.limits)
+    return cases, empty

@@ -1,0 +1,102 @@
+"""Evidence that outlives a worker: which case and side it was running, and how it ended."""
+
+import faulthandler
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from opdiff.judge.verdict import Status
+
+_CRUMB_BYTES = 1024
+_LOG_BYTES = 1 << 16
+_FATAL_SIGNAL = re.compile(r"Fatal Python error: (.*)")
+
+
+@dataclass(frozen=True)
+class Death:
+    case_id: str
+    side: str
+    status: Status | None
+    """None if nothing in the process saw it coming, as when the kernel kills it for memory."""
+    reason: str
+    log: str
+
+
+class Watch:
+    """With no `stem`, nothing is watched, which leaves a debugger in peace."""
+
+    def __init__(self, stem: Path | None) -> None:
+        self._stem = stem
+        self._open = ExitStack()
+
+    def __enter__(self) -> "Watch":
+        if self._stem:
+            self._crumb, self._trace, log = (
+                self._open.enter_context(self._stem.with_suffix(suffix).open("wb", buffering=0))
+                for suffix in (".crumb", ".trace", ".log")
+            )
+            self._open.enter_context(redirected_output(log.fileno()))
+            faulthandler.enable(self._trace)
+            self._open.callback(faulthandler.disable)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open.close()
+
+    @contextmanager
+    def running(self, case_id: str, side: str, timeout: float) -> Iterator[None]:
+        if self._stem is None:
+            yield
+            return
+        os.pwrite(self._crumb.fileno(), f"{side} {case_id}".encode().ljust(_CRUMB_BYTES), 0)
+        # Only a thread outside the interpreter can end a native call that hangs.
+        faulthandler.dump_traceback_later(timeout, exit=True, file=self._trace)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+            os.pwrite(self._crumb.fileno(), b"".ljust(_CRUMB_BYTES), 0)
+
+
+@contextmanager
+def redirected_output(target: int) -> Iterator[None]:
+    """At the level of file descriptors, where XLA and Ray write."""
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    try:
+        _point({1: target, 2: target})
+        yield
+    finally:
+        _point(saved)
+        for copy in saved.values():
+            os.close(copy)
+
+
+def _point(targets: dict[int, int]) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    for descriptor, target in targets.items():
+        os.dup2(target, descriptor)
+
+
+def take_evidence(stem: Path) -> Death:
+    """Read and remove what a watch left. `case_id` is empty if no case was running."""
+    crumb, trace, log = (_take(stem.with_suffix(suffix)) for suffix in (".crumb", ".trace", ".log"))
+    side, _, case_id = crumb.strip().partition(" ")
+    status, reason = None, ""
+    if signal := _FATAL_SIGNAL.search(trace):
+        status, reason = Status.CRASH, f"killed its process ({signal[1]})"
+    elif trace.startswith("Timeout"):
+        status, reason = Status.TIMEOUT, "did not end in time"
+    return Death(case_id, side, status, reason, log + trace)
+
+
+def _take(path: Path) -> str:
+    if not path.exists():
+        return ""
+    text = path.read_text(errors="replace")
+    path.unlink()
+    return text[-_LOG_BYTES:]

@@ -1,0 +1,94 @@
+"""Ops with faults put in on purpose, as a plugin."""
+
+import ctypes
+import os
+import signal
+import time
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from opdiff.judge.truth import Rule
+from opdiff.ops.pointwise import unary
+from opdiff.ops.record import Variant
+from opdiff.ops.shapes import Shapes, one_array
+
+
+def planted(name, function, **fields):
+    """Each claims to negate."""
+    defaults = {"torch": "neg", "truth": np.negative, "exact": lambda x: -x, "dtypes": ("float32",)}
+    shapes = Shapes(("64",), accepts=one_array)
+    return unary(name, function, category="planted", **{**defaults, "shapes": shapes, **fields})
+
+
+def off_by(ulp):
+    def function(x):
+        moved = lax.bitcast_convert_type(lax.bitcast_convert_type(-x, jnp.int32) + ulp, x.dtype)
+        return jnp.where((jnp.abs(x) > 2**-100) & (jnp.abs(x) < 2**100), moved, -x)
+
+    return function
+
+
+def on_host(action):
+    """Acts only on `special` inputs, so that the op's other cases must still run."""
+
+    def function(x):
+        if np.isinf(x).any():
+            action()
+        return jnp.negative(x)
+
+    return function
+
+
+def hang(x):
+    return lax.while_loop(lambda y: jnp.isinf(y).any(), lambda y: y + 1, -x)
+
+
+def killed_once():
+    """As the kernel kills a process when memory runs out."""
+    marker = Path(os.environ["PLANTED_MARKER"])
+    if not marker.exists():
+        marker.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fail(x):
+    raise ValueError('=HYPERLINK("x") | <b>bold</b> \x1b[31m')
+
+
+def slowly(x):
+    time.sleep(0.03)
+    return jnp.negative(x)
+
+
+def no_kernel(*_):
+    raise NotImplementedError("no kernel for this")
+
+
+OPS = (
+    planted("healthy", lax.neg),
+    planted("off_by_10", off_by(10)),
+    planted("off_by_20", off_by(20)),
+    planted("drifting", lambda x: off_by(int(os.environ.get("PLANTED_ULP", "0")))(x)),
+    planted("one_nan", lambda x: (-x).at[5].set(jnp.nan)),
+    planted("flipped_zero", lambda x: jnp.where(lax.bitcast_convert_type(x, jnp.int32) << 1 == 0, x, -x)),
+    planted("wrong_twin", lax.neg, torch=lambda torch, x: -x * (1 + 2**-16)),
+    planted("no_twin", off_by(20), torch=no_kernel),
+    planted("no_subject", no_kernel),
+    planted("raises", fail),
+    planted("broken_truth", lax.neg, truth=fail),
+    planted("hangs", hang),
+    planted("segfaults", on_host(lambda: ctypes.string_at(0)), stages_itself=True),
+    planted("exits", on_host(lambda: os._exit(1)), stages_itself=True),
+    planted("killed_once", on_host(killed_once), stages_itself=True),
+    planted(
+        "slow",
+        slowly,
+        stages_itself=True,
+        rule=Rule.EXACT,
+        variants=tuple(Variant(f"v{number}", quick=True) for number in range(24)),
+        shapes=Shapes(("8192",)),
+    ),
+)
