@@ -132,7 +132,9 @@ def allowed_ulp(truth: Truth, dtype: DType, spacing: Array, tolerance: Tolerance
         case Rule.PRODUCT:
             bound = roundings * roundoff * terms * np.abs(truth.value)
         case Rule.COMPOSITE:
-            bound = roundings * roundoff * (COMPOSITE_ROUNDINGS + np.sqrt(terms - 1)) * truth.scale
+            # The sums inside it may run in any order too, and those of squares or exponentials have one sign.
+            inner_sums = np.sqrt(terms - 1) * truth.scale + (terms - 1) / 2 * magnitudes(truth.value)
+            bound = roundings * roundoff * (COMPOSITE_ROUNDINGS * truth.scale + inner_sums)
         case Rule.RESIDUAL:
             bound = _RESIDUAL_ROUNDINGS * roundoff * terms * truth.scale
         case _:
