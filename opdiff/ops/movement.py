@@ -40,8 +40,3 @@ def mover(
         "variants": (Variant(), SIZES, *more),
     }
     return Op(name=name, category=category, jax=jax, torch=torch, truth=truth, **{**defaults, **fields})
-
-
-def if_present(function: Function | None, wrapper: Function) -> Function | None:
-    """`wrapper`, unless the installed JAX lacks the function that it calls."""
-    return function and wrapper

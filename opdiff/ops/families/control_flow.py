@@ -22,6 +22,7 @@ from opdiff.ops.shapes import Shapes
 
 _control = partial(mover, category="control_flow", shapes=UNGRIDDED)
 _STEPS = Shapes(("19x7",), accepts=lambda dims: len(dims) == 1 and len(dims[0]) >= 1 and dims[0][0] >= 1)
+_ND_LOOP: Any = getattr(lax, "nd_loop", None)
 _LENGTHS = Shapes(("1x7", "4099", "5x0"))
 # Each branch reverses other axes.
 _BRANCHES = ((-1,), (), (0,))
@@ -124,6 +125,11 @@ def _rows_and_count(case: Case, **_: Any) -> list[Operand]:
     return [Operand(dims, case.dtype, Terms()), Operand((), DTYPES["int32"], Indices(dims[0] + 1))]
 
 
+def _nd_loop(x: Any) -> Any:
+    """Visits every element of a matrix, and adds it to the total of its column."""
+    return _ND_LOOP(x.shape, lambda row, column, total: total.at[column].add(x[row, column]), _zero_row(x))
+
+
 def _scan(x: Any, **params: Any) -> Any:
     return lax.scan(lambda total, row: (total + row, total + row), _zero_row(x), x, **params)
 
@@ -196,6 +202,17 @@ OPS = (
         Variant("reverse", {"reverse": True}, KERNEL_DTYPES),
         Variant("unrolled", {"unroll": 4}, KERNEL_DTYPES),
         Variant("reverse_unrolled", {"reverse": True, "unroll": 4}, KERNEL_DTYPES[:1]),
+    ),
+    _control(
+        "nd_loop",
+        _ND_LOOP and _nd_loop,
+        lambda torch, x: x.sum(0, dtype=x.dtype),
+        lambda x: folds.total(folds.along(0), x),
+        rule=Rule.SUM,
+        operands=(Terms(),),
+        dtypes=SUMMABLE,
+        shapes=Shapes(_STEPS.quick),
+        variants=(Variant(),),
     ),
     _mirroring(
         "map",

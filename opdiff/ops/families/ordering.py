@@ -121,7 +121,9 @@ def _best_truth(
     rising = np.sort(np.moveaxis(x, axis, -1))
     best = (rising[..., ::-1] if largest else rising)[..., :k]
     counts = [np.zeros(best.shape[:-1], int), *[np.zeros(best.shape, int)] * ties]
-    return [*[Truth(best, signed_zero=False)] * 2, *(Truth(count, dtype="int32") for count in counts)]
+    # Unlike `sort`, these ops do not say where a NaN ranks.
+    values = Truth(best, undefined=np.isnan(rising[..., -1:]), signed_zero=False)
+    return [values, values, *(Truth(count, dtype="int32") for count in counts)]
 
 
 def _torch_best(
@@ -147,7 +149,7 @@ def _observe_approximate(
     found, named = map(case.dtype.flush, (values, pointed_at))
     rising = found[..., ::-1] if largest else found
     broken = (found != named).sum(-1) + (rising[..., 1:] < rising[..., :-1]).sum(-1)
-    return [values[..., :1], pointed_at[..., :1], misnamed + broken]
+    return [values[..., :1], pointed_at[..., :1], misnamed + broken * ~np.isnan(x).any(-1)]
 
 
 def _approximate(name: str, largest: bool) -> Op:
@@ -159,8 +161,6 @@ def _approximate(name: str, largest: bool) -> Op:
         torch=lambda torch, x, recall: _torch_best(torch, x, largest=largest),
         truth=lambda x, recall: _best_truth(x, 5 if recall == 1 else 1, largest=largest),
         observe=partial(_observe_approximate, largest=largest),
-        # These ops compare with a plain `<`, under which a NaN has no rank.
-        prepare=lambda x, recall: [np.where(np.isnan(x), 1, x)],
         dtypes=FLOATS,
         main_dtypes=("float32",),
         variants=(

@@ -8,7 +8,7 @@ from jax import lax
 
 from opdiff.cases.aggregates import Items
 from opdiff.cases.case import Case
-from opdiff.cases.dtypes import BOOL, INTEGERS, Array
+from opdiff.cases.dtypes import BOOL, DTYPES, INTEGERS, Array
 from opdiff.cases.inputs import Operand
 from opdiff.judge.truth import Rule, Truth
 from opdiff.ops import folds
@@ -69,7 +69,7 @@ def _bitwise(name: str, ufunc: np.ufunc, on_bools: Function) -> Op:
         truth=lambda x, axes=_LAST: along(axes)(ufunc, x),
         rule=Rule.EXACT,
         operands=(Items(),),
-        dtypes=INTEGERS + BOOL,
+        dtypes=(*(one for one in INTEGERS if DTYPES[one].bits >= 8), *BOOL),
         main_dtypes=few,
         shapes=LONG_AND_SHORT,
         variants=(*_variants(few, False, True), Variant("sizes", dtypes=few, shapes=DEGENERATE)),

@@ -10,7 +10,7 @@ from opdiff.cases.aggregates import Indices, Items
 from opdiff.cases.case import Case, Dims
 from opdiff.cases.dtypes import DTYPES
 from opdiff.cases.inputs import Operand
-from opdiff.ops.movement import also, mover
+from opdiff.ops.movement import UNGRIDDED, also, mover
 from opdiff.ops.record import Function, Op, Variant
 
 Config = tuple[int, int, int]
@@ -83,7 +83,7 @@ def _operands(case: Case, size: Function | None, axis: int = -1, index_dtype: st
     return [*(Operand(one, case.dtype, Items()) for one in arrays), index]
 
 
-def _dynamic_read(name: str, jax: Function, size: Function, *more: Variant) -> Op:
+def _dynamic_read(name: str, jax: Function | None, size: Function, *more: Variant, **fields: Any) -> Op:
     """`jax(x, index, size, axis)`, where `size(length)` is the block's extent along the axis."""
 
     def read(x: Any, index: Any, axis: int = -1, **_: Any) -> Any:
@@ -91,12 +91,13 @@ def _dynamic_read(name: str, jax: Function, size: Function, *more: Variant) -> O
 
     return _indexing(
         name,
-        lambda x, index, axis=-1, **_: jax(x, index, size(x.shape[axis]), axis),
+        jax and (lambda x, index, axis=-1, **_: jax(x, index, size(x.shape[axis]), axis)),
         lambda torch, *operands, **params: read(*operands, **params),
         read,
         _ROWS,
         *more,
         operands=partial(_operands, size=None),
+        **fields,
     )
 
 
@@ -105,16 +106,32 @@ def _write(x: Any, update: Any, index: Any, axis: int = -1, **_: Any) -> Any:
     return x
 
 
-def _dynamic_write(name: str, jax: Function, size: Function, *more: Variant) -> Op:
+def _dynamic_write(name: str, jax: Function | None, size: Function, *more: Variant, **fields: Any) -> Op:
     return _indexing(
         name,
-        lambda x, update, index, axis=-1, **_: jax(x, update, index, axis % x.ndim),
+        jax and (lambda x, update, index, axis=-1, **_: jax(x, update, index, axis % x.ndim)),
         lambda torch, x, *rest, **params: _write(x.clone(), *rest, **params),
         lambda x, *rest, **params: _write(x.copy(), *rest, **params),
         _ROWS,
         *more,
         operands=partial(_operands, size=size),
+        **fields,
     )
+
+
+def _reader(name: str) -> Function | None:
+    """For functions that take a start on every axis. `block_slice` takes the block's shape first."""
+
+    def read(x: Any, index: Any, size: int, axis: int) -> Any:
+        starts, sizes = _starts(x, index, axis), _resized(x.shape, axis, size)
+        return getattr(lax, name)(x, *((sizes, starts) if name == "block_slice" else (starts, sizes)))
+
+    return read if hasattr(lax, name) else None
+
+
+def _writer(name: str) -> Function | None:
+    write = getattr(lax, name, None)
+    return write and (lambda x, update, index, axis: write(x, update, _starts(x, index, axis)))
 
 
 _STRIDED = also("strided", {"start": 2, "step": 3})
@@ -145,26 +162,16 @@ OPS = (
         also("negative", {"config": (-2, -3, 1)}, quick=True),
         operands=lambda case, **_: [Operand(dims, case.dtype, Items()) for dims in (case.dims[0], ())],
     ),
-    _dynamic_read(
-        "dynamic_slice",
-        lambda x, index, size, axis: lax.dynamic_slice(
-            x, _starts(x, index, axis), _resized(x.shape, axis, size)
-        ),
-        _half,
-        *_INDEX_DTYPES,
-    ),
+    _dynamic_read("dynamic_slice", _reader("dynamic_slice"), _half, *_INDEX_DTYPES),
+    _dynamic_read("block_slice", _reader("block_slice"), _half, shapes=UNGRIDDED),
     _dynamic_read("dynamic_slice_in_dim", lax.dynamic_slice_in_dim, _half),
     _dynamic_read(
         "dynamic_index_in_dim",
         lambda x, index, size, axis: lax.dynamic_index_in_dim(x, index, axis),
         lambda _: 1,
     ),
-    _dynamic_write(
-        "dynamic_update_slice",
-        lambda x, update, index, axis: lax.dynamic_update_slice(x, update, _starts(x, index, axis)),
-        _half,
-        *_INDEX_DTYPES,
-    ),
+    _dynamic_write("dynamic_update_slice", _writer("dynamic_update_slice"), _half, *_INDEX_DTYPES),
+    _dynamic_write("block_update", _writer("block_update"), _half, shapes=UNGRIDDED),
     _dynamic_write("dynamic_update_slice_in_dim", lax.dynamic_update_slice_in_dim, _half),
     _dynamic_write("dynamic_update_index_in_dim", lax.dynamic_update_index_in_dim, lambda _: 1),
 )
