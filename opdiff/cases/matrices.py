@@ -12,7 +12,6 @@ from typing import Literal
 
 import numpy as np
 
-from opdiff.cases.case import Dims
 from opdiff.cases.dtypes import Array, DType, join_parts, map_parts
 from opdiff.cases.inputs import Slot, Source
 from opdiff.cases.stream import Stream
@@ -100,7 +99,7 @@ class _Matrices(Source):
             case "edges":
                 draws = [_without_row_and_column(base), np.zeros(slot.dims)]
             case "structured":
-                identity = np.broadcast_to(np.eye(*slot.dims[-2:]), slot.dims)
+                identity = np.broadcast_to(np.eye(slot.dims[-2], slot.dims[-1]), slot.dims)
                 draws = [*self._structured(base, slot, stream), identity]
             case _:
                 draws = [base]
@@ -119,6 +118,13 @@ class _Matrices(Source):
 
 @dataclass(frozen=True)
 class General(_Matrices):
+    largest_with_nan: float = math.inf
+    """The largest order that gets a NaN, for routines that then iterate to their limit."""
+
+    def families(self, slot: Slot) -> tuple[str, ...]:
+        with_nan = max(slot.dims[-2:]) <= self.largest_with_nan
+        return tuple(family for family in _FAMILIES if with_nan or family != "special")
+
     def _shaped(self, samples: Array) -> Array:
         return samples
 
@@ -221,5 +227,5 @@ class Plain(Source):
         return ("normal", "uniform")
 
     def draw(self, family: str, slot: Slot) -> Array:
-        dims: Dims = (1, *slot.dims)
+        dims = (1, *slot.dims)
         return (REAL.uniform if family == "uniform" else REAL.normal)(slot.dtype, dims, slot.stream(family))

@@ -49,9 +49,9 @@ class Geometry:
         spread[_every(self.lhs_dilation)] = lhs
         padded = np.pad(spread, [(0, 0), (0, 0), *np.maximum(self.pads, 0)])
         crops = zip(np.minimum(self.pads, 0), padded.shape[2:], strict=True)
-        cropped = padded[(..., *(slice(-low, length + high) for (low, high), length in crops))]
+        kept: tuple[Any, ...] = (..., *(slice(-low, length + high) for (low, high), length in crops))
         spatial = tuple(range(2, 2 + rank))
-        views = sliding_window_view(cropped, dilated(self.window, self.rhs_dilation), spatial)  # type: ignore[call-overload]
+        views = sliding_window_view(padded[kept], dilated(self.window, self.rhs_dilation), spatial)
         views = views[_every(self.strides + self.rhs_dilation)]
         flat = views.reshape(*views.shape[: 2 + rank], math.prod(self.window))
         return np.moveaxis(flat, -1, 2)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -103,14 +104,16 @@ class Checks:
                 if self.structure:
                     found[-1] = not found[-1]
                 seen[(slice(None), *at)] = found
-        seen[: len(self.residuals)] += 1
         return list(seen)
 
     def truth(self, *operands: Array, **params: Any) -> list[Truth]:
         undefined = self._undefined(operands, params)
         zeros, order = np.zeros(undefined.shape), max(1, *operands[0].shape[undefined.ndim :])
-        truths = [Truth(zeros + 1, scale=1.0, terms=order, undefined=undefined) for _ in self.residuals]
-        return truths + [Truth(zeros, rule=Rule.EXACT, undefined=undefined)] * bool(self.structure)
+        zero = partial(Truth, zeros, undefined=undefined)
+        truths = [zero(scale=1.0, terms=order, label=f"relative error in: {one}") for one in self.residuals]
+        if self.structure:
+            truths.append(zero(rule=Rule.EXACT, label=f"1 if it is false that {self.structure}"))
+        return truths
 
     def _undefined(self, operands: Sequence[Array], params: Mapping[str, Any]) -> Array:
         undefined = np.zeros(max((operand.shape for operand in operands), key=len)[:-2], bool)
@@ -144,7 +147,7 @@ def _refusing(twin: Function) -> Function:
         try:
             return twin(torch, *tensors, **params)
         except RuntimeError as error:
-            if all(tensor.isfinite().all() for tensor in tensors):
+            if isinstance(error, NotImplementedError) or all(one.isfinite().all() for one in tensors):
                 raise
             raise NotImplementedError("PyTorch raises on a matrix that is not finite") from error
 

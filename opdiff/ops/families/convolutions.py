@@ -178,8 +178,13 @@ _TRANSPOSED = Shapes(("2x5x6x3__3x2x3x4",))
 _IMAGE = Shapes(("2x3x7x6",))
 _LOCAL = Shapes(("2x3x7x6__4x18x7x6",))
 _UNEVEN = ((2, 0), (1, 3))
-_DOUBLING = {"strides": (2, 2), "padding": "SAME"}
-_SKIPPING = {"filter_shape": (3, 2), "window_strides": (2, 1), "rhs_dilation": (1, 2), "padding": "VALID"}
+_DOUBLING: dict[str, Any] = {"strides": (2, 2), "padding": "SAME"}
+_SKIPPING: dict[str, Any] = {
+    "filter_shape": (3, 2),
+    "window_strides": (2, 1),
+    "rhs_dilation": (1, 2),
+    "padding": "VALID",
+}
 
 OPS = (
     _convolution(

@@ -10,7 +10,7 @@ from jax.lax import linalg
 from opdiff.cases.aggregates import Indices
 from opdiff.cases.case import Case
 from opdiff.cases.contractions import PAIRED_TERMS
-from opdiff.cases.dtypes import Array, join_parts
+from opdiff.cases.dtypes import WIDE_FLOATS, Array, join_parts
 from opdiff.cases.inputs import Operand
 from opdiff.cases.matrices import General, Hermitian, Plain, Triangular, adjoint, squared_norms
 from opdiff.judge.truth import Rule, Truth, magnitudes
@@ -61,6 +61,7 @@ def _not_definite(a: Array, **_: Any) -> bool:
 
 
 def _torch_cholesky(torch: Any, a: Any, **_: Any) -> Any:
+    """`cholesky` would raise for a whole batch. JAX marks each failure with NaN, so this does too."""
     lower, failed = torch.linalg.cholesky_ex(a)
     return lower.masked_fill(failed[..., None, None] != 0, torch.nan)
 
@@ -217,7 +218,6 @@ def _definite_operand(case: Case, symmetrize_input: bool = True) -> list[Operand
 _TALL_AND_WIDE = Shapes(("19x5",), ("5x19",))
 _REDUCIBLE = Shapes(SMALL_SQUARE.quick, ("1x1", "2x2", "131x131"), accepts=SMALL_SQUARE.accepts)
 _FROM_LEFT, _FROM_RIGHT = Shapes(("3x7x5__3x7x4",)), Shapes(("3x7x5__3x4x7",))
-_SPARE_ROWS = 3
 
 OPS = (
     by_residual(
@@ -263,7 +263,7 @@ OPS = (
         ],
         dtypes=("int32",),
         shapes=Shapes(("3x7",), ("1", "131", "2x1x3x5"), GRID_MATRICES),
-        variants=(Variant(), Variant("tall", {"spare": _SPARE_ROWS}, shapes=Shapes(("3x7",)))),
+        variants=(Variant(), Variant("tall", {"spare": 3}, shapes=Shapes(("3x7",)))),
     ),
     by_residual(
         "qr",
@@ -326,7 +326,7 @@ OPS = (
         prepare=_symmetric_addend,
         rule=Rule.SUM,
         operands=(PAIRED_TERMS, PAIRED_TERMS),
-        dtypes=MATRIX_DTYPES,
+        dtypes=WIDE_FLOATS,
         shapes=Shapes(("19x7__19x19",), ("3x5x67__3x5x5",)),
         variants=(Variant(), Variant("scaled", {"alpha": -0.5, "beta": 2.0, "symmetrize_output": True})),
     ),

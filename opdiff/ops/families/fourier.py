@@ -46,7 +46,7 @@ def _spectrum_of_a_real_signal(x: Array, kind: str = "fft", rank: int = 1, odd: 
     if kind != "irfft":
         return (x,)
     # Some samples weigh a frequency by exactly zero, so only a NaN in the mean must reach them all.
-    mean = (..., *[0] * rank)
+    mean: tuple[Any, ...] = (..., *[0] * rank)
     spectrum = np.where(np.isfinite(x), x, 0)
     for frequency in (0,) if odd else (0, -1):
         mirrored = plane = spectrum[..., frequency]

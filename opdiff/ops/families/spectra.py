@@ -218,7 +218,7 @@ OPS = (
         linalg.schur,
         None,
         Checks(("Q T Q^H = A", "Q^H Q = I"), "T is upper triangular, but for real 2x2 blocks", _schur),
-        operands=(General(),),
+        operands=(General(largest_with_nan=8),),
         dtypes=LAPACK_DTYPES,
         shapes=_SQUARE_OFF_GRID,
         variants=(Variant(), _variant("form_only", compute_schur_vectors=False)),
