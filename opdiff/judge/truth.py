@@ -107,37 +107,38 @@ def measured_at(truth: Truth, dtype: DType) -> Array:
         return np.asarray(np.fmax(np.abs(size), truth.scale))
     if truth.rule in (Rule.SUM, Rule.COMPOSITE):
         # At the spacing of 0, a float64 error and its bound would both be infinite.
-        floor = dtype.roundoff * truth.scale
+        floor = dtype.roundoff * _finite_scale(truth)
         return np.where(np.abs(size) < floor, floor, size)
     return np.asarray(size)
 
 
 def allowed_ulp(truth: Truth, dtype: DType, spacing: Array, tolerance: Tolerance) -> Any:
     """The error that the truth's rule allows, in units of `spacing`."""
-    terms, roundoff = truth.terms, dtype.roundoff
-    # A complex product rounds each part several times.
-    roundings = 3 if dtype.is_complex else 1
+    assert truth.rule is not None
+    if not truth.rule.accumulates:
+        return {Rule.EXACT: 0.0, Rule.ROUNDED: 0.5}.get(truth.rule, tolerance.for_bits(dtype.real.bits))
+    # In ULP from the start, since multiples of a large float64 overflow.
+    size, scale = magnitudes(truth.value) / spacing, _finite_scale(truth) / spacing
+    terms = truth.terms
     match truth.rule:
-        case Rule.EXACT:
-            return 0.0
-        case Rule.ROUNDED:
-            return 0.5
         case Rule.SUM:
             # Errors grow as sqrt(n) where the terms cancel, and up to n where they have one sign.
-            bound = (
-                roundings * roundoff * ((np.sqrt(terms) + 2) * truth.scale + terms / 2 * np.abs(truth.value))
-            )
-            if truth.operand_bits is not None and truth.operand_bits < dtype.precision:
-                bound = bound + 4 * 2.0**-truth.operand_bits * truth.scale
+            roundings = (np.sqrt(terms) + 2) * scale + terms / 2 * size
         case Rule.PRODUCT:
-            bound = roundings * roundoff * terms * np.abs(truth.value)
+            roundings = terms * size
         case Rule.COMPOSITE:
-            # The sums inside it may run in any order too, and those of squares or exponentials have one sign.
-            inner_sums = np.sqrt(terms - 1) * truth.scale + (terms - 1) / 2 * magnitudes(truth.value)
-            bound = roundings * roundoff * (COMPOSITE_ROUNDINGS * truth.scale + inner_sums)
-        case Rule.RESIDUAL:
-            bound = _RESIDUAL_ROUNDINGS * roundoff * terms * truth.scale
+            # The sums inside it may run in any order too.
+            additions = np.maximum(terms, 1) - 1
+            roundings = (COMPOSITE_ROUNDINGS + np.sqrt(additions)) * scale + additions / 2 * size
         case _:
-            return tolerance.for_bits(dtype.real.bits)
-    underflow = terms * dtype.smallest
-    return np.asarray((bound + underflow) / spacing + 0.5, np.float64)
+            roundings = _RESIDUAL_ROUNDINGS * terms * scale
+    # A complex product rounds each part several times.
+    bound = roundings * dtype.roundoff * (3 if dtype.is_complex and truth.rule is not Rule.RESIDUAL else 1)
+    if truth.rule is Rule.SUM and truth.operand_bits is not None and truth.operand_bits < dtype.precision:
+        bound = bound + 4 * 2.0**-truth.operand_bits * scale
+    underflow = terms * (dtype.smallest / spacing)
+    return np.asarray(bound + underflow + 0.5, np.float64)
+
+
+def _finite_scale(truth: Truth) -> Any:
+    return np.minimum(truth.scale, np.finfo(np.float64).max)

@@ -116,6 +116,15 @@ def test_a_residual_is_measured_at_its_norm_and_named_by_its_label(dtype):
     assert residual(100).faults[0].detail.startswith("orthogonality")
 
 
+def test_a_scale_that_overflows_float64_still_bounds():
+    def composite(result):
+        options = {"dtype": "float64", "rule": Rule.COMPOSITE, "exact": lambda x: x}
+        return verdict_of(lambda x: Truth(x, scale=2 * x), [[1e308]], [result], **options)
+
+    assert findings(composite(np.nextafter(1e308, 0))) == []
+    assert findings(composite(np.inf)) == [("inf", "subject")]
+
+
 def test_the_sign_of_a_zero_sum_is_open():
     assert dot([-0.0], [1.0], 0.0, -0.0).status == "close"
 

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from opdiff.cases.dtypes import SIGNED, SIGNED_FLOATS, WIDE_FLOATS, Array, DType
+from opdiff.cases.stream import LN2
 from opdiff.judge.truth import Rule, Truth, magnitudes
 from opdiff.ops.extrema import maximum
 from opdiff.ops.pointwise import unary
@@ -61,7 +62,7 @@ def _softplus(x: Array) -> Truth:
 def _thresholds(dtype: DType) -> tuple[float, ...]:
     """Where exp(x) overflows, underflows or is lost beside 1, and where doubling x overflows."""
     sizes = (math.frexp(dtype.largest)[1], -math.frexp(dtype.smallest_normal)[1] + 1, dtype.precision)
-    return (*(sign * size * math.log(2) for size in sizes for sign in (1, -1)), dtype.largest / 2)
+    return (*(sign * size * LN2 for size in sizes for sign in (1, -1)), dtype.largest / 2)
 
 
 def _activation(name: str, function: Function, **fields: Any) -> Op:

@@ -23,6 +23,8 @@ from opdiff.ops.shapes import LAST_AXIS, Shapes
 _EPSILON = 1e-5
 _ROWS = replace(LAST_AXIS, grid=())
 _SQUARED = Terms(degree=2)
+# JAX's type stub lacks the `algorithm` parameter.
+_standardize: Function = jax.nn.standardize
 
 
 def _row_mean(x: Array) -> Array:
@@ -89,7 +91,7 @@ OPS = (
     ),
     _layer(
         "layer_norm",
-        lambda x, weight, bias: jax.nn.standardize(x, epsilon=_EPSILON, algorithm="stable") * weight + bias,
+        lambda x, weight, bias: _standardize(x, epsilon=_EPSILON, algorithm="stable") * weight + bias,
         torch=_torch_layer_norm,
         truth=_normalised,
         operands=_rows_and(vectors=2),
@@ -97,7 +99,7 @@ OPS = (
     ),
     _layer(
         "standardize",
-        lambda x: jax.nn.standardize(x, epsilon=_EPSILON),
+        lambda x: _standardize(x, epsilon=_EPSILON),
         torch=_torch_layer_norm,
         truth=_normalised,
         notes="jax.nn.standardize with its default variance, mean(x^2) - mean(x)^2",
