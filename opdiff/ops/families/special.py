@@ -240,7 +240,7 @@ def _exact_betainc(a: Any, b: Any, x: Any) -> Any:
     return _at_limit(_betainc, a, b, x)
 
 
-def _in_float64(*values: int | float) -> Function:
+def _in_float64(*values: float) -> Function:
     return lambda dtype: values if dtype.name == "float64" else None
 
 
@@ -315,6 +315,8 @@ OPS = (
         torch="special.gammainc",
         truth=partial(_tail, False),
         exact=partial(_exact_tail, False),
+        # The other three share this loop, and each trap costs a timeout.
+        traps={"huge_and_equal": _in_float64(2.0**80, 2.0**80)},
     ),
     _of_gamma_distribution(
         "igammac",
