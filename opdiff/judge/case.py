@@ -102,8 +102,8 @@ class _CaseJudge:
         layouts = [_layout(outputs) for outputs in observed]
         layout = _layout([truth.value for truth in truths])
         faults = self._mismatch(Cause.SHAPE, layouts, layout)
-        if self._standard.observe and not faults:
-            faults += self._raw_mismatches()
+        if self._standard.observe:
+            faults = self._raw_mismatches(faults)
         shaped = {side: outputs for side, outputs in enumerate(observed) if layouts[side] == layout}
         for at, (truth, oracle) in enumerate(zip(truths, oracles, strict=True)):
             found = self._output_faults(at, shaped, truth, oracle)
@@ -160,20 +160,28 @@ class _CaseJudge:
             )
         ]
 
-    def _raw_mismatches(self) -> list[Fault]:
+    def _raw_mismatches(self, observed: list[Fault]) -> list[Fault]:
         """The truth speaks of what is observed, so raw outputs can only be compared with each other."""
         dtypes = ["; ".join(output.dtype.name for output in outputs) for outputs in self._results]
-        shapes = [_layout(outputs) for outputs in self._results]
-        return self._mismatch(Cause.DTYPE, dtypes, None) + self._mismatch(Cause.SHAPE, shapes, None)
+        shapes = self._mismatch(Cause.SHAPE, [_layout(outputs) for outputs in self._results], None)
+        if shapes and observed:
+            return [replace(shapes[0], blame=observed[0].blame)]
+        return shapes or observed + self._mismatch(Cause.DTYPE, dtypes, None)
 
     def _observe(self, outputs: Outputs) -> Outputs:
         if self._standard.observe is None:
             return outputs
         wide = [self._widen(output) for output in outputs]
-        per_draw = [
-            _as_tuple(self._standard.observe(_draw(wide, draw), *_draw(self._operands, draw)))
-            for draw in range(self._draws)
-        ]
+        try:
+            per_draw = [
+                _as_tuple(self._standard.observe(_draw(wide, draw), *_draw(self._operands, draw)))
+                for draw in range(self._draws)
+            ]
+        except (ValueError, IndexError):
+            # Where the sides differ in shape, the one that cannot be observed has the wrong one.
+            if _layout(self._results[0]) == _layout(self._results[-1]):
+                raise
+            return []
         return [np.stack(column) for column in zip(*per_draw, strict=True)]
 
     def _settle(self, answer: Any) -> Truth:

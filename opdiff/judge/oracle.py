@@ -1,7 +1,7 @@
 """Sources of truth for the elements of one output."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
@@ -37,19 +37,17 @@ class Oracle(ABC):
     def describe(self, element: int) -> tuple[str, str]:
         """The input that gives an element, and where in the output that element is."""
 
-    def reads_subnormal(self, index: Array) -> Any:
-        """Whether these elements may depend on a subnormal operand."""
-        return any(
-            dtype.is_subnormal(one).any() for one, dtype in zip(self.operands, self.dtypes, strict=True)
-        )
+    @abstractmethod
+    def among_operands(self, index: Array, sizes: Array) -> Array:
+        """Whether each size is that of a value, or of a complex part, that its element may have read."""
+
+    @abstractmethod
+    def plainness(self, index: Array) -> Array:
+        """Lower for elements that make better examples."""
 
     def with_operands_cut(self, bits: int) -> Array | None:
         """The flat truth for operands that keep only `bits` significand bits, if there is one."""
         return None
-
-    def plainness(self, index: Array) -> Array:
-        """Lower for elements that make better examples."""
-        return np.zeros(len(index))
 
     def _flushed(self, operands: Operands) -> Iterator[list[Array]]:
         """The operands with subnormals flushed, in all of those that have any and then in fewer."""
@@ -86,9 +84,10 @@ class PointwiseOracle(Oracle):
             for reading in (operands, *readings[:1]):
                 yield Cause.ZERO_SIGN, self.evaluate([_across_the_cut(operand) for operand in reading])
 
-    def reads_subnormal(self, index: Array) -> Any:
-        pairs = zip(self.operands, self.dtypes, strict=True)
-        return np.any([dtype.is_subnormal(operand[index]) for operand, dtype in pairs], axis=0)
+    def among_operands(self, index: Array, sizes: Array) -> Array:
+        return np.any(
+            [sizes == one for one in _part_sizes(operand[index] for operand in self.operands)], axis=0
+        )
 
     def describe(self, element: int) -> tuple[str, str]:
         return ", ".join(show(operand[element]) for operand in self.operands), ""
@@ -130,6 +129,16 @@ class WholeOracle(Oracle):
         for truth in self._misread:
             yield Cause.SUBNORMAL, truth.take(index)
 
+    def among_operands(self, index: Array, sizes: Array) -> Array:
+        return np.any([np.isin(sizes, one) for one in _part_sizes(self.operands)], axis=0)
+
+    def plainness(self, index: Array) -> Array:
+        """The count of NaNs and infinities in each element's draw."""
+        counts = np.zeros(self.shape[0], int)
+        for operand in self.operands:
+            counts += np.count_nonzero(~np.isfinite(operand).reshape(len(counts), -1), axis=1)
+        return np.asarray(counts[np.unravel_index(index, self.shape)[0]])
+
     def with_operands_cut(self, bits: int) -> Array | None:
         if self._evaluate is None:
             return None
@@ -162,6 +171,10 @@ def summary(operand: Array) -> str:
         if count := int(mask.sum()):
             text += f", one {name} at {int(mask.argmax())}" if count == 1 else f", {count} {name}"
     return text
+
+
+def _part_sizes(operands: Iterable[Array]) -> list[Array]:
+    return [np.abs(part) for operand in operands for part in (operand.real, operand.imag)]
 
 
 def _keep_bits(bits: int, values: Array) -> Array:

@@ -37,6 +37,16 @@ def differing(left: Array, right: Array) -> Array:
     return np.asarray(other & ~(np.isnan(left) & np.isnan(right)))
 
 
+def _passed_on(side: Side, elements: Array, oracle: Oracle) -> Array:
+    """Where a result is a subnormal operand. A kernel that compares those as zeros may still return one."""
+    passed_on = side.dtype.is_subnormal(side.values)
+    for part in (side.values.real, side.values.imag):
+        at = np.flatnonzero(side.dtype.is_subnormal(part))
+        if at.size:
+            passed_on[at] &= oracle.among_operands(elements[at], np.abs(part[at]))
+    return passed_on
+
+
 class OutputJudge:
     """Judges on construction. `sides` holds the subject, then the baseline if there is one.
 
@@ -173,10 +183,7 @@ class OutputJudge:
         values, dtype = side.values, side.dtype
         # The sign of a zero is not excused by flushing, unless an input was flushed.
         yield Cause.SUBNORMAL, self._right_if_flushed(values, truth, dtype) & (codes != CODE[Cause.ZERO_SIGN])
-        # A kernel that compares subnormals as zeros may still pass one of them on.
-        passed_on = dtype.is_subnormal(values)
-        if passed_on.any():
-            passed_on &= oracle.reads_subnormal(elements)
+        passed_on = _passed_on(side, elements, oracle)
         for cause, misread in oracle.misread(elements):
             if cause is Cause.SUBNORMAL:
                 changed = differing(np.asarray(misread.value), truth.value) | misread.undefined

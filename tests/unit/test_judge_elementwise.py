@@ -221,6 +221,10 @@ def test_a_subnormal_that_is_compared_as_zero_and_passed_on_is_subnormal():
     assert findings(sort) == [("subnormal", "subject")]
 
 
+def test_an_inaccurate_subnormal_result_is_not_a_flush():
+    assert findings(verdict_of(np.negative, [[TINY]], [-TINY * 1.01])) == [("accuracy", "subject")]
+
+
 def test_mpfr_rejects_a_wrong_float64_truth():
     def sloppy(x):
         return np.exp(x) * np.where(x < 0, 1.01, 1)

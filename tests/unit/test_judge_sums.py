@@ -7,7 +7,9 @@ from opdiff.cases.aggregates import Terms
 from opdiff.cases.dtypes import DTYPES, widen
 from opdiff.cases.inputs import Operand, make_inputs
 from opdiff.cases.stream import Stream
+from opdiff.judge.case import Standard, judge
 from opdiff.judge.truth import Rule, Truth, magnitudes
+from opdiff.settings import Tolerance
 from tests.unit.judging import changed, findings, held, verdict_of
 
 
@@ -91,6 +93,14 @@ def test_a_nan_must_come_through_and_stay_in_its_row():
     assert findings(dot(left, right, changed(sums, [3, 4], np.nan))) == [("nan", "subject")]
 
 
+def test_the_example_is_the_draw_with_the_fewest_nans():
+    draws = np.ones((3, 20), np.float32)
+    draws[0, :5] = draws[1, 7] = draws[2, :2] = np.nan
+    standard = Standard(DTYPES["float32"], Rule.EXACT, np.max)
+    (fault,) = judge(standard, [draws], [[np.ones(3, np.float32)]], Tolerance()).faults
+    assert fault.worst_input == "20 values, one NaN at 7"
+
+
 def test_overflow_in_some_order_is_no_finding():
     ones = np.ones(3)
     assert findings(dot([3e38, 3e38, -3e38], ones, np.inf, 3e38)) == []
@@ -160,11 +170,13 @@ def test_factors_are_judged_by_what_is_observed():
             *results,
             rule=Rule.RESIDUAL,
             pointwise=False,
-            observe=lambda outputs, x: outputs[0] ** 2,
+            observe=lambda outputs, x: (outputs[0] ** 2).reshape(x.shape),
         )
 
     assert roots([[2.0, -3.0]], [[-2.0, 3.0]]).status == "close"
     assert findings(roots([[2.0, -3.0]], [[2.0, 3.001]])) == [("accuracy", "baseline")]
+    misshapen = roots([[2.0, -3.0]], [[2.0, 3.0, 0.0]])
+    assert (findings(misshapen), misshapen.faults[0].baseline_value) == ([("shape", "baseline")], "1x3")
 
 
 def test_every_output_is_judged_by_its_own_rule():
