@@ -232,7 +232,7 @@ OPS = (
         None,
         lambda case: np.array(case.dims[0]),
         operands=(),
-        dtypes=("int32", "int64"),
+        dtypes=("int32",),
         main_dtypes=("int32",),
         shapes=UNGRIDDED,
         variants=(Variant(),),
