@@ -91,7 +91,7 @@ class Checks:
     """`singular(*operands)`: whether finite operands have no answer."""
 
     def observe(self, outputs: Sequence[Array], *operands: Array, **params: Any) -> list[Array]:
-        """For each matrix, its residuals and a 1 if the structure is broken."""
+        """For each matrix, its residuals and whether the structure is broken."""
         undefined = self._undefined(operands, params)
         seen = np.zeros((len(self.residuals) + bool(self.structure), *undefined.shape))
         for at in np.ndindex(undefined.shape):
@@ -104,15 +104,17 @@ class Checks:
                 if self.structure:
                     found[-1] = not found[-1]
                 seen[(slice(None), *at)] = found
-        return list(seen)
+        return [*seen[: len(self.residuals)], *(seen[len(self.residuals) :] != 0)]
 
     def truth(self, *operands: Array, **params: Any) -> list[Truth]:
         undefined = self._undefined(operands, params)
         zeros, order = np.zeros(undefined.shape), max(1, *operands[0].shape[undefined.ndim :])
-        zero = partial(Truth, zeros, undefined=undefined)
-        truths = [zero(scale=1.0, terms=order, label=f"relative error in: {one}") for one in self.residuals]
+        right = partial(Truth, undefined=undefined)
+        truths = [
+            right(zeros, scale=1.0, terms=order, label=f"relative error in: {one}") for one in self.residuals
+        ]
         if self.structure:
-            truths.append(zero(rule=Rule.EXACT, label=f"1 if it is false that {self.structure}"))
+            truths.append(right(zeros != 0, rule=Rule.EXACT, label=f"broken: {self.structure}"))
         return truths
 
     def _undefined(self, operands: Sequence[Array], params: Mapping[str, Any]) -> Array:
@@ -125,11 +127,10 @@ class Checks:
 
 
 def by_residual(name: str, jax: Function | None, torch: Function | None, checks: Checks, **fields: Any) -> Op:
-    defaults = {"dtypes": MATRIX_DTYPES, "main_dtypes": MAIN_DTYPES, "shapes": SQUARE}
+    defaults = {"category": "linalg", "dtypes": MATRIX_DTYPES, "main_dtypes": MAIN_DTYPES, "shapes": SQUARE}
     judged = ", ".join(filter(None, [*checks.residuals, checks.structure]))
     return Op(
         name=name,
-        category="linalg",
         jax=jax,
         torch=torch and _refusing(torch),
         truth=checks.truth,

@@ -134,6 +134,7 @@ OPS = (
             lambda results, *system, **_: _backward_error(_dense(*system[:3]), results[0], system[3]),
             _singular_bands,
         ),
+        category="unmapped",
         operands=_band_operands,
         dtypes=LAPACK_DTYPES,
         shapes=_BANDS,
