@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,12 @@ class Standard:
 
 
 def judge(
-    standard: Standard, inputs: Outputs, results: Sequence[Outputs], tolerance: Tolerance, peers: bool = False
+    standard: Standard,
+    inputs: Outputs,
+    results: Sequence[Outputs],
+    tolerance: Tolerance,
+    peers: bool = False,
+    keep_errors: bool = False,
 ) -> Verdict:
     """Judge the subject's outputs, and the baseline's if `results` has a second entry.
 
@@ -43,7 +49,9 @@ def judge(
     if standard.truth is None and not (peers and len(results) == 2):
         return Verdict(Status.UNSUPPORTED, note="no truth: only another JAX runner can judge this op")
     with np.errstate(all="ignore"):
-        return _CaseJudge(standard, inputs, results, tolerance, peers and len(results) == 2).verdict()
+        case = _CaseJudge(standard, inputs, results, tolerance, peers and len(results) == 2)
+        verdict = case.verdict()
+    return replace(verdict, errors=case.errors()) if keep_errors else verdict
 
 
 def _as_tuple(outputs: Any) -> tuple[Any, ...]:
@@ -86,6 +94,7 @@ class _CaseJudge:
             self._wide.append(self._wide[0] if self._same_bits else [widen(one) for one in results[1]])
         self._figures: dict[str, Any] = {}
         self._judges: list[OutputJudge] = []
+        self._first_output: dict[int, Callable[[], Array]] = {}
         self._pairs: list[tuple[Array, Array, DType]] = []
 
     def _widen(self, array: Array) -> Array:
@@ -111,6 +120,13 @@ class _CaseJudge:
             faults += [replace(one, detail=", ".join(filter(None, [where, one.detail]))) for one in found]
         return self._conclude(faults)
 
+    def errors(self) -> tuple[Array, ...]:
+        """After `verdict`. A side whose values could not be judged has none."""
+        return tuple(
+            self._first_output[side]() if side in self._first_output else np.empty(0)
+            for side in range(len(self._results))
+        )
+
     def _output_faults(
         self, at: int, shaped: dict[int, Outputs], truth: Truth, oracle: Oracle
     ) -> list[Fault]:
@@ -134,6 +150,8 @@ class _CaseJudge:
         faults += output.faults() if 0 in sides else map(_as_baseline, output.faults())
         self._judges.append(output)
         for place, side in enumerate(sides):
+            if at == 0:
+                self._first_output[side] = partial(output.errors, place)
             if (error := output.largest_ulp(place)) is not None and self._standard.truth is not None:
                 column = _ULP_COLUMNS[side]
                 self._figures[column] = max(error, self._figures.get(column, 0.0))

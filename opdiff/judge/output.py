@@ -94,6 +94,11 @@ class OutputJudge:
     def elements_on_mpfr(self) -> int:
         return int(self._on_mpfr.sum())
 
+    def errors(self, side: int) -> Array:
+        """Each element's error in ULP, by MPFR where it was asked."""
+        assessment = self._assessments[side]
+        return np.where(assessment.code == CODE[Cause.SUBNORMAL], np.nan, assessment.ulp)
+
     def largest_ulp(self, side: int) -> float | None:
         """Flushed results are left out, since they would hide the kernel's own error."""
         assessment = self._assessments[side]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from opdiff.cases.dtypes import Array
+
 
 class Status(StrEnum):
     EXACT = "exact"
@@ -67,3 +69,5 @@ class Verdict:
     figures: dict[str, float | bool | int] = field(default_factory=dict)
     """By result column. A figure that was not measured is absent."""
     note: str = ""
+    errors: tuple[Array, ...] = field(default=(), compare=False, repr=False)
+    """On request, for each side: the first output's flat errors in ULP, NaN where flushed or of no size."""

@@ -8,14 +8,21 @@ from opdiff.judge.truth import Rule
 from opdiff.settings import Tolerance
 
 
-def verdict_of(truth, operands, *results, dtype="float32", peers=False, tolerance=None, **standard):
+def verdict_of(
+    truth, operands, *results, dtype="float32", peers=False, tolerance=None, keep_errors=False, **standard
+):
     """Judge one draw. Results are rounded to `dtype`; a tuple of arrays is taken as it is."""
     form = DTYPES[dtype]
     standard = Standard(form, **{"rule": Rule.ELEMENTWISE, "truth": truth, "pointwise": True, **standard})
     inputs = [form.narrow(np.asarray(operand))[None] for operand in operands]
     outputs = [one if isinstance(one, tuple) else (form.narrow(np.asarray(one)),) for one in results]
     return judge(
-        standard, inputs, [[one[None] for one in side] for side in outputs], tolerance or Tolerance(), peers
+        standard,
+        inputs,
+        [[one[None] for one in side] for side in outputs],
+        tolerance or Tolerance(),
+        peers,
+        keep_errors,
     )
 
 

@@ -159,6 +159,14 @@ def test_flushed_results_stay_out_of_the_largest_error():
     assert exp([0.0, 1.0], x=[-95.0, 0.0]).figures["subject_ulp"] == 0
 
 
+def test_errors_are_kept_on_request_and_have_no_size_where_flushed_or_nan():
+    x, subject = [-95.0, 0.0, 0.0], [0.0, 1 + 20 * 2.0**-23, np.nan]
+    assert exp(subject, x=x).errors == ()
+    ours, theirs = exp(subject, np.exp(x), x=x, keep_errors=True).errors
+    np.testing.assert_array_equal(ours, [np.nan, 20, np.nan])
+    assert theirs.max() <= 0.5
+
+
 def test_undefined_results_blame_no_one():
     def absolute_slope(*results):
         return verdict_of(lambda x: Truth(np.sign(x), undefined=x == 0), [[0.0, 2.0]], *results)
