@@ -33,7 +33,11 @@ _PROBABILITY = (0.0, 1.0)
 
 # These kernels take up to a second to compile, so only float32 runs in every shape.
 _ONE_SHAPE = Shapes(UNARY.quick, grid=UNARY.grid, accepts=UNARY.accepts)
-_OTHER_SHAPES = Variant("other_shapes", dtypes=("float32",), shapes=Shapes(UNARY.more))
+_OTHER_SHAPES = Variant(
+    "other_shapes", dtypes=("float32",), shapes=Shapes(("7", "scalar", "0", "2x1x3x2x5x3"))
+)
+# XLA's CPU backend needs over ten seconds to compile a loop in float8, so only the common two are tried.
+_LOOP_DTYPES = (*WIDE_FLOATS, "float8_e4m3fn", "float8_e5m2")
 _BROADCASTS = tuple(replace(one, dtypes=("float32",), quick=False) for one in BROADCASTS)
 
 
@@ -134,12 +138,15 @@ def _polygamma_operands(case: Case, order: int) -> list[Operand]:
     return [Operand(case.dims[0], case.dtype, Values(POSITIVE, edges))]
 
 
+def _unary(name: str, **fields: Any) -> Op:
+    variants = (Variant(), _OTHER_SHAPES)
+    return unary(name, getattr(lax, name), category="special", shapes=_ONE_SHAPE, variants=variants, **fields)
+
+
 def _bessel(order: int) -> Op:
     name = f"i{order}e"
-    return unary(
+    return _unary(
         f"bessel_{name}",
-        getattr(lax, f"bessel_{name}"),
-        category="special",
         torch=f"special.{name}",
         truth=getattr(special, name),
         exact=partial(special_math.scaled_bessel_i, order),
@@ -212,21 +219,22 @@ def _apart(a: Array, x: Array) -> tuple[Array, Array]:
     return (a, np.where(slow, x / 4, x)) if x.shape == slow.shape else (np.where(slow, a / 4, a), x)
 
 
-def _of_gamma_distribution(name: str, category: str, **fields: Any) -> Op:
-    defaults = {"jax": getattr(lax, name), "variants": (Variant(), _OTHER_SHAPES, *_BROADCASTS)}
+def _of_gamma_distribution(name: str, category: str, dtypes: tuple[str, ...], **fields: Any) -> Op:
     return pointwise(
         name,
+        getattr(lax, name),
         category=category,
         operands=(Values(POSITIVE), Values(POSITIVE)),
         prepare=_apart,
-        dtypes=SIGNED_FLOATS,
+        dtypes=dtypes,
         shapes=_ONE_SHAPE,
-        **{**defaults, **fields},
+        variants=(Variant(), _OTHER_SHAPES, *_BROADCASTS),
+        **fields,
     )
 
 
 def _betainc(a: Array, b: Array, x: Array) -> Truth:
-    """With a parameter at 0 or infinity all the mass is at one end, where the limits depend on their order."""
+    """With a parameter at 0 or infinity all the mass is at one end, and there it has no limit."""
     at_zero, at_one = (a == 0) | np.isposinf(b), (b == 0) | np.isposinf(a)
     outside = ~((a >= 0) & (b >= 0) & (x >= 0) & (x <= 1))
     value = np.select([outside, at_zero, at_one], [np.nan, 1.0, 0.0], special.betainc(a, b, x))
@@ -249,20 +257,16 @@ def _order(order: int, **fields: Any) -> Variant:
 
 
 OPS = (
-    unary(
+    _unary(
         "lgamma",
-        lax.lgamma,
-        category="special",
         torch="lgamma",
         truth=lambda x: np.where(np.isinf(x), np.inf, special.gammaln(x)),
         exact=lambda x: gmpy2.lgamma(x)[0],
         domain=POSITIVE,
         edges=_lgamma_edges,
     ),
-    unary(
+    _unary(
         "digamma",
-        lax.digamma,
-        category="special",
         torch="digamma",
         truth=_digamma,
         exact="digamma",
@@ -312,6 +316,7 @@ OPS = (
     _of_gamma_distribution(
         "igamma",
         "special",
+        _LOOP_DTYPES,
         torch="special.gammainc",
         truth=partial(_tail, False),
         exact=partial(_exact_tail, False),
@@ -321,16 +326,18 @@ OPS = (
     _of_gamma_distribution(
         "igammac",
         "special",
+        _LOOP_DTYPES,
         torch="special.gammaincc",
         truth=partial(_tail, True),
         exact=partial(_exact_tail, True),
     ),
     _of_gamma_distribution(
-        "igamma_grad_a", "unmapped", torch=None, truth=_tail_slope, exact=_exact_tail_slope
+        "igamma_grad_a", "unmapped", WIDE_FLOATS, torch=None, truth=_tail_slope, exact=_exact_tail_slope
     ),
     _of_gamma_distribution(
         "random_gamma_grad",
         "unmapped",
+        WIDE_FLOATS,
         torch="_standard_gamma_grad",
         truth=_sample_slope,
         exact=_exact_sample_slope,
@@ -343,7 +350,7 @@ OPS = (
         truth=_betainc,
         exact=_exact_betainc,
         operands=(Values(POSITIVE), Values(POSITIVE), Values(Domain(0.0, 1.0))),
-        dtypes=SIGNED_FLOATS,
+        dtypes=_LOOP_DTYPES,
         shapes=_ONE_SHAPE,
         variants=(
             Variant(),
