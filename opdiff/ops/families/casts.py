@@ -89,8 +89,8 @@ def _converted(x: Array, to: str) -> Truth:
     if x.dtype.kind in "iu" and target.real.bits < 64:
         x = _rounded_to_odd(x)
     value = x.astype(np.complex128 if target.is_complex else np.float64)
-    # The OCP 8-bit specification lets a format without infinities saturate or give NaN.
-    may_saturate = np.isnan(target.overflow) & (np.abs(value) > target.largest)
+    # The OCP 8-bit specification lets an overflow give NaN, as in JAX, or saturate, as in PyTorch.
+    may_saturate = to == "float8_e4m3fn" and np.isnan(target.round(value)) & ~np.isnan(value)
     return Truth(value, dtype=to, rule=Rule.ROUNDED, disputed=may_saturate)
 
 

@@ -67,7 +67,9 @@ def _canonical(name: str, x64: bool) -> str:
 def _sum(x: Array, y: Any, left: str, right: str, x64: bool) -> Truth:
     """With its default dtypes and nothing narrowed, PyTorch's rules give the join too."""
     joined = _join(left, right)
-    result = DTYPES[_canonical(joined, x64)]
+    # Without x64, an array is narrowed on its way into JAX, before it is promoted.
+    entered = (name if x64 else _WITHOUT_X64.get(name, name) for name in (left, right))
+    result = DTYPES[_canonical(_join(*entered), x64)]
     in_dispute = result.name != _TORCH_DEFAULTS.get(joined, joined)
     if result.is_inexact:
         # Either operand may be rounded to the result's format before the sum is.
