@@ -35,6 +35,7 @@ tolerance:
   ulp16: 3
   ulp8: 1
 
+screen: auto
 timeout: 120
 
 limits:

@@ -25,6 +25,14 @@ class FailOn(StrEnum):
     BITS = "bits"
 
 
+class Screen(StrEnum):
+    """Where an exhaustive float32 sweep takes its first look at the results."""
+
+    AUTO = "auto"
+    HOST = "host"
+    DEVICE = "device"
+
+
 @dataclass(frozen=True)
 class Backend:
     """Where a runner runs. Ray places it by `resource`; the framework opens `platform`."""
@@ -34,6 +42,8 @@ class Backend:
     platform: str = "cpu"
     chips: int = 1
     accelerator_type: str | None = None
+    compile_threads: int | None = 1
+    """None is one for each core of the node."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +109,7 @@ class Settings:
     selection: Selection
     seed: int
     tolerance: Tolerance
+    screen: Screen
     timeout: float
     limits: Limits
     cluster: Cluster

@@ -31,6 +31,14 @@ def off_by(ulp):
     return function
 
 
+def needles(x):
+    """In float32 alone, but for the zero."""
+    result = -x
+    if x.dtype == jnp.float32:
+        result = jnp.where(x == 1.2345678, jnp.nan, jnp.where(x == 0.75, -0.750002, result))
+    return jnp.where(lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32) == -(2**31), x, result)
+
+
 def on_host(action):
     """Acts only on `special` inputs, so that the op's other cases must still run."""
 
@@ -74,6 +82,8 @@ OPS = (
     planted("drifting", lambda x: off_by(int(os.environ.get("PLANTED_ULP", "0")))(x)),
     planted("one_nan", lambda x: (-x).at[5].set(jnp.nan)),
     planted("flipped_zero", lambda x: jnp.where(lax.bitcast_convert_type(x, jnp.int32) << 1 == 0, x, -x)),
+    planted("needles", needles, dtypes=("float32", "float64")),
+    planted("wrong_in_every_dtype", lambda x: -1.001 * x, dtypes=("float32", "float64")),
     planted("wrong_twin", lax.neg, torch=lambda torch, x: -x * (1 + 2**-16)),
     planted("no_twin", off_by(20), torch=no_kernel),
     planted("no_subject", no_kernel),

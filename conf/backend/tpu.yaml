@@ -3,3 +3,4 @@ resource: TPU # What Ray reserves.
 platform: tpu # What the framework opens.
 chips: 1
 accelerator_type: null
+compile_threads: null # One for each core of the node.

@@ -19,6 +19,7 @@ from opdiff.settings import (
     Limits,
     Mode,
     RunnerSpec,
+    Screen,
     Selection,
     Settings,
     Suite,
@@ -70,6 +71,9 @@ class _Reader:
             raise Refusal(f'{key} cannot be "{text}". It takes a whole number.')
         return int(text) if text.isdecimal() else int(number)
 
+    def whole_or_none(self, key: str, least: int) -> int | None:
+        return self.whole(key, least) if self.text(key) else None
+
     def folder(self, key: str) -> Path:
         if not str(self.raw(key)).strip():
             raise Refusal(f"{key} is empty. It takes a path.")
@@ -87,6 +91,7 @@ class _Reader:
             ),
             chips=self.whole(f"{backend_key}.chips", 1),
             accelerator_type=(self.text(f"{backend_key}.accelerator_type") or "").upper() or None,
+            compile_threads=self.whole_or_none(f"{backend_key}.compile_threads", 1),
         )
         if backend.resource == "TPU" and backend.chips not in _TPU_CHIPS:
             raise Refusal(
@@ -102,7 +107,7 @@ class _Reader:
         cluster = Cluster(
             name=self.raw("cluster.name"),
             address=self.text("cluster.address"),
-            workers=self.whole("cluster.workers", 1) if self.text("cluster.workers") else None,
+            workers=self.whole_or_none("cluster.workers", 1),
             wait=self.number("cluster.wait", 0),
             retries=self.whole("cluster.retries", 0),
         )
@@ -130,6 +135,7 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
         selection=Selection(Suite(read.raw("suite")), **filters),
         seed=read.whole("seed", 0),
         tolerance=Tolerance(**{key: read.number(f"tolerance.{key}", 0.5) for key in vars(Tolerance())}),
+        screen=Screen(read.choice("screen", list(Screen))),
         timeout=read.number("timeout", 0.001, 1e6),
         limits=Limits(**{key: read.whole(f"limits.{key}", 1) for key in point.config["limits"]}),
         cluster=read.cluster(),

@@ -12,7 +12,7 @@ from opdiff import __version__
 from opdiff.cli.compose import compose_points, show_config
 from opdiff.cli.convert import to_settings
 from opdiff.errors import ExitCode, Refusal, Unfinished, first_line
-from opdiff.report.console import Screen
+from opdiff.report.console import Terminal
 from opdiff.settings import Mode
 
 
@@ -20,9 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     # Copies, because the real ones lead to the log file while Ray runs.
     with _copy(sys.stdout) as out, _copy(sys.stderr) as err:
-        screen = Screen(out, err)
+        terminal = Terminal(out, err)
         try:
-            return _run(arguments, screen, out)
+            return _run(arguments, terminal, out)
         except (Refusal, Unfinished) as error:
             problem = error
         except KeyboardInterrupt:
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             # Python's own exit code for this, 1, would read as "finished with findings".
             traceback.print_exc(file=err)
             problem = Unfinished(f"a fault in opdiff, {first_line(error)}")
-        screen.notice(problem.line)
+        terminal.notice(problem.line)
         return problem.exit_code
 
 
@@ -41,12 +41,12 @@ def _copy(stream: TextIO) -> TextIO:
     return open(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="backslashreplace")
 
 
-def _run(arguments: Sequence[str], screen: Screen, out: TextIO) -> ExitCode:
+def _run(arguments: Sequence[str], terminal: Terminal, out: TextIO) -> ExitCode:
     if {"-h", "--help"} & set(arguments):
         out.write(files(__package__).joinpath("help.txt").read_text("utf-8"))
         return ExitCode.FINISHED
     if "--version" in arguments:
-        screen.say(f"opdiff {__version__}")
+        terminal.say(f"opdiff {__version__}")
         return ExitCode.FINISHED
     points = compose_points([argument for argument in arguments if argument != "--show-config"])
     every = [to_settings(point, arguments) for point in points]
@@ -61,7 +61,7 @@ def _run(arguments: Sequence[str], screen: Screen, out: TextIO) -> ExitCode:
 
     for settings in every:
         if settings.mode is Mode.LIST:
-            show_catalogue(settings, screen)
+            show_catalogue(settings, terminal)
     sweeps = [settings for settings in every if settings.mode is not Mode.LIST]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    return run_command(sweeps, screen) if sweeps else ExitCode.FINISHED
+    return run_command(sweeps, terminal) if sweeps else ExitCode.FINISHED

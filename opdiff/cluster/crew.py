@@ -23,7 +23,8 @@ class Assignment:
     """Loads the batch's records for each attempt, so that waiting batches hold no arrays."""
     failures: int = 0
     suspect: tuple[str, str] | None = None
-    """The case and side that were running at each of the unexplained deaths so far."""
+    """The case and side that were running at the last `strikes` deaths, which nothing else explains."""
+    strikes: int = 0
 
 
 class Crew(ABC):
@@ -61,6 +62,7 @@ class InlineCrew(Crew):
 
     def start(self) -> dict[Post, Profile]:
         adopt_environment(self.posts[0].runner)
+        worker_for.cache_clear()  # An earlier job may have had other flags or another cache.
         return {post: worker_for(post, socket.gethostname()).profile for post in self.posts}
 
     def size(self, post: Post) -> int:

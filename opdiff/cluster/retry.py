@@ -16,12 +16,12 @@ def after_death(assignment: Assignment, death: Death, retries: int) -> Assignmen
         limit = f" (timeout={assignment.batch.post.timeout:g} s)" if death.status is Status.TIMEOUT else ""
         return _without(assignment, culprit, Outcome(death.status, reason=death.reason + limit))
     # A kernel that calls exit() looks like a kill from outside, but only it does so at one case every time.
-    always_here = bool(death.case_id) and (not assignment.failures or assignment.suspect == culprit)
-    if always_here and assignment.failures >= max(retries, 1):
-        reason = f"ended its process in each of {assignment.failures + 1} attempts, with no signal caught"
+    strikes = assignment.strikes + 1 if death.case_id and assignment.suspect == culprit else 1
+    if strikes >= max(retries, 2):
+        reason = f"ended its process in {strikes} attempts in a row, with no signal caught"
         return _without(assignment, culprit, Outcome(Status.CRASH, reason=reason))
-    again = after_loss(assignment, "its worker was killed", max(retries, 1))
-    return replace(again, suspect=culprit if always_here else None)
+    again = after_loss(assignment, "its worker was killed", max(retries, 2))
+    return replace(again, suspect=culprit, strikes=strikes)
 
 
 def after_loss(assignment: Assignment, cause: str, retries: int) -> Assignment:
@@ -31,7 +31,7 @@ def after_loss(assignment: Assignment, cause: str, retries: int) -> Assignment:
         raise Unfinished(
             f"the batch that starts with {first} failed {retries + 1} times, last because {cause}"
         )
-    return replace(assignment, failures=assignment.failures + 1, suspect=None)
+    return Assignment(replace(assignment.batch, is_retry=True), assignment.stored, assignment.failures + 1)
 
 
 def _without(assignment: Assignment, culprit: tuple[str, str], outcome: Outcome) -> Assignment:

@@ -6,11 +6,14 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
+
+import psutil
 
 from opdiff.cluster import loopback
 from opdiff.cluster.crew import Hire, InlineCrew
@@ -20,7 +23,7 @@ from opdiff.settings import Backend, Cluster
 _DEVICE_FILES = {"GPU": ("nvidiactl", "kfd", "dxg"), "TPU": ("accel[0-9]*", "vfio/[0-9]*")}
 # Tasks carry a few batches of arrays at most. Ray's default would claim 30% of the memory.
 _OBJECT_STORE_BYTES = 1 << 30
-_CONNECT_SECONDS = 10
+_PATIENCE_SECONDS = 10
 
 
 def check_local_devices(cluster: Cluster, backends: Iterable[Backend]) -> None:
@@ -59,6 +62,7 @@ def _embedded(cluster: Cluster) -> Iterator[dict[str, str]]:
     # Not under TMPDIR, which can be too long for the paths of Ray's sockets.
     parent = os.environ.get("RAY_TMPDIR", "/tmp")
     with tempfile.TemporaryDirectory(prefix="opdiff-", dir=parent, ignore_cleanup_errors=True) as folder:
+        not_ours = set(psutil.Process().children(recursive=True))
         try:
             with loopback.private_home(Path(folder)):
                 ray.init(
@@ -74,7 +78,21 @@ def _embedded(cluster: Cluster) -> Iterator[dict[str, str]]:
                 )
             yield {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         finally:
-            ray.shutdown(wait_for_processes=True)
+            ours = set(psutil.Process().children(recursive=True)) - not_ours
+            ray.shutdown()
+            _end(ours)
+
+
+def _end(processes: Collection[psutil.Process]) -> None:
+    """Ray does not wait for its workers, and one in a kernel that hangs would outlive it."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
 
 
 @contextmanager
@@ -103,6 +121,6 @@ def _check_reachable(address: str) -> None:
             raise ValueError(
                 "it must be auto or the head's host:port; for a dashboard URL use `ray job submit`"
             )
-        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+        socket.create_connection((parts.hostname, parts.port), _PATIENCE_SECONDS).close()
     except (OSError, ValueError) as error:
         raise Refusal(f"cannot attach to Ray at {address}: {error}") from error

@@ -14,6 +14,9 @@ from opdiff.cluster.tasks import retire
 from opdiff.runners.jax_runner import environment
 from opdiff.work.order import Post
 
+# Otherwise glibc hands each large temporary array back to the system, and pays for its pages again.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
+
 
 @cache
 def _remote(function: Callable[..., Any]) -> Any:
@@ -40,7 +43,12 @@ class Slot:
         backend = post.runner.backend
         self._group = placement_group([bundle(backend)])
         # Ray reuses a worker only for the same environment, so the slot's name ties its tasks to one process.
-        self._variables = {**variables, **environment(post.runner), "OPDIFF_SLOT": uuid.uuid4().hex}
+        self._variables = {
+            **variables,
+            **_KEEP_FREED_MEMORY,
+            **environment(post.runner),
+            "OPDIFF_SLOT": uuid.uuid4().hex,
+        }
         if backend.resource != "GPU":
             self._variables["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -1,5 +1,7 @@
 """What runs on the nodes. Imports are late, so that a worker that only moves files never loads JAX."""
 
+import atexit
+import os
 import pickle
 import shutil
 import socket
@@ -79,3 +81,5 @@ def tidy(folder: str, cache_dir: str | None, cache_bytes: int) -> None:
 
 def retire() -> None:
     """An idle worker would keep its device, although Ray counts the device as free. This task is its last."""
+    # Unloading JAX in good order takes seconds, in which the next job would find the device busy.
+    atexit.register(os._exit, 0)

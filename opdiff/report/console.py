@@ -14,7 +14,10 @@ from rich.text import Text
 
 from opdiff.judge.verdict import Status
 from opdiff.report.findings import Finding
+from opdiff.report.profiles import summaries
+from opdiff.report.published import TPUS, far_worse, worse_on_tpu
 from opdiff.report.review import Review
+from opdiff.report.schema import Row
 
 _PLAIN_SECONDS = 10.0
 _MOST_DTYPES = 2
@@ -26,7 +29,7 @@ def plain(text: str) -> str:
     return _CONTROL.sub(" ", text)
 
 
-class Screen:
+class Terminal:
     """Results go to `out`. Progress and notices go to `err`."""
 
     def __init__(self, out: TextIO, err: TextIO) -> None:
@@ -72,6 +75,18 @@ class Screen:
             by_reason = {one.known.reason: one for one in reversed(conventions) if one.known}
             for reason, finding in reversed(by_reason.items()):
                 self.say(f"{reason} Example: {finding.row['op_name']} {finding.summary}")
+        if swept := list(summaries([review])):
+            self.say()
+            self.say("Largest errors over float32 bit patterns", "bold")
+            for line in aligned([_sweep_cells(row) for row in swept]):
+                self.say(line)
+        if worse := worse_on_tpu([review]):
+            self.say()
+            self.say("Far worse on a TPU, by the figures that the JAX project publishes", "bold")
+            for tpu, name in TPUS.items():
+                ops = [f"{row['op']} {row['dtype']} {row[tpu]:g}" for row in worse if far_worse(row, tpu)]
+                if ops:
+                    self.say(f"{name}, in ULP: {', '.join(ops)}")
         for entry in review.stale:
             self.say(
                 f"stale: {entry.origin} no longer applies, since its cases pass ({entry.reason})", "yellow"
@@ -83,6 +98,15 @@ class Screen:
 
 def _count(number: int, thing: str) -> str:
     return f"{number} {thing}{'s' * (number != 1)}"
+
+
+def _sweep_cells(row: Row) -> list[str]:
+    worst = "" if row["max_ulp"] is None else f"{row['max_ulp']:.4g} ULP at {row['worst_input']:.9g}"
+    return [_name(row), row["runner"], worst, row["coverage"], row["failures"]]
+
+
+def _name(row: Row) -> str:
+    return str(row["op_name"] + f"/{row['variant']}" * (row["variant"] != "default"))
 
 
 def _grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
@@ -97,9 +121,7 @@ def _cells(group: Sequence[Finding]) -> list[str]:
     example = next((finding for finding in group if finding.row["dtype"] == "float32"), group[0])
     dtypes = list(dict.fromkeys(finding.row["dtype"] for finding in (example, *group)))
     shown = ",".join(dtypes) if len(dtypes) <= _MOST_DTYPES else f"{dtypes[0]} +{len(dtypes) - 1}"
-    variant = example.row["variant"]
-    name = example.row["op_name"] + f"/{variant}" * (variant != "default")
-    return [name, shown, example.culprit, example.fault["cause"], example.summary]
+    return [_name(example.row), shown, example.culprit, example.fault["cause"], example.summary]
 
 
 def aligned(rows: Sequence[Sequence[str]], widest: int = 24) -> Iterator[str]:

@@ -79,7 +79,7 @@ def _parse(data: bytes, name: str, shipped: bool) -> list[Known]:
 def _entry(entry: Any, origin: str, shipped: bool) -> Known:
     if not isinstance(entry, dict):
         raise Refusal("it must be a mapping with a reason.")
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in entry.items():
         if key not in _KEYS:
             raise Refusal(f'there is no key "{key}".{suggestion(key, _KEYS)}')

@@ -3,17 +3,20 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from opdiff.judge.combine import WORST_FIRST
 from opdiff.judge.verdict import Status
+from opdiff.report import profiles
 from opdiff.report.findings import Finding
+from opdiff.report.published import CREDIT, TPUS, worse_on_tpu
 from opdiff.report.review import Review
-from opdiff.report.schema import rows_of
+from opdiff.report.schema import Row, rows_of
 from opdiff.report.tables import all_findings
 
 # An underscore inside a word is no markup, and op names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<|&~$#]|(?<![^\W_])_|_(?![^\W_])")
-_WORST_FIRST = ("crash", "timeout", "error", "diff", "known", "close", "exact", "recorded", "unsupported")
 
 
 def _text(value: object) -> str:
@@ -46,18 +49,28 @@ def _lines(reviews: Sequence[Review]) -> Iterator[str]:
             finding.culprit,
             finding.fault["cause"],
             finding.summary,
+            finding.row["coverage"],
             finding.cases,
             finding.row["case_id"],
         ]
         return [*[finding.row["job"]] * len(jobs), *names, *verdict]
 
-    header = [*jobs, "op", "variant", "dtype", "verdict", "cause", "worst", "cases", "case"]
+    header = [*jobs, "op", "variant", "dtype", "verdict", "cause", "worst", "coverage", "cases", "case"]
     yield from ("# opdiff report", "")
     yield from _table("Findings", header, map(cells, fresh)) if fresh else ("## Findings", "", "None.", "")
     stale = [(known.origin, known.reason) for one in reviews for known in one.stale]
     yield from _table("Stale known entries", ["entry", "reason"], stale)
     known_rows = [[*cells(finding), finding.known.reason] for finding in findings if finding.known]
     yield from _table("Known differences", [*header, "reason"], known_rows)
+    columns = [*jobs, *profiles.SUMMARY_COLUMNS[1:]]
+    swept = [[row[column] for column in columns] for row in profiles.summaries(reviews)]
+    yield from _table("Float32 bit patterns", columns, swept)
+    worse = [
+        [row["op"], row["dtype"], *(f"{row[key]:g}" for key in ("cpu", *TPUS))]
+        for row in worse_on_tpu(reviews)
+    ]
+    yield from _table("Far worse on TPU, in published ULP", ["op", "dtype", "CPU", *TPUS.values()], worse)
+    yield from (CREDIT, "") * bool(worse)
     labels = [one.job or "cases" for one in reviews]
     counts = [[status, *(one.counts[status] for one in reviews)] for status in Status]
     yield from _table("Cases", ["status", *labels], [row for row in counts if any(row[1:])])
@@ -68,18 +81,29 @@ def _lines(reviews: Sequence[Review]) -> Iterator[str]:
 
 def _by_op(reviews: Sequence[Review]) -> Iterator[list[str]]:
     """The worst status and the subject's largest error, for each op, dtype and job."""
-    worst: dict[tuple[str, str], dict[str, tuple[int, float]]] = defaultdict(dict)
+    cells: dict[tuple[str, str], dict[str, _Cell]] = defaultdict(lambda: defaultdict(_Cell))
     for one in reviews:
-        for row in rows_of(one.table, ("op_name", "dtype", "status", "subject_ulp")):
-            jobs = worst[row["op_name"], row["dtype"]]
-            rank, ulp = jobs.get(one.job, (len(_WORST_FIRST), -1.0))
-            measured = -1.0 if row["subject_ulp"] is None else row["subject_ulp"]
-            jobs[one.job] = min(rank, _WORST_FIRST.index(row["status"])), max(ulp, measured)
-    for names, jobs in worst.items():
-        texts = {
-            job: _WORST_FIRST[rank] + f", {ulp:.3g} ULP" * (ulp >= 0) for job, (rank, ulp) in jobs.items()
-        }
-        yield [*names, *(texts.get(one.job, "") for one in reviews)]
+        for row in rows_of(one.table, ("op_name", "dtype", "status", "subject_ulp", "coverage")):
+            cells[row["op_name"], row["dtype"]][one.job].add(row)
+    for names, jobs in cells.items():
+        yield [*names, *(str(jobs.get(one.job, "")) for one in reviews)]
+
+
+@dataclass
+class _Cell:
+    status: Status = WORST_FIRST[-1]
+    ulp: float | None = None
+    coverage: str = "sampled"
+
+    def add(self, row: Row) -> None:
+        self.status = min(self.status, row["status"], key=WORST_FIRST.index)
+        if row["subject_ulp"] is not None:
+            self.ulp = max(self.ulp or 0, row["subject_ulp"])
+        if row["coverage"] == "exhaustive":
+            self.coverage = row["coverage"]
+
+    def __str__(self) -> str:
+        return self.status + ("" if self.ulp is None else f", {self.ulp:.3g} ULP ({self.coverage})")
 
 
 def _not_judged(reviews: Sequence[Review]) -> Counter[str]:

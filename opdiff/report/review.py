@@ -15,7 +15,17 @@ from opdiff.report.known import CASE_COLUMNS, FAILURES, Action, Known, Versions
 from opdiff.report.schema import Row, rows_of, with_column
 from opdiff.settings import FailOn
 
-_COLUMNS = (*CASE_COLUMNS.values(), "case_id", "job", "subject", "baseline", "status", "all_close", "faults")
+_COLUMNS = (
+    *CASE_COLUMNS.values(),
+    "case_id",
+    "job",
+    "subject",
+    "baseline",
+    "status",
+    "all_close",
+    "coverage",
+    "faults",
+)
 _FAILING = (Status.DIFF, Status.ERROR, Status.CRASH, Status.TIMEOUT)
 
 

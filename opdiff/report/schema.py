@@ -32,6 +32,13 @@ FAULT = pa.struct(
     ]
 )
 
+PROFILE = pa.struct(
+    [
+        ("histogram", pa.list_(_COUNT)),
+        ("binades", pa.list_(pa.struct([("ulp", _NUMBER), ("input_bits", _COUNT)]))),
+    ]
+)
+
 # jax-op-diff's 17 columns come first, in its order.
 RESULTS = pa.schema(
     [
@@ -42,10 +49,11 @@ RESULTS = pa.schema(
         *_columns(_TEXT, "case_id", "variant", "inputs", "transform", "subject", "baseline", "status"),
         *_columns(_NUMBER, "subject_ulp", "baseline_ulp"),
         *_columns(_COUNT, "mpfr_sample"),
-        *_columns(_TEXT, "causes", "job"),
+        *_columns(_TEXT, "coverage", "causes", "job"),
         *_columns(_TEXT, "subject_device", "subject_resource", "subject_node"),
         *_columns(_TEXT, "baseline_device", "baseline_resource", "baseline_node"),
         ("faults", pa.list_(FAULT)),
+        *_columns(PROFILE, "subject_profile", "baseline_profile"),
     ]
 )
 

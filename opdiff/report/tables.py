@@ -7,17 +7,18 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from opdiff.report.findings import Finding
 from opdiff.report.review import Review
 from opdiff.report.schema import RESULTS, Row, rows_of
 
-_RESULT_COLUMNS = [name for name in RESULTS.names if name != "faults"]
+_RESULT_COLUMNS = [field.name for field in RESULTS if not pa.types.is_nested(field.type)]
 _FINDING_COLUMNS = (
     *("op_name", "variant", "dtype", "transform", "cause", "blame", "known", "cases", "case_id"),
     *("worst_input", "subject_value", "baseline_value", "true_value"),
-    *("ulp", "excess", "bits_kept", "elements", "detail", "subject", "baseline", "job", "reason"),
+    *("ulp", "excess", "bits_kept", "elements", "coverage", "detail", "subject", "baseline", "job", "reason"),
 )
 _NUMBERS = re.compile(r"([-+0-9.,; ejx\[\]]|inf|nan|values|one|NaN|infinite|at|True|False)*")
 
@@ -29,7 +30,7 @@ def _cell(value: Any) -> Any:
     return value
 
 
-def _write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(columns)
@@ -37,7 +38,7 @@ def _write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
 
 
 def write_results_csv(path: Path, reviews: Sequence[Review]) -> None:
-    _write_csv(path, _RESULT_COLUMNS, (row for one in reviews for row in rows_of(one.table, _RESULT_COLUMNS)))
+    write_csv(path, _RESULT_COLUMNS, (row for one in reviews for row in rows_of(one.table, _RESULT_COLUMNS)))
 
 
 def write_parquet(path: Path, reviews: Sequence[Review]) -> None:
@@ -48,7 +49,7 @@ def write_parquet(path: Path, reviews: Sequence[Review]) -> None:
 
 
 def write_findings_csv(path: Path, reviews: Sequence[Review]) -> None:
-    _write_csv(path, _FINDING_COLUMNS, map(_finding_row, all_findings(reviews)))
+    write_csv(path, _FINDING_COLUMNS, map(_finding_row, all_findings(reviews)))
 
 
 def all_findings(reviews: Sequence[Review]) -> list[Finding]:

@@ -34,6 +34,9 @@ class Runner(ABC):
     def provenance(self) -> dict[str, str]:
         """The versions and flags that can change a number."""
 
+    def compile_ahead(self, programs: Sequence[tuple[Op, Case]], threads: int) -> None:  # noqa: B027
+        """Only for speed: `run` gives the same bits without it, and reports what does not compile."""
+
     @abstractmethod
     def forget_programs(self) -> None:
         """Compiled programs are never used again, and thousands of them would fill a lasting worker."""
@@ -49,4 +52,4 @@ def each_draw(call: Callable[..., Sequence[Array]], inputs: Sequence[Array]) -> 
     """Call once per draw, so that the program sees the case's own shapes, and stack each output."""
     draws = len(inputs[0]) if inputs else 1
     outputs = [call(*(array[draw, ...] for array in inputs)) for draw in range(draws)]
-    return tuple(np.stack(column) for column in zip(*outputs, strict=True))
+    return tuple(np.stack(column) if draws > 1 else column[0][None] for column in zip(*outputs, strict=True))

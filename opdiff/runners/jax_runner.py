@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -65,9 +66,8 @@ class JaxRunner(Runner):
                 "Install the jaxlib plugin for that device, or choose another backend."
             )
         self.device = self._device.device_kind
-        self._program: tuple[str, ...] | None = None
-        self._function: Function | None = None
-        self._no_kernel: Exception | None = None
+        self._functions: dict[tuple[str, ...], Function] = {}
+        self._no_kernel: dict[tuple[str, ...], Exception] = {}
 
     def provenance(self) -> dict[str, str]:
         return {
@@ -83,34 +83,57 @@ class JaxRunner(Runner):
             **{name: str(getattr(jax.config, name)) for name in _PRECISION_OPTIONS},
         }
 
-    def _outputs(self, op: Op, case: Case, inputs: Sequence[Array]) -> tuple[Array, ...]:
+    def _function(self, op: Op, case: Case) -> Function:
         if op.jax is None:
             raise NotImplementedError(f"JAX {jax.__version__} has no {op.name}")
-        if case.program != self._program:
+        if case.program not in self._functions:
             bound = op.bind(op.jax, case)
-            self._program, self._no_kernel = case.program, None
-            self._function = bound if op.stages_itself else jax.jit(bound)
-        if self._no_kernel:
-            raise self._no_kernel
-        wide = any(dtype.real.bits == 64 for dtype in (case.dtype, *map(dtype_of, inputs)))
-        with _options({"jax_enable_x64": wide, **op.variant(case.variant).jax_config}):
-            try:
-                return each_draw(self._call, inputs)
-            except Exception as error:
-                # The program's other cases would only compile and fail again.
-                self._no_kernel = error if self._lacks_kernel(error) else None
-                raise
+            self._functions[case.program] = bound if op.stages_itself else jax.jit(bound)
+        return self._functions[case.program]
 
-    def _call(self, *operands: Array) -> list[Array]:
-        assert self._function is not None
-        return [np.asarray(output) for output in jax.tree.leaves(self._function(*operands))]
+    def compile_ahead(self, programs: Sequence[tuple[Op, Case]], threads: int) -> None:
+        def compile_one(op: Op, case: Case) -> None:
+            operands = op.operands_of(case)
+            arrays = [np.broadcast_to(np.zeros((), one.dtype.numpy), one.dims) for one in operands]
+            function: Any = self._function(op, case)
+            with jax.enable_x64(_needs_x64(case, arrays)):
+                function.lower(*arrays).compile()
+
+        # XLA compiles outside the interpreter's lock. Failures are dropped here and met again in `run`.
+        with ThreadPoolExecutor(threads) as pool:
+            for op, case in programs:
+                # Other options than x64 can only be set for all threads at once.
+                if not (op.stages_itself or op.variant(case.variant).jax_config):
+                    pool.submit(compile_one, op, case)
+
+    def _outputs(self, op: Op, case: Case, inputs: Sequence[Array]) -> tuple[Array, ...]:
+        if case.program in self._no_kernel:
+            raise self._no_kernel[case.program]
+        function = self._function(op, case)
+
+        def call(*operands: Array) -> list[Array]:
+            return [np.asarray(output) for output in jax.tree.leaves(function(*operands))]
+
+        with _options({"jax_enable_x64": _needs_x64(case, inputs), **op.variant(case.variant).jax_config}):
+            try:
+                return each_draw(call, inputs)
+            except Exception as error:
+                if self._lacks_kernel(error):
+                    # The program's other cases would only compile and fail again.
+                    self._no_kernel[case.program] = error
+                raise
 
     def _lacks_kernel(self, error: Exception) -> bool:
         return isinstance(error, NotImplementedError) or _NO_KERNEL.search(first_line(error)) is not None
 
     def forget_programs(self) -> None:
-        self._program = self._function = None
+        self._functions.clear()
+        self._no_kernel.clear()
         jax.clear_caches()
+
+
+def _needs_x64(case: Case, operands: Sequence[Array]) -> bool:
+    return any(dtype.real.bits == 64 for dtype in (case.dtype, *map(dtype_of, operands)))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from opdiff.cluster.session import check_local_devices, open_session
 from opdiff.errors import ExitCode, Refusal, Unfinished
 from opdiff.names import suggestion
 from opdiff.ops.catalogue import catalogue
-from opdiff.report.console import Screen
+from opdiff.report.console import Terminal
 from opdiff.report.files import LOG_NAME, write_reports
 from opdiff.report.known import Known
 from opdiff.report.known_file import accepting, conventions, read_known
@@ -22,7 +22,6 @@ from opdiff.settings import Mode, Settings
 from opdiff.store.reader import DUMP_NAME
 from opdiff.sweep.folders import claimed
 from opdiff.sweep.jobs import Job, group_jobs
-from opdiff.sweep.journal import Journal
 from opdiff.sweep.plan import check_names
 from opdiff.sweep.run import JobRun
 from opdiff.sweep.workload import open_workload
@@ -30,17 +29,17 @@ from opdiff.work.watch import redirected_output
 from opdiff.work.worker import require_torch
 
 
-def run_command(points: Sequence[Settings], screen: Screen) -> ExitCode:
+def run_command(points: Sequence[Settings], terminal: Terminal) -> ExitCode:
     """`points` are the settings of each point of a multirun, or just one."""
     with ExitStack() as stack:
-        return _Command(group_jobs(points), screen, stack).run()
+        return _Command(group_jobs(points), terminal, stack).run()
 
 
 class _Command:
-    def __init__(self, jobs: Sequence[Job], screen: Screen, stack: ExitStack) -> None:
-        self._jobs, self._screen, self._stack = jobs, screen, stack
+    def __init__(self, jobs: Sequence[Job], terminal: Terminal, stack: ExitStack) -> None:
+        self._jobs, self._terminal, self._stack = jobs, terminal, stack
         self._shared = jobs[0].settings
-        self._finished: list[tuple[Job, Review, Journal]] = []
+        self._finished: list[tuple[Job, Review, JobRun]] = []
         self._codes = [ExitCode.FINISHED]
         self._hire: Hire | None = None
         self._session = stack.enter_context(ExitStack())
@@ -72,7 +71,7 @@ class _Command:
             self._fail(job, problem)
 
     def _fail(self, job: Job, problem: Refusal | Unfinished) -> None:
-        self._screen.notice(f"job {job.label} failed: " * bool(job.label) + problem.line)
+        self._terminal.notice(f"job {job.label} failed: " * bool(job.label) + problem.line)
         self._codes.append(problem.exit_code)
 
     def _run(self, job: Job) -> None:
@@ -84,8 +83,8 @@ class _Command:
                 require_torch()
             for refusal in workload.empty_selections:
                 self._fail(job, refusal)
-            run = JobRun(job, workload, self._known[settings.known], self._screen)
-            self._finished.append((job, run.run(self._connect()), run.journal))
+            run = JobRun(job, workload, self._known[settings.known], self._terminal)
+            self._finished.append((job, run.run(self._connect()), run))
 
     def _connect(self) -> Hire:
         """Only once a job has passed every check that needs no cluster."""
@@ -111,14 +110,14 @@ class _Command:
             write_reports(folder, reviews)
         if self._shared.accept and self._finished:
             self._accept(self._shared.accept)
-        for job, review, journal in self._finished:
+        for job, review, run in self._finished:
             if ExitCode.UNFINISHED not in self._codes:
-                journal.discard()
-            self._screen.summarise(review)
-            if job.settings.dump:
-                self._screen.say(f"dump: {job.dump_dir / DUMP_NAME}")
+                run.journal.discard()
+            self._terminal.summarise(review)
+            if run.writes_dump:
+                self._terminal.say(f"dump: {job.dump_dir / DUMP_NAME}")
         for folder in by_folder:
-            self._screen.say(f"reports: {folder}")
+            self._terminal.say(f"reports: {folder}")
 
     def _accept(self, path: Path) -> None:
         """Entries that were read and still hold stay, so that the new file can replace the old one."""
@@ -132,7 +131,7 @@ class _Command:
         draft = path.with_name(f".{path.name}.partial")
         draft.write_text(accepting(fresh, kept), encoding="utf-8")
         draft.replace(path)
-        self._screen.notice(f"wrote {len(fresh)} new and {len(kept)} earlier entries to {path}")
+        self._terminal.notice(f"wrote {len(fresh)} new and {len(kept)} earlier entries to {path}")
 
 
 def _check_names(job: Job) -> None:

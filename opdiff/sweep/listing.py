@@ -3,7 +3,7 @@
 from opdiff.cases.dtypes import COMPLEX, DTYPES, FLOATS, INTEGERS, SIGNED, UNSIGNED
 from opdiff.ops.catalogue import EXCLUDED, catalogue
 from opdiff.ops.record import Op
-from opdiff.report.console import Screen, aligned
+from opdiff.report.console import Terminal, aligned
 from opdiff.settings import Settings
 from opdiff.sweep.plan import NothingSelected, check_names, chosen_ops
 
@@ -19,7 +19,7 @@ _GROUPS = {
 _FEW = 8
 
 
-def show_catalogue(settings: Settings, screen: Screen) -> None:
+def show_catalogue(settings: Settings, terminal: Terminal) -> None:
     every = catalogue(settings.plugins)
     selection = check_names(settings.selection, every)
     ops = [
@@ -34,20 +34,20 @@ def show_catalogue(settings: Settings, screen: Screen) -> None:
         for op in sorted(ops, key=lambda op: (op.category, op.name))
     ]
     for line in aligned([["op", "category", "truth", "twin", "dtypes"], *rows], widest=32):
-        screen.say(line)
+        terminal.say(line)
     for op in ops if len(ops) <= _FEW else ():
-        screen.say()
-        screen.say(f"{op.name}: rule {op.rule}. {op.notes}".strip(), "bold")
+        terminal.say()
+        terminal.say(f"{op.name}: rule {op.rule}. {op.notes}".strip(), "bold")
         for variant in op.variants:
             shapes = " ".join((variant.shapes or op.shapes).listed)
-            screen.say(f"  {variant.name} {op.stored_params(variant.name)}: {shapes}")
+            terminal.say(f"  {variant.name} {op.stored_params(variant.name)}: {shapes}")
     if len(ops) == len(every):
-        screen.say()
-        screen.say("Functions of jax.lax that are excluded", "bold")
+        terminal.say()
+        terminal.say("Functions of jax.lax that are excluded", "bold")
         for line in aligned(sorted(EXCLUDED.items()), widest=32):
-            screen.say(line)
-    screen.say()
-    screen.say(f"{len(ops)} of {len(every)} ops. ops=NAME shows an op's variants and shapes.")
+            terminal.say(line)
+    terminal.say()
+    terminal.say(f"{len(ops)} of {len(every)} ops. ops=NAME shows an op's variants and shapes.")
 
 
 def _dtypes(op: Op) -> set[str]:

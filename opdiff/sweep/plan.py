@@ -105,7 +105,7 @@ def _cases_of(op: Op, selection: Selection, limits: Limits) -> Iterator[Case]:
         return
     # A case id names its own variant, dtype and shape, so it is looked for among all of them.
     suite = None if selection.cases else selection.suite
-    for variant in _variants(op, selection, suite):
+    for variant in chosen_variants(op, selection):
         for dtype, shape in product(
             _dtypes(op, variant, selection, suite), _shapes(op, variant, selection, suite)
         ):
@@ -130,7 +130,8 @@ def _may_name(op: Op, pattern: str) -> bool:
     return "*" in first or matches(op.name, [first])
 
 
-def _variants(op: Op, selection: Selection, suite: Suite | None) -> list[Variant]:
+def chosen_variants(op: Op, selection: Selection) -> list[Variant]:
+    suite = None if selection.cases else selection.suite
     if selection.variants:
         return [variant for variant in op.variants if variant.name in selection.variants]
     if suite is Suite.GRID:
@@ -152,7 +153,8 @@ def _shapes(op: Op, variant: Variant, selection: Selection, suite: Suite | None)
     shapes = variant.shapes or op.shapes
     if suite and not selection.shapes:
         return list(shapes.of(suite) or shapes.quick)
-    typed = [*selection.shapes, *(parts[3] for one in selection.cases if len(parts := one.split("/")) > 3)]
+    ids = [pattern.split("/") for pattern in selection.cases if _may_name(op, pattern)]
+    typed = [*selection.shapes, *(parts[3] for parts in ids if len(parts) > 3)]
     unlisted = [one for one in typed if is_shape(one) and shapes.accepts and shapes.accepts(parse_shape(one))]
     candidates = dict.fromkeys([*shapes.listed, *unlisted])
     return [label for label in candidates if not selection.shapes or matches(label, selection.shapes)]

@@ -14,11 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from opdiff.cases.case import Case
+from opdiff.cases.ranges import Range
 from opdiff.cluster.crew import Assignment, Crew, Hire
+from opdiff.errors import Refusal
 from opdiff.identity import build, digest_of
 from opdiff.judge.verdict import Status, Verdict
 from opdiff.ops.catalogue import catalogue
-from opdiff.report.console import Screen
+from opdiff.report.console import Terminal
 from opdiff.report.known import Action, Known
 from opdiff.report.review import Review, review, versions_of
 from opdiff.report.schema import Row, to_table
@@ -29,6 +31,7 @@ from opdiff.store.record import Record, Site
 from opdiff.sweep.batches import cut
 from opdiff.sweep.jobs import Job
 from opdiff.sweep.journal import Journal, fingerprint
+from opdiff.sweep.ranges import fold_ranges
 from opdiff.sweep.workload import Workload
 from opdiff.work.order import Batch, Post, Profile
 from opdiff.work.rows import result_row
@@ -59,11 +62,18 @@ def posts_for(settings: Settings) -> list[Post]:
 
 
 class JobRun:
-    def __init__(self, job: Job, workload: Workload, known: Sequence[Known], screen: Screen) -> None:
-        self._job, self._workload, self._known, self._screen = job, workload, known, screen
+    def __init__(self, job: Job, workload: Workload, known: Sequence[Known], terminal: Terminal) -> None:
+        self._job, self._workload, self._known, self._terminal = job, workload, known, terminal
         self._settings = job.settings
         self._posts = posts_for(job.settings)
+        if len(self._posts) > 1 and isinstance(workload.cases[-1], Range):
+            raise Refusal(
+                "an exhaustive float32 sweep stores no arrays, so both sides must run in one worker. "
+                "Use mode=accuracy on each backend."
+            )
         self._position = {case.id: at for at, case in enumerate(workload.cases)}
+        # Ranges come last, and store nothing. A dump without cases would only displace one that has some.
+        self.writes_dump = job.settings.dump and not isinstance(workload.cases[0], Range)
         plugins = [Path(file) for name in job.settings.plugins if (file := sys.modules[name].__file__)]
         self.journal = Journal(
             job.workplace,
@@ -86,28 +96,28 @@ class JobRun:
                     [provenance[key] for key in ("opdiff", "subject", "baseline")], planned
                 )
                 if done:
-                    self._screen.notice(f"going on from {len(done)} finished cases")
+                    self._terminal.notice(f"going on from {len(done)} finished cases")
                 cases = [case for case in self._workload.cases if case.id in planned and case.id not in done]
                 label = self._job.label or self._settings.mode
-                with self._screen.progress(label, len(done), len(planned)) as advance:
+                with self._terminal.progress(label, len(done), len(planned)) as advance:
                     self._work(crew, cases, advance)
             provenance["machines"] = {
                 one["node"]: f"{one['device']}; {one['cpu']}" for one in self.journal.machines
             }
-            if self._settings.dump and not self.journal.merged:
+            if self.writes_dump and not self.journal.merged:
                 merge(sorted(self.journal.shards), self.journal.inbox / "merged.h5", provenance)
                 install(self.journal.inbox / "merged.h5", self._job.dump_dir)
                 self.journal.mark_merged()
         finally:
             self.journal.close_inbox()
-        return review(self._job.label, self._in_plan_order(skipped), self._known, provenance)
+        return review(self._job.label, fold_ranges(self._in_plan_order(skipped)), self._known, provenance)
 
     def _provenance(self, profiles: Mapping[Post, Profile]) -> dict[str, Any]:
         stored = self._workload.dump.provenance if self._workload.dump else {}
         baseline = profiles[self._posts[0]].software if self._settings.baseline else stored.get("subject", {})
         for post in self._posts:
             if (backend := post.runner.backend).platform != backend.name:
-                self._screen.notice(
+                self._terminal.notice(
                     f"{backend.resource} is reserved, but the numbers come from {post.runner.label}"
                 )
         return {
@@ -123,16 +133,16 @@ class JobRun:
 
     def _skipped(self, provenance: Mapping[str, Any]) -> list[Row]:
         entries = [known for known in self._known if known.action is Action.SKIP]
-        settings, ops, rows = self._settings, catalogue(self._settings.plugins), []
+        ops, rows = catalogue(self._settings.plugins), []
+        subject, live = (
+            Site(spec.label, "", "", "") if spec else None
+            for spec in (self._settings.subject, self._settings.baseline)
+        )
+        assert subject is not None
         for case in self._workload.cases if entries else ():
             stored = self._workload.entries.get(case)
-            baseline = (
-                stored.site if stored else settings.baseline and Site(settings.baseline.label, "", "", "")
-            )
-            category = stored.category if stored else ops[case.op].category
-            row = result_row(
-                case, category, Verdict(Status.KNOWN), Site(settings.subject.label, "", "", ""), baseline
-            )
+            category, baseline = (stored.category, stored.site) if stored else (ops[case.op].category, live)
+            row = result_row(case, category, Verdict(Status.KNOWN), subject, baseline)
             if entry := next((one for one in entries if one.applies(row, versions_of(provenance))), None):
                 rows.append({**row, "notes": f"skipped: {entry.reason}"})
         return rows

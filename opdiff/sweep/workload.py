@@ -7,14 +7,19 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 from opdiff.cases.case import Case
+from opdiff.cases.ranges import Range
 from opdiff.errors import Refusal
 from opdiff.ops.catalogue import catalogue
-from opdiff.settings import Mode, Selection
+from opdiff.settings import Mode, Selection, Settings
 from opdiff.store.index import Entry
 from opdiff.store.reader import Dump, find_dump
 from opdiff.store.record import Record
 from opdiff.sweep.jobs import Job
 from opdiff.sweep.plan import NothingSelected, narrow, plan, too_many_cases
+from opdiff.sweep.ranges import asks_for_ranges, plan_ranges
+
+# A range holds no arrays. This weight makes batches of eight, which take a few seconds.
+_RANGE_WEIGHT = 3 << 20
 
 
 @dataclass
@@ -41,8 +46,12 @@ def open_workload(job: Job) -> Iterator[Workload]:
             operands = ops[op].operands_of(Case(op, variant, dtype, shape, "normal", transform))
             return sum(math.prod(one.dims) * one.dtype.numpy.itemsize for one in operands)
 
-        cases, empty = _union(job, partial(plan, ops=ops, limits=limits))
-        yield Workload(cases, lambda case: 2 * operand_bytes(*case.program), empty)
+        cases, empty = _union(job, partial(_planned, settings))
+        yield Workload(
+            cases,
+            lambda case: _RANGE_WEIGHT if isinstance(case, Range) else 2 * operand_bytes(*case.program),
+            empty,
+        )
         return
     with ExitStack() as stack:
         dump = stack.enter_context(Dump(find_dump(settings.from_dumps)))
@@ -61,6 +70,21 @@ def open_workload(job: Job) -> Iterator[Workload]:
         yield Workload(cases, lambda case: entries[case].size, empty, dump, entries)
 
 
+def _planned(settings: Settings, selection: Selection) -> list[Case]:
+    ops = catalogue(settings.plugins)
+    ranges: list[Case] = list(plan_ranges(selection, ops, settings))
+    try:
+        return plan(selection, ops, settings.limits) + ranges
+    except NothingSelected:
+        if ranges:
+            return ranges
+        if asks_for_ranges(selection) and settings.mode is Mode.JAX_ONLY and not selection.cases:
+            raise NothingSelected(
+                "no exhaustive case is selected. In float32 it stores no arrays, so use mode=accuracy."
+            ) from None
+        raise
+
+
 def _union(job: Job, select: Callable[[Selection], list[Case]]) -> tuple[list[Case], list[NothingSelected]]:
     programs: dict[tuple[str, ...], dict[Case, None]] = {}
     empty = []
@@ -73,6 +97,7 @@ def _union(job: Job, select: Callable[[Selection], list[Case]]) -> tuple[list[Ca
     if not programs:
         raise empty[0]
     cases = [case for program in programs.values() for case in program]
+    cases.sort(key=lambda case: isinstance(case, Range))
     if len(cases) > job.settings.limits.cases:
         raise too_many_cases(job.settings.limits)
     return cases, empty

@@ -1,18 +1,23 @@
 """One batch, from cases to a table of results and a shard."""
 
+import os
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from opdiff.cases.case import Case
 from opdiff.cases.dtypes import Array
+from opdiff.cases.inputs import families_of
+from opdiff.cases.ranges import Range
 from opdiff.errors import first_line
 from opdiff.judge.verdict import Blame, Cause, Fault, Status, Verdict
 from opdiff.ops.record import Op
 from opdiff.report.schema import Row, to_bytes, to_table
 from opdiff.store.record import Outcome, Record
 from opdiff.store.writer import ShardWriter
+from opdiff.work.exhaustive import RangeSweep
 from opdiff.work.order import BASELINE, ENGINE, SUBJECT, Batch, Yield
 from opdiff.work.rows import result_row
 from opdiff.work.verdict import decide
@@ -28,6 +33,7 @@ def run_batch(batch: Batch, stored: Sequence[Record], stem: Path, node: str, wat
     with Watch(stem if watched else None) as watch:
         run = _BatchRun(batch, node, watch)
         records = {record.case: record for record in stored}
+        run.compile_ahead(records)
         table = to_table([run.row(case, records.get(case)) for case in batch.cases])
         for runner in run.worker.runners:
             runner.forget_programs()
@@ -46,6 +52,13 @@ def _why_not_comparable(op: Op | None, record: Record) -> str:
     if (params := op.stored_params(case.variant)) != record.params:
         return f"the dump holds {op.name} with {record.params}, and this catalogue has {params}"
     return ""
+
+
+def _holds_every_input(op: Op, case: Case) -> bool:
+    """Not so where one operand is broadcast, or has too many values."""
+    operands = op.operands_of(case)
+    alike = len({(operand.dims, type(operand.source)) for operand in operands}) == 1
+    return alike and all("exhaustive" in families_of([operand]) for operand in operands)
 
 
 def _own_failure(status: Status, reason: str) -> Verdict:
@@ -67,8 +80,57 @@ class _BatchRun:
             self._keep(replace(stored, site=sites[0], outcome=Outcome(Status.UNSUPPORTED, reason=reason)))
             return result_row(case, stored.category, verdict, sites[0], baseline_site)
         assert op is not None
-        verdict = self._verdict(op, case, stored, peers=bool(baseline_site and baseline_site.is_jax))
-        return result_row(case, op.category, verdict, sites[0], baseline_site)
+        peers = bool(baseline_site and baseline_site.is_jax)
+        if isinstance(case, Range):
+            verdict, profiles = self._sweep(op, case, peers)
+            return {**result_row(case, op.category, verdict, sites[0], baseline_site), **profiles}
+        row = result_row(case, op.category, self._verdict(op, case, stored, peers), sites[0], baseline_site)
+        if row["coverage"] and case.inputs == "exhaustive" and _holds_every_input(op, case):
+            row["coverage"] = "exhaustive"
+        return row
+
+    def compile_ahead(self, records: Mapping[Case, Record]) -> None:
+        """On all cores, while this one process holds the device."""
+        threads = self._post.runner.backend.compile_threads or len(os.sched_getaffinity(0))
+        # Threads leave no evidence of which program killed the process, so a second attempt has none.
+        if threads == 1 or self._batch.is_retry:
+            return
+        programs = {
+            case.program: (op, case)
+            for case in self._batch.cases
+            if (op := self.worker.ops.get(case.op))
+            and not isinstance(case, Range)
+            and not (case in records and _why_not_comparable(op, records[case]))
+        }
+        with self._watch.running("", "", self._post.timeout * (1 + len(programs) / threads)):
+            self.worker.runners[0].compile_ahead(list(programs.values()), threads)
+
+    def _sweep(self, op: Op, case: Range, peers: bool) -> tuple[Verdict, Row]:
+        def run(side: str, inputs: Sequence[Array]) -> Outcome:
+            if casualty := self._batch.casualties.get((case.id, side)):
+                return casualty
+            self._watch.mark(case.id, side)
+            outcome = self.worker.runners[side == BASELINE].run(op, case.whole, inputs)
+            self._watch.mark(case.id, ENGINE)
+            return outcome
+
+        assert self._post.tolerance is not None
+        if death := self._batch.casualties.get((case.id, ENGINE)):
+            return _own_failure(death.status, death.reason), {}
+        sides = (SUBJECT, BASELINE)[: len(self.worker.runners)]
+        try:
+            with self._watch.running(case.id, ENGINE, max(self._post.timeout, _ENGINE_TIMEOUT)):
+                sweep = RangeSweep(
+                    op, case, [partial(run, side) for side in sides], self._post.tolerance, peers
+                )
+                verdict = sweep.verdict()
+        except MemoryError:
+            raise
+        except Exception as error:
+            traceback.print_exc()
+            return _own_failure(Status.ERROR, first_line(error)), {}
+        profiles = zip(sides, sweep.profiles, strict=False) if "all_close" in verdict.figures else ()
+        return verdict, {f"{side}_profile": profile.as_cell() for side, profile in profiles}
 
     def _verdict(self, op: Op, case: Case, stored: Record | None, peers: bool) -> Verdict:
         inputs: tuple[Array, ...] = ()

@@ -36,6 +36,7 @@ class Batch:
     cases: tuple[Case, ...]
     casualties: Mapping[tuple[str, str], Outcome] = field(default_factory=dict)
     """By case id and side: what ended an earlier attempt, and so is not run again."""
+    is_retry: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,23 @@
 """A case's verdict as a row of the results."""
 
 from opdiff.cases.case import Case
-from opdiff.judge.verdict import Cause, Verdict
+from opdiff.judge.verdict import Verdict
+from opdiff.report.known import FAILURES
 from opdiff.report.schema import Row
 from opdiff.store.record import Site
 
-_FAILURES = (Cause.CRASH, Cause.TIMEOUT, Cause.ERROR)
+
+def verdict_cells(verdict: Verdict) -> Row:
+    return {
+        "torch_missing": False,
+        **verdict.figures,
+        "error_msg": "; ".join(fault.detail for fault in verdict.faults if fault.cause in FAILURES),
+        "notes": verdict.note,
+        "status": verdict.status,
+        "coverage": "sampled" if "subject_ulp" in verdict.figures else "",
+        "causes": " ".join(dict.fromkeys(fault.cause for fault in verdict.faults)),
+        "faults": [vars(fault) for fault in verdict.faults],
+    }
 
 
 def result_row(case: Case, category: str, verdict: Verdict, subject: Site, baseline: Site | None) -> Row:
@@ -14,17 +26,11 @@ def result_row(case: Case, category: str, verdict: Verdict, subject: Site, basel
         "category": category,
         "dtype": case.dtype_name,
         "shape": case.shape,
-        "torch_missing": False,
-        **verdict.figures,
-        "error_msg": "; ".join(fault.detail for fault in verdict.faults if fault.cause in _FAILURES),
-        "notes": verdict.note,
         "case_id": case.id,
         "variant": case.variant,
         "inputs": case.inputs,
         "transform": case.transform,
-        "status": verdict.status,
-        "causes": " ".join(dict.fromkeys(fault.cause for fault in verdict.faults)),
-        "faults": [vars(fault) for fault in verdict.faults],
+        **verdict_cells(verdict),
     }
     for side, site in (("subject", subject), ("baseline", baseline or Site("", "", "", ""))):
         row |= {side: site.runner, f"{side}_device": site.device}

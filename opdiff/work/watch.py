@@ -52,14 +52,19 @@ class Watch:
         if self._stem is None:
             yield
             return
-        os.pwrite(self._crumb.fileno(), f"{side} {case_id}".encode().ljust(_CRUMB_BYTES), 0)
+        self.mark(case_id, side)
         # Only a thread outside the interpreter can end a native call that hangs.
         faulthandler.dump_traceback_later(timeout, exit=True, file=self._trace)
         try:
             yield
         finally:
             faulthandler.cancel_dump_traceback_later()
-            os.pwrite(self._crumb.fileno(), b"".ljust(_CRUMB_BYTES), 0)
+            self.mark("", "")
+
+    def mark(self, case_id: str, side: str) -> None:
+        """Say what runs now, within the time that `running` has set."""
+        if self._stem:
+            os.pwrite(self._crumb.fileno(), f"{side} {case_id}".encode().ljust(_CRUMB_BYTES), 0)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ _LIBRARIES = ("numpy", "scipy", "ml_dtypes", "gmpy2")
 def require_torch() -> None:
     if importlib.util.find_spec("torch") is None:
         raise Refusal(
-            "comparing with PyTorch needs it installed: pip install 'opdiff[torch]', or pip install torch. "
+            "comparing with PyTorch needs it installed: pip install torch, or opdiff's extra [torch]. "
             "mode=jax-only and mode=accuracy work without it."
         )
 

@@ -1,0 +1,32 @@
+"""One verdict from the verdicts on parts of a case."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from opdiff.judge.verdict import Blame, Cause, Fault, Status, Verdict
+
+WORST_FIRST = (
+    *(Status.CRASH, Status.TIMEOUT, Status.ERROR, Status.DIFF, Status.KNOWN),
+    *(Status.CLOSE, Status.EXACT, Status.RECORDED, Status.UNSUPPORTED),
+)
+
+
+def combine(parts: Sequence[Verdict]) -> Verdict:
+    """The parts' figures must be largest values or flags."""
+    faults: dict[tuple[Cause, Blame], Fault] = {}
+    figures: dict[str, Any] = {}
+    for part in parts:
+        for fault in part.faults:
+            key = fault.cause, fault.blame
+            faults[key] = _worse(faults[key], fault) if key in faults else fault
+        for name, value in part.figures.items():
+            figures[name] = (min if name == "all_close" else max)(figures.get(name, value), value)
+    status = min((part.status for part in parts), key=WORST_FIRST.index)
+    return Verdict(status, tuple(faults.values()), figures, next((one.note for one in parts if one.note), ""))
+
+
+def _worse(first: Fault, second: Fault) -> Fault:
+    worst = max(first, second, key=lambda fault: (fault.excess or 0, -len(fault.worst_input)))
+    sizes = [fault.ulp for fault in (first, second) if fault.ulp is not None]
+    return replace(worst, elements=first.elements + second.elements, ulp=max(sizes, default=None))

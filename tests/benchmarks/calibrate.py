@@ -1,0 +1,105 @@
+"""Exhaustive sweeps beside the figures that the JAX project publishes, and beside a plain NumPy loop.
+
+python -m tests.benchmarks.calibrate [--backend gpu] [--no-loop] [OP ...]
+"""
+
+import argparse
+import csv
+import math
+import tempfile
+import time
+from pathlib import Path
+
+import gmpy2
+import jax
+import numpy as np
+from jax import lax
+
+from opdiff.cases.case import Case
+from opdiff.cases.dtypes import DTYPES
+from opdiff.ops.catalogue import BUILT_IN
+from opdiff.report.published import published
+from tests.benchmarks.measure import OPDIFF, measure, print_header, print_row
+
+FLOAT32_OPS = ("exp", "exp2", "log", "log1p", "tanh", "sqrt", "rsqrt", "logistic")
+
+
+def plain_loop_seconds():
+    """One core takes exp's largest error over every pattern."""
+    start, function, largest = time.perf_counter(), jax.jit(lax.exp), 0.0
+    with np.errstate(all="ignore"):
+        for first in range(0, 2**32, 2**22):
+            x = np.arange(first, first + 2**22, dtype=np.uint32).view(np.float32)
+            truth = np.exp(x.astype(np.float64))
+            errors = np.abs(np.asarray(function(x)) - truth) / np.spacing(truth.astype(np.float32))
+            largest = max(largest, np.max(errors, where=np.isfinite(errors), initial=0))
+    return time.perf_counter() - start
+
+
+def on_mpfr(name, dtype, x):
+    """The error of a plain `jax.jit` call at one input, with no part of the judge."""
+    op, format_ = BUILT_IN[name], DTYPES[dtype]
+    case = Case(name, "default", dtype, "64", "normal")
+    result = float(jax.jit(op.bind(op.jax, case))(np.full(64, x, format_.numpy))[0])
+    with gmpy2.context(precision=256):
+        truth = op.standard(case).exact(gmpy2.mpfr(x))
+        return float(abs(result - truth) / float(format_.spacing(np.array(float(truth)))))
+
+
+def sweep(folder, backend, dtype, ops):
+    choice = [f"ops={','.join(ops)}", f"dtypes={dtype}", "variants=default", "inputs=exhaustive"]
+    seconds = measure([*OPDIFF, "mode=accuracy", f"backend={backend}", "out=.", *choice], folder).seconds
+    name = "exhaustive_summary.csv" if dtype == "float32" else "precision_report.csv"
+    with (folder / "reports" / name).open() as report:
+        return seconds, list(csv.DictReader(report))
+
+
+def rounded_up(ulp):
+    return math.ceil(2 * float(ulp)) / 2
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ops", nargs="*", default=FLOAT32_OPS, help="the ops to sweep in float32")
+    parser.add_argument("--backend", default="cpu", choices=["cpu", "gpu"])
+    parser.add_argument("--no-loop", action="store_true", help="leave out the plain loop")
+    options = parser.parse_args()
+    column = "cpu" if options.backend == "cpu" else "nvidia_gpu"
+    figures = {(row["op"], row["dtype"]): row[column] for row in published() if row["op"] != "atan2"}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        _, rows = sweep(
+            folder, options.backend, "bfloat16", [op for op, dtype in figures if dtype == "bfloat16"]
+        )
+        print_header("bfloat16", "published", "opdiff")
+        for row in rows:
+            print_row(
+                row["op_name"], f"{figures[row['op_name'], 'bfloat16']:g}", f"{float(row['subject_ulp']):.4f}"
+            )
+        print()
+        print_header("float32", "published", "opdiff", "at", "MPFR there, on the CPU", "equal", "seconds")
+        times = {}
+        for op in options.ops:
+            times[op], (row,) = sweep(folder, options.backend, "float32", [op])
+            expected, ulp = figures[op, "float32"], float(row["max_ulp"])
+            check = on_mpfr(op, "float32", float(row["worst_input"]))
+            equal = "yes" if rounded_up(ulp) == expected else "no"
+            print_row(
+                op,
+                f"{expected:g}",
+                f"{ulp:.4f}",
+                row["worst_input_hex"],
+                f"{check:.4f}",
+                equal,
+                f"{times[op]:.0f}",
+            )
+    if "exp" in times and not options.no_loop:
+        loop = plain_loop_seconds()
+        print(
+            f"\nexp: a plain loop takes {loop:.0f} s, and opdiff is {loop / times['exp']:.1f} times as fast"
+        )
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    main()

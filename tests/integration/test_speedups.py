@@ -1,0 +1,70 @@
+"""No shortcut may change a bit."""
+
+import os
+
+import jax
+import numpy as np
+import pytest
+
+from opdiff.ops.catalogue import BUILT_IN
+from opdiff.store.reader import Dump
+from opdiff.work.cache import cache_folder, prune
+
+SELECTION = ("mode=jax-only", "ops=[exp2,erf,div,tanh,reduce_sum,dot]", "dtypes=[f32,bf16,f64]")
+COMPILED = "/jax/core/compile/backend_compile_duration"
+
+
+@pytest.fixture
+def compilations():
+    seen = []
+
+    def listen(event, *_, **__):
+        seen.extend([event] * (event == COMPILED))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def recorded(run):
+    with Dump(run.dump) as dump:
+        return dump.records(dump.entries())
+
+
+def bits(records):
+    return {record.case.id: [array.tobytes() for array in record.outcome.outputs] for record in records}
+
+
+def test_cold_threaded_and_cached_runs_have_the_bits_of_a_plain_jit(opdiff, compilations, tmp_path):
+    cold = recorded(opdiff(*SELECTION, "cache_dir=cache", "backend.compile_threads=3"))
+    assert len(compilations) == len({record.case.program for record in cold}), "one compilation per program"
+    stored = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/*")}
+    warm = recorded(opdiff(*SELECTION, "cache_dir=cache"))
+    assert stored and {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/*")} == stored
+    assert bits(warm) == bits(cold)
+
+    opdiff("mode=jax-only", "ops=neg", "cache_dir=null")
+    plain = {}
+    for record in cold:
+        case, op = record.case, BUILT_IN[record.case.op]
+        function = plain.setdefault(case.program, jax.jit(op.bind(op.jax, case)))
+        with jax.enable_x64(case.dtype_name == "float64"):
+            outputs = [function(*draw) for draw in zip(*record.inputs, strict=True)]
+        assert np.stack(outputs).tobytes() == record.outcome.outputs[0].tobytes(), case.id
+
+
+def test_other_flags_get_another_cache(opdiff, monkeypatch, tmp_path):
+    opdiff("mode=jax-only", "ops=neg", "cache_dir=cache")
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=false")
+    opdiff("mode=jax-only", "ops=neg", "cache_dir=cache")
+    assert len([folder for folder in tmp_path.glob("cache/*") if any(folder.iterdir())]) == 2
+
+
+def test_pruning_keeps_the_newest_programs_and_other_files(tmp_path):
+    folder = cache_folder(str(tmp_path), {})
+    folder.mkdir()
+    for age, path in enumerate([folder / "new-cache", folder / "old-cache", tmp_path / "notes-cache"]):
+        path.write_bytes(bytes(100))
+        os.utime(path, (1000 - age, 1000 - age))
+    prune(str(tmp_path), 150)
+    assert sorted(path.name for path in tmp_path.rglob("*-cache")) == ["new-cache", "notes-cache"]
