@@ -171,10 +171,8 @@ class OutputJudge:
             return assessment
         unexplained = np.ones(failed.size, bool)
         elements = failed if index is None else index[failed]
-        side = Side(values[failed], side.dtype)
-        for cause, explains in self._explanations(
-            side, elements, assessment.code[failed], oracle, truth.take(failed)
-        ):
+        codes, truth = assessment.code[failed], truth.take(failed)
+        for cause, explains in self._explanations(side, elements, codes, oracle, truth):
             assessment.code[failed[explains & unexplained]] = CODE[cause]
             unexplained &= ~explains
             if not unexplained.any():
@@ -185,10 +183,14 @@ class OutputJudge:
         self, side: Side, elements: Array, codes: Array, oracle: Oracle, truth: Truth
     ) -> Iterator[tuple[Cause, Array]]:
         """Each well-known fault, with the failed elements that it would make right."""
-        values, dtype = side.values, side.dtype
+        values, dtype = side.values[elements], side.dtype
         # The sign of a zero is not excused by flushing, unless an input was flushed.
-        yield Cause.SUBNORMAL, self._right_if_flushed(values, truth, dtype) & (codes != CODE[Cause.ZERO_SIGN])
-        passed_on = _passed_on(side, elements, oracle)
+        flushed = self._right_if_flushed(values, truth, dtype) & (codes != CODE[Cause.ZERO_SIGN])
+        if truth.rule is Rule.ROUNDED and flushed.any() and dtype.is_subnormal(side.values).any():
+            # This kernel does return subnormals, so one that loses the least of them has misrounded it.
+            flushed &= np.abs(truth.value) >= dtype.smallest
+        yield Cause.SUBNORMAL, flushed
+        passed_on = _passed_on(Side(values, dtype), elements, oracle)
         for cause, misread in oracle.misread(elements):
             if cause is Cause.SUBNORMAL:
                 changed = differing(np.asarray(misread.value), truth.value) | misread.undefined

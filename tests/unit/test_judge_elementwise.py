@@ -142,6 +142,14 @@ def test_a_float64_result_that_is_subnormal_before_rounding_may_be_flushed():
     assert findings(multiply(1.0)) == [("accuracy", "subject")]
 
 
+def test_misrounding_the_least_subnormal_is_not_a_flush():
+    def scale(*result):
+        return verdict_of(lambda x: x * 2.0**-149, [[0.51, 4.0]], np.array(result), rule=Rule.ROUNDED)
+
+    assert findings(scale(0, 2.0**-147)) == [("accuracy", "subject")]
+    assert findings(scale(0.0, 0.0)) == [("subnormal", "subject")]
+
+
 def test_flushing_does_not_hide_a_real_fault_in_the_same_case():
     x = [-95.0, -96.0, -87.0, 0.0]
     verdict = exp([0.0, 2 * np.exp(-96.0), 0.0, 1.0], np.exp(x), x=x)
