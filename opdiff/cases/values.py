@@ -17,6 +17,7 @@ Edges = tuple[float, ...] | Callable[[DType], Iterable[float]]
 _SAMPLES = 8192
 _MOST_SAMPLE_DRAWS = 16
 _MOST_CROSSED_DRAWS = 128
+_MOST_SHUFFLED_ROWS = 1 << 18
 _UNIFORM_REACH = 100.0
 
 
@@ -128,6 +129,8 @@ def _crossed(values: Array, slot: Slot) -> Array:
         return np.resize(values, (draws, *slot.dims))
     rows = len(values) ** slot.peers
     draws = min(math.ceil(rows / slot.size), _MOST_CROSSED_DRAWS)
+    if rows > _MOST_SHUFFLED_ROWS:
+        return slot.stream("crossed").pick(values, (draws, *slot.dims))
     # Shuffled, so that a table that does not fit is sampled evenly.
     row = np.resize(slot.shared_stream("crossed").permutation(rows), (draws, *slot.dims))
     return np.asarray(values[row // len(values) ** slot.rank % len(values)])

@@ -25,6 +25,7 @@ BROADCASTS = (
 ANY = Values()
 WITH_COMPLEX = ("float32", "bfloat16", "complex64")
 """The main dtypes of an op that complex code leans on."""
+_ODD_SHAPES = ("1", "2x1x3x2x5x3")
 _KERNEL_DTYPES = (*WIDE_FLOATS, "float8_e4m3fn", "complex64", "int32", "uint8", "bool")
 
 
@@ -51,9 +52,20 @@ def pointwise(
         fields["truth"] = _by_kind(fields["truth"], on_complex.truth)
         fields["exact"] = _by_kind(exact, on_complex.exact)
     defaults = {"rule": Rule.ELEMENTWISE, "dtypes": INEXACT if on_complex else FLOATS, "shapes": UNARY}
-    return Op(
+    op = Op(
         name=name, category=category, jax=jax, operands=operands, pointwise=True, **{**defaults, **fields}
     )
+    return _with_odd_shapes_apart(op) if op.shapes in (UNARY, BINARY) else op
+
+
+def _with_odd_shapes_apart(op: Op) -> Op:
+    """Length 1 runs like a scalar, and high rank like a vector, so the main dtypes are enough for them."""
+    first = op.variants[0]
+    if first.dtypes or first.shapes:
+        return op
+    odd = replace(first, name="odd_shapes", dtypes=op.quick_dtypes, shapes=Shapes(_ODD_SHAPES), quick=False)
+    shapes = replace(op.shapes, more=tuple(one for one in op.shapes.more if one not in _ODD_SHAPES))
+    return replace(op, shapes=shapes, variants=(*op.variants, odd))
 
 
 def unary(name: str, jax: Function | None, *, domain: Domain = REAL, edges: Edges = (), **fields: Any) -> Op:
@@ -67,14 +79,14 @@ def unary(name: str, jax: Function | None, *, domain: Domain = REAL, edges: Edge
         for key in ("torch", "truth", "exact")
         if callable(function := getattr(op, key))
     }
-    return replace(op, jax=_with_accuracy(jax), variants=(Variant(), highest), **others)
+    return replace(op, jax=_with_accuracy(jax), variants=(*op.variants, highest), **others)
 
 
 def binary(name: str, jax: Function | None, *, left: Values = ANY, right: Values = ANY, **fields: Any) -> Op:
     op = pointwise(name, jax, operands=(left, right), **{"shapes": BINARY, **fields})
     if "variants" in fields:
         return op
-    return replace(op, variants=(Variant(), *(secondary(one, op.dtypes) for one in BROADCASTS)))
+    return replace(op, variants=(*op.variants, *(secondary(one, op.dtypes) for one in BROADCASTS)))
 
 
 def _call(function: Function, operands: tuple[Any, ...], case: Case, params: dict[str, Any]) -> Any:

@@ -242,6 +242,13 @@ def test_trapping_operands_are_only_in_their_own_cases(name, dtype):
     assert seen == ({"zero_divisor"} if dtype == "uint8" else {"zero_divisor", "overflowing_quotient"})
 
 
+def test_a_cross_too_large_to_list_is_sampled():
+    case = Case("select_n", "scalar_selector", "complex64", "scalar__67", "special")
+    _, first, *others = BUILT_IN["select_n"].inputs(case, 42)
+    assert len(np.unique(first.view(np.uint64))) == 49
+    assert all(differing(first, other).mean() > 0.9 for other in others)
+
+
 def jax_faults(name, variant, dtype, shape):
     op, runner, found = BUILT_IN[name], JaxRunner(RunnerSpec()), set()
     for family in op.families(Case(name, variant, dtype, shape, "normal")):
