@@ -5,3 +5,93 @@ known:
     runner: ["jax:cpu:*", "jax:tpu:*"]
     cause: subnormal
     once: true
+
+  - reason: Without precision=, JAX on a GPU cuts float32 operands of dots and convolutions to TF32.
+    op: &products [dot, "dot_*", "ragged_dot*", batch_matmul, conv, "conv_*", symmetric_product]
+    variant: &default_precision ["!precision_*", "!algorithm_*"]
+    dtype: [float32, complex64]
+    runner: jax:gpu:*
+    cause: accuracy
+    min_bits: 10
+    once: true
+  - reason: Without precision=, JAX on a TPU cuts float32 operands of dots and convolutions to bfloat16.
+    op: *products
+    variant: *default_precision
+    dtype: [float32, complex64]
+    runner: jax:tpu:*
+    cause: accuracy
+    min_bits: 7
+    once: true
+  - reason: Without precision=, attention on a GPU or TPU inherits the reduced precision of its dots.
+    op: attention
+    variant: *default_precision
+    dtype: float32
+    runner: ["jax:gpu:*", "jax:tpu:*"]
+    cause: accuracy
+    once: true
+  - reason: PyTorch lets cuDNN cut the float32 operands of convolutions to TF32.
+    op: [conv, "conv_*"]
+    dtype: [float32, complex64]
+    runner: torch:gpu:*
+    cause: accuracy
+    min_bits: 10
+    once: true
+
+  - reason: A cast that overflows float8_e4m3fn gives NaN in JAX and saturates in PyTorch.
+    op: convert_element_type
+    variant: to_float8_e4m3fn
+    cause: nan
+    blame: neither
+    once: true
+  - reason: A cast of NaN or an out-of-range value to an integer is undefined. JAX saturates.
+    op: convert_element_type
+    variant: [to_int*, to_uint*]
+    cause: value
+    blame: neither
+    once: true
+  - reason: float8_e8m0fnu has no zero and no sign, so a cast of such values to it is undefined.
+    op: convert_element_type
+    variant: to_float8_e8m0fnu
+    blame: neither
+    once: true
+  - reason: JAX casts only the real part of a complex value to bool.
+    op: convert_element_type
+    variant: to_bool
+    dtype: complex*
+    blame: neither
+    once: true
+  - reason: reduce_precision flushes the narrow format's subnormals, and a cast there and back keeps them.
+    op: reduce_precision
+    cause: accuracy
+    blame: neither
+    once: true
+  - reason: JAX and PyTorch promote to different dtypes, and JAX narrows 64 bits unless x64 is on.
+    category: promotion
+    cause: dtype
+    blame: neither
+    once: true
+
+  - reason: An integer divided by zero is -1 in JAX, and raises in PyTorch.
+    op: div
+    inputs: zero_divisor
+    runner: torch:*
+    action: expect_error
+    message: ZeroDivisionError
+    once: true
+  - reason: The remainder of an integer divided by zero is the dividend in JAX, and raises in PyTorch.
+    op: rem
+    inputs: zero_divisor
+    runner: torch:*
+    action: expect_error
+    message: ZeroDivisionError
+    once: true
+
+  - reason: An approximate top-k leaves open where NaN ranks.
+    op: approx_m??_k
+    blame: neither
+    once: true
+  - reason: At poles of no one sign, at limits that do not exist and outside the domain, special functions are undefined.
+    op: [polygamma, zeta, igamma, igammac, random_gamma_grad]
+    cause: nan
+    blame: neither
+    once: true

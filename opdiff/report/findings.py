@@ -94,11 +94,14 @@ class Finding:
         if fault["cause"] == Cause.INF and "inf" not in seen + truth:
             truth += ", which overflows"
         size = f"{fault['ulp']:.3g} ULP" if fault["cause"] == Cause.ACCURACY and fault["ulp"] else ""
+        label = _PLACE.sub("", fault["detail"])
+        output = f" ({label})" if label else ""
         kept = f", about {fault['bits_kept']:g} bits kept" if fault["bits_kept"] else ""
         right = f", should be {truth}" if truth and fault["blame"] != Blame.NEITHER else ""
-        return f"{size} {given}".strip() + f"{' -> ' * bool(size or given)}{seen}{right}{kept}"
+        return f"{size} {given}".strip() + f"{' -> ' * bool(size or given)}{seen}{right}{kept}{output}"
 
 
+_PLACE = re.compile(r"(, )?draw \d+.*")
 _NUMBER = re.compile(r"\d+\.\d{9,}(e[-+]\d+)?")
 
 
