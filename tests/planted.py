@@ -26,7 +26,7 @@ def planted(name, function, **fields):
 def off_by(ulp):
     def function(x):
         moved = lax.bitcast_convert_type(lax.bitcast_convert_type(-x, jnp.int32) + ulp, x.dtype)
-        return jnp.where((jnp.abs(x) > 2**-100) & (jnp.abs(x) < 2**100), moved, -x)
+        return jnp.where((jnp.abs(x) > 2**-100) & (jnp.abs(x) < 2.0**100), moved, -x)
 
     return function
 
@@ -81,6 +81,7 @@ OPS = (
     planted("off_by_20", off_by(20)),
     planted("drifting", lambda x: off_by(int(os.environ.get("PLANTED_ULP", "0")))(x)),
     planted("one_nan", lambda x: (-x).at[5].set(jnp.nan)),
+    planted("two_faults", lambda x: off_by(20)(x).at[5].set(jnp.nan)),
     planted("flipped_zero", lambda x: jnp.where(lax.bitcast_convert_type(x, jnp.int32) << 1 == 0, x, -x)),
     planted("needles", needles, dtypes=("float32", "float64")),
     planted("wrong_in_every_dtype", lambda x: -1.001 * x, dtypes=("float32", "float64")),

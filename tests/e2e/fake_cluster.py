@@ -1,0 +1,105 @@
+"""A real Ray cluster of several nodes on loopback, whose GPUs and TPUs exist only as resources.
+
+It runs as a process of its own, because Ray reads its loopback settings on import. Each line on stdin
+is a request in JSON, and each gets a line in answer.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from opdiff.cluster import loopback
+
+# Without these, a node with a TPU resource asks Google's metadata address about itself.
+PRETENDED_TPU = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_NAME": "pretended",
+    "TPU_WORKER_ID": "0",
+    "TPU_TOPOLOGY": "2x2",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_LOG_DIR": "disabled",
+}
+QUICK_TO_NOTICE_A_LOSS = {
+    "health_check_initial_delay_ms": 0,
+    "health_check_period_ms": 500,
+    "health_check_failure_threshold": 4,
+    "prestart_worker_first_driver": False,
+    "enable_worker_prestart": False,
+}
+
+
+class FakeCluster:
+    def __init__(self, folder):
+        self.folder = folder
+        self.environment = {**loopback.variables(), **PRETENDED_TPU}
+        root = str(Path(__file__).parents[2])
+        self._process = subprocess.Popen(
+            [sys.executable, __file__],
+            env={**os.environ, **self.environment, "PYTHONPATH": root},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.environment["RAY_ADDRESS"] = self._answer()
+        self.ids = {}
+
+    def _answer(self):
+        while not (line := self._process.stdout.readline()).startswith("answer "):
+            assert line, "the cluster ended"
+        return json.loads(line.removeprefix("answer "))
+
+    def _ask(self, **request):
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return self._answer()
+
+    def add(self, name, environment=None, **node):
+        """Each node has its own temporary folder, where its shards wait."""
+        (self.folder / name).mkdir(exist_ok=True)
+        environment = {"TMPDIR": str(self.folder / name), **(environment or {})}
+        self.ids[name] = self._ask(add=name, environment=environment, node=node)[:8]
+
+    def kill(self, name):
+        self._ask(kill=name)
+
+    def free(self):
+        return self._ask(free=True)
+
+    def close(self):
+        self._process.communicate(timeout=120)
+
+
+def serve(home):
+    os.environ["RAY_TMPDIR"] = str(home)
+    import ray
+    from ray.cluster_utils import Cluster
+
+    def answer(value):
+        print("answer", json.dumps(value), flush=True)
+
+    with loopback.private_home(home):
+        head = {"num_cpus": 0, "include_dashboard": False, "_system_config": QUICK_TO_NOTICE_A_LOSS}
+        cluster, nodes = Cluster(initialize_head=True, head_node_args=head), {}
+        try:
+            answer(cluster.address)
+            for request in map(json.loads, sys.stdin):
+                if "add" in request:
+                    with loopback.environment(request["environment"]):
+                        nodes[request["add"]] = node = cluster.add_node(**{"num_cpus": 0, **request["node"]})
+                    answer(node.node_id)
+                elif "kill" in request:
+                    answer(cluster.remove_node(nodes.pop(request["kill"]), allow_graceful=False))
+                else:
+                    ray.init(address=cluster.address, ignore_reinit_error=True, log_to_driver=False)
+                    answer(ray.available_resources())
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="opdiff-", dir="/tmp", ignore_cleanup_errors=True) as folder:
+        serve(Path(folder))

@@ -1,0 +1,55 @@
+"""Kernels that crash or hang, and drivers that are stopped, on opdiff's own Ray."""
+
+import os
+import signal
+from importlib.metadata import version
+
+from tests.runs import PLANTED, Command, dump_arrays, wait_until
+
+
+def test_a_case_that_kills_or_hangs_its_worker_costs_one_row(tmp_path):
+    cases = "cases=[hangs/*,segfaults/*,killed_once/*,div/default/int64/4099/*]"
+    marker = tmp_path / "killed"
+    command = Command(
+        tmp_path, PLANTED, cases, "timeout=5", "fail_on=diff", environment={"PLANTED_MARKER": str(marker)}
+    )
+    run = command.finish()
+    assert run.code == 1 and marker.exists()
+    lost = {row["case_id"]: row for row in run.rows if row["status"] in ("crash", "timeout")}
+    sigfpe = lost.pop("div/default/int64/4099/overflowing_quotient", None)
+    assert {case: row["status"] for case, row in lost.items()} == {
+        "hangs/default/float32/64/special": "timeout",
+        "segfaults/default/float32/64/special": "crash",
+    }
+    assert all(row["error_msg"].startswith("subject: ") for row in lost.values())
+    if version("torch").startswith("2.13."):
+        assert sigfpe["status"] == "crash" and "baseline: killed its process (Floating" in sigfpe["error_msg"]
+        assert ("div", "crash", "baseline") in run.verdicts
+    assert {row["status"] for row in run.rows if row["op_name"] == "killed_once"} == {"exact"}
+    assert list(dump_arrays(run.dump)) == [row["case_id"] for row in run.rows]
+    assert "A worker died" not in run.out + run.err
+    assert "Segmentation fault" in (tmp_path / "output/reports/opdiff.log").read_text()
+    assert not command.survivors()
+
+
+def test_a_stopped_run_leaves_no_process_and_goes_on(tmp_path, opdiff):
+    arguments = (PLANTED, "mode=jax-only", "ops=slow", "cluster.workers=1")
+    command = Command(tmp_path, *arguments)
+    command.wait_for_shards(1)
+    opdiff("ops=neg").refused("another opdiff run")
+    os.killpg(command.process.pid, signal.SIGINT)
+    run = command.finish()
+    assert run.code == 3 and "Traceback" not in run.err and "goes on" in run.err
+    assert not command.survivors() and not run.dump.exists()
+
+    command = Command(tmp_path, *arguments)
+    command.wait_for_shards(len(command.finished_shards()) + 1)
+    command.process.kill()
+    command.finish()
+    wait_until(lambda: not command.survivors(), "Ray's processes end")
+
+    finished = len(command.finished_shards())
+    run = opdiff(*arguments)
+    assert "going on from" in run.err and finished >= 2
+    assert list(dump_arrays(run.dump)) == [row["case_id"] for row in run.rows]
+    assert [path.name for path in run.dump.parent.iterdir()] == ["dump.h5"]
