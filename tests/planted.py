@@ -77,7 +77,7 @@ def no_kernel(*_):
 
 OPS = (
     planted("healthy", lax.neg),
-    planted("off_by_10", off_by(10)),
+    planted("off_by_5", off_by(5)),
     planted("off_by_20", off_by(20)),
     planted("drifting", lambda x: off_by(int(os.environ.get("PLANTED_ULP", "0")))(x)),
     planted("one_nan", lambda x: (-x).at[5].set(jnp.nan)),

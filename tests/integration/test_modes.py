@@ -18,7 +18,7 @@ def markdown(run):
 
 
 def test_planted_faults_get_their_cause_and_blame(opdiff):
-    run = opdiff(PLANTED, "ops=[healthy,off_by_10,off_by_20,one_nan,flipped_zero,wrong_twin]")
+    run = opdiff(PLANTED, "ops=[healthy,off_by_5,off_by_20,one_nan,flipped_zero,wrong_twin]")
     assert run.code == 0
     assert run.verdicts == {
         ("off_by_20", "accuracy", "subject"),
@@ -27,7 +27,7 @@ def test_planted_faults_get_their_cause_and_blame(opdiff):
         ("wrong_twin", "accuracy", "baseline"),
     }
     assert {row["status"] for row in run.rows if row["op_name"] == "healthy"} == {"exact"}
-    assert {row["status"] for row in run.rows if row["op_name"] == "off_by_10"} == {"close"}
+    assert {row["status"] for row in run.rows if row["op_name"] == "off_by_5"} == {"close"}
     assert re.search(r"off_by_20 +float32 +JAX is wrong +accuracy", run.out)
     assert [one["cause"] for one in run.findings] == ["nan", "accuracy", "accuracy", "zero_sign"]
 
@@ -61,9 +61,9 @@ def test_jax_only_records_and_leaves_figures_empty(opdiff):
 
 
 def test_accuracy_needs_no_baseline_and_writes_no_dump(opdiff):
-    run = opdiff(PLANTED, "mode=accuracy", "ops=[healthy,off_by_10,off_by_20]", "inputs=normal")
+    run = opdiff(PLANTED, "mode=accuracy", "ops=[healthy,off_by_5,off_by_20]", "inputs=normal")
     assert [row["status"] for row in run.rows] == ["exact", "close", "diff"]
-    assert [float(row["subject_ulp"]) for row in run.rows] == [0, 10, 20]
+    assert [float(row["subject_ulp"]) for row in run.rows] == [0, 5, 20]
     assert not run.dump.parent.exists()
 
 
@@ -115,8 +115,8 @@ def test_inputs_do_not_depend_on_filters(opdiff):
     [
         "off_by_20 never 0",
         "off_by_20 diff 1",
-        "off_by_10 diff 0",
-        "off_by_10 bits 1",
+        "off_by_5 diff 0",
+        "off_by_5 bits 1",
         "raises diff 1",
         "healthy bits 0",
         "no_subject bits 0",
