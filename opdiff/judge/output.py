@@ -96,15 +96,16 @@ class OutputJudge:
 
     def errors(self, side: int) -> Array:
         """Each element's error in ULP, by MPFR where it was asked."""
-        assessment = self._assessments[side]
-        return np.where(assessment.code == CODE[Cause.SUBNORMAL], np.nan, assessment.ulp)
+        assessment, values = self._assessments[side], self._sides[side].values
+        errors = np.where(assessment.code == CODE[Cause.SUBNORMAL], np.nan, assessment.ulp)
+        # A flush that stays within tolerance has no cause, but is no error of the kernel's either.
+        lost = np.flatnonzero((values == 0) & (errors > 0.5) & (assessment.code == PASS))
+        errors[lost[self._sides[side].dtype.is_subnormal(self._truth.value[lost])]] = np.nan
+        return errors
 
     def largest_ulp(self, side: int) -> float | None:
         """Flushed results are left out, since they would hide the kernel's own error."""
-        assessment = self._assessments[side]
-        errors = assessment.ulp
-        if self.sampled or assessment.code.any():
-            errors = errors[(assessment.code != CODE[Cause.SUBNORMAL]) & (self._on_mpfr | (not self.sampled))]
+        errors = self.errors(side)[self._on_mpfr] if self.sampled else self.errors(side)
         largest = float(np.fmax.reduce(errors, initial=-1))
         return largest if largest >= 0 else None
 

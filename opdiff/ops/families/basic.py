@@ -24,7 +24,7 @@ binary = partial(pointwise.binary, category="basic")
 
 _EXTREME = Values(edges=thresholds.extremes)
 _DIVISION_TRAPS = {
-    "zero_divisor": lambda dtype: (7, 0) if dtype.is_integer else None,
+    "zero_divisor": lambda dtype: (5, 0) if dtype.is_integer else None,
     "overflowing_quotient": lambda dtype: (dtype.lowest, -1) if dtype.kind is Kind.INT else None,
 }
 

@@ -130,6 +130,7 @@ def _raggedly_exchanged(x: Array) -> Array:
 
 def _collective(name: str, body: Function, truth: Function, *more: Variant, **fields: Any) -> Op:
     defaults = {
+        "category": "collective",
         "rule": Rule.EXACT,
         "operands": (Items(),),
         "dtypes": EVERY_DTYPE,
@@ -137,7 +138,6 @@ def _collective(name: str, body: Function, truth: Function, *more: Variant, **fi
     }
     return Op(
         name=name,
-        category="collective",
         jax=partial(_on_devices, body),
         # torch.distributed needs a process for each rank.
         torch=None,
@@ -169,7 +169,7 @@ OPS = (
         main_dtypes=("float32", "bfloat16", "bool"),
     ),
     _collective("all_to_all", _all_to_all, lambda x: x.swapaxes(0, 1), _LONG),
-    _collective("ragged_all_to_all", _ragged_all_to_all, _raggedly_exchanged),
+    _collective("ragged_all_to_all", _ragged_all_to_all, _raggedly_exchanged, category="unmapped"),
     _collective("pswapaxes", _pswapaxes, lambda x: x.swapaxes(0, 1), dtypes=_SUGAR),
     _collective(
         "ppermute",

@@ -85,6 +85,12 @@ def _generate(state: Any, algorithm: str, case: Case) -> Any:
     return lax.rng_bit_generator(state, case.dims[0], case.dtype.numpy, lax.RandomAlgorithm[algorithm])
 
 
+def _draws_within(start: Any, case: Case) -> Any:
+    samples = lax.rng_uniform(start, start + 8, case.dims[0])
+    # The upper end is let in, because a sample just under it may round to it.
+    return (start <= samples) & (samples <= start + 8)
+
+
 _FLOATS = ("float32", *(name for name in WIDE_FLOATS if name != "float32"))
 _GAMMA_SHAPES = Shapes(("515",), accepts=one_array)
 
@@ -131,5 +137,16 @@ OPS = (
         ),
         notes="StableHLO promises the same bits from one implementation, but not from two",
     ),
+    Op(
+        name="rng_uniform",
+        category="unmapped",
+        jax=_draws_within,
+        torch=None,
+        truth=lambda start, case: np.ones(case.dims[0], bool),
+        rule=Rule.EXACT,
+        operands=lambda case: [Operand((), case.dtype, SomeValues(besides_normal=("uniform",)))],
+        dtypes=("float32", "float64", "int32"),
+        shapes=_ONE_SHAPE,
+        notes="it draws from hidden state, so what is compared is whether each sample is in its interval",
+    ),
 )
-EXCLUDED = {"rng_uniform": "it draws from hidden state, so no input fixes its output and no two runs agree"}
