@@ -35,6 +35,12 @@ tolerance:
   ulp16: 3
   ulp8: 1
 
+lowering:
+  dir: ${out}/lowerings
+  targets: [cpu, cuda, rocm, tpu]
+  tpu: null
+  constant_bytes: 1024
+
 screen: auto
 timeout: 120
 

@@ -2,7 +2,7 @@
 format_version: 1
 known:
   - reason: XLA flushes subnormal inputs and results to zero on CPU and TPU.
-    runner: ["jax:cpu:*", "jax:tpu:*"]
+    runner: ["jax:cpu:*", "jax:tpu:*", "tf:cpu:*"]
     cause: subnormal
     once: true
 
@@ -84,6 +84,26 @@ known:
     runner: torch:*
     action: expect_error
     message: ZeroDivisionError
+    once: true
+
+  - reason: The derivative of abs at 0 does not exist. JAX gives 1 and PyTorch 0.
+    op: abs
+    transform: &derivatives [jvp*, grad*]
+    cause: accuracy
+    blame: neither
+    once: true
+  - reason: At kinks, ties, poles and infinite inputs there is no derivative, and each framework picks a value.
+    transform: *derivatives
+    blame: neither
+    once: true
+  - reason: Within one jit, XLA fuses a multiply and an add, so a*a - b*b is not 0 where a equals b.
+    op: difference_of_squares
+    runner: ["jax:*", "tf:*"]
+    cause: accuracy
+    once: true
+  - reason: Where a step of a chain overflows or underflows, a compiler's rewrite changes the result.
+    category: chain
+    blame: neither
     once: true
 
   - reason: An approximate top-k leaves open where NaN ranks.

@@ -1,5 +1,7 @@
 """Matching the names that people type against the names that exist."""
 
+import hashlib
+import re
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -15,6 +17,15 @@ def fold(name: str) -> str:
 def matches(name: str, patterns: Iterable[str]) -> bool:
     folded = fold(name)
     return any(fnmatchcase(folded, pattern.strip().lower().replace("-", "_")) for pattern in patterns)
+
+
+def file_name(text: str) -> str:
+    """A name that is safe, and the same, on every file system. Texts that differ get names that differ."""
+    name = text.replace("/", "-")
+    if re.fullmatch(r"[a-z0-9][a-z0-9_=,.@-]{0,159}", name) and "-" not in text:
+        return name
+    digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]
+    return f"{re.sub(r'[^a-z0-9_=,-]', '_', name.lower())[:100].lstrip('-')}-{digest}"
 
 
 def is_glob(pattern: str) -> bool:

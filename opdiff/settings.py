@@ -4,12 +4,23 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+FRAMEWORKS = {"jax": "JAX", "torch": "PyTorch", "tf": "TensorFlow"}
+PATHS = {
+    "jax": ("jit", "eager", "constant", "export"),
+    "torch": ("eager", "compile"),
+    "tf": ("eager", "graph", "compiled", "saved_model"),
+}
+TARGETS = ("cpu", "cuda", "rocm", "tpu")
+TPU_CHIPS = {"v2": "2x2", "v3": "2x2", "v4": "2x2x1", "v5e": "2x2", "v5p": "2x2x1", "v6e": "2x2"}
+"""For each kind of TPU, the topology of one host."""
+
 
 class Mode(StrEnum):
     COMPARE = "compare"
     JAX_ONLY = "jax-only"
     REPLAY = "replay"
     ACCURACY = "accuracy"
+    LOWERING = "lowering"
     LIST = "list"
 
 
@@ -102,6 +113,15 @@ class Cluster:
 
 
 @dataclass(frozen=True)
+class Lowering:
+    folder: Path
+    targets: tuple[str, ...]
+    tpu: str | None
+    """The kind of TPU to compile for, with none at hand."""
+    constant_bytes: int
+
+
+@dataclass(frozen=True)
 class Settings:
     mode: Mode
     subject: RunnerSpec
@@ -110,6 +130,7 @@ class Settings:
     seed: int
     tolerance: Tolerance
     screen: Screen
+    lowering: Lowering
     timeout: float
     limits: Limits
     cluster: Cluster

@@ -18,8 +18,8 @@ from opdiff.names import choose, fold, suggestion
 
 _GROUPS = ("mode", "backend", "baseline", "suite", "cluster")
 _BASELINE_BACKEND = "baseline.backend"
-_ALIASES = {"cuda": "gpu", "rocm": "gpu", "pytorch": "torch"}
-_PATH_KEYS = ("out", "dump_dir", "report_dir", "from_dumps", "cache_dir", "known", "accept")
+_ALIASES = {"cuda": "gpu", "rocm": "gpu", "pytorch": "torch", "tensorflow": "tf"}
+_PATH_KEYS = ("out", "dump_dir", "report_dir", "from_dumps", "cache_dir", "known", "accept", "lowering.dir")
 _MULTIRUN = ("-m", "--multirun")
 _SWEEP_FUNCTION = re.compile(r"(range|choice|sort|shuffle)\(.*\)")
 _OUTER_COMMA = re.compile(r",(?![^\[]*\])")
@@ -113,7 +113,7 @@ def _configure(chosen: Mapping[str, str]) -> dict[str, Any]:
         backend = compose(
             "config", [f"backend={_option(_BASELINE_BACKEND, chosen[_BASELINE_BACKEND])}"]
         ).backend
-    elif config.baseline.name == "torch" and config.backend.name == "tpu":
+    elif config.baseline.name != "jax" and config.backend.name == "tpu":
         backend = compose("config", ["backend=cpu"]).backend
     else:
         backend = config.backend

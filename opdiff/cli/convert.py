@@ -11,12 +11,17 @@ from typing import Any
 
 from opdiff.cli.compose import Point
 from opdiff.errors import Refusal
-from opdiff.names import choose, fold
+from opdiff.names import choose, fold, select
 from opdiff.settings import (
+    FRAMEWORKS,
+    PATHS,
+    TARGETS,
+    TPU_CHIPS,
     Backend,
     Cluster,
     FailOn,
     Limits,
+    Lowering,
     Mode,
     RunnerSpec,
     Screen,
@@ -26,7 +31,7 @@ from opdiff.settings import (
     Tolerance,
 )
 
-_PATHS = {"jax": ("jit",), "torch": ("eager",)}
+_PATH_ALIASES = {"compiled": "compile", "compile": "compiled", "savedmodel": "saved_model"}
 _FLAGS = {"yes": "true", "on": "true", "1": "true", "no": "false", "off": "false", "0": "false"}
 _TPU_CHIPS = (1, 2, 4, 8)
 
@@ -97,11 +102,22 @@ class _Reader:
             raise Refusal(
                 f"{backend_key}.chips cannot be {backend.chips}: a task holds 1, 2, 4 or 8 TPU chips."
             )
-        if framework == "torch" and backend.platform == "tpu":
+        if framework != "jax" and backend.platform == "tpu":
             raise Refusal(
-                "PyTorch does not run on a TPU here. Choose baseline.backend=cpu or gpu, or baseline=jax."
+                f"{FRAMEWORKS[framework]} does not run on a TPU here. "
+                "Choose baseline.backend=cpu or gpu, or baseline=jax."
             )
-        return RunnerSpec(framework, backend, self.choice(path_key, _PATHS[framework]))
+        aliases = {typed: path for typed, path in _PATH_ALIASES.items() if path in PATHS[framework]}
+        return RunnerSpec(framework, backend, self.choice(path_key, PATHS[framework], aliases))
+
+    def lowering(self) -> Lowering:
+        typed = ["cuda" if fold(name) == "gpu" else name for name in self.names("lowering.targets")]
+        return Lowering(
+            folder=self.folder("lowering.dir"),
+            targets=tuple(select("target", typed, TARGETS)),
+            tpu=self.text("lowering.tpu") and self.choice("lowering.tpu", TPU_CHIPS),
+            constant_bytes=self.whole("lowering.constant_bytes", 1),
+        )
 
     def cluster(self) -> Cluster:
         cluster = Cluster(
@@ -127,15 +143,22 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
     mode = Mode(read.raw("mode"))
     read.folder("out")
     baseline = read.runner(read.raw("baseline.name"), "baseline.backend", "baseline.path")
+    subject = read.runner("jax", "backend", "path")
+    lowers_too = mode is Mode.LOWERING and baseline.framework != "torch" and baseline != subject
+    if mode is Mode.LOWERING and subject.path != "jit":
+        raise Refusal(f"mode=lowering lowers what jit runs, so it takes no path={subject.path}.")
+    if mode is Mode.LOWERING and read.text("lowering.tpu") and subject.backend.platform == "tpu":
+        raise Refusal("lowering.tpu pretends a TPU, so it runs on backend=cpu or gpu.")
     filters = {key: read.names(key) for key in vars(Selection()) if key != "suite"}
     return Settings(
         mode=mode,
-        subject=read.runner("jax", "backend", "path"),
-        baseline=baseline if mode is Mode.COMPARE else None,
+        subject=subject,
+        baseline=baseline if mode is Mode.COMPARE or lowers_too else None,
         selection=Selection(Suite(read.raw("suite")), **filters),
         seed=read.whole("seed", 0),
         tolerance=Tolerance(**{key: read.number(f"tolerance.{key}", 0.5) for key in vars(Tolerance())}),
         screen=Screen(read.choice("screen", list(Screen))),
+        lowering=read.lowering(),
         timeout=read.number("timeout", 0.001, 1e6),
         limits=Limits(**{key: read.whole(f"limits.{key}", 1) for key in point.config["limits"]}),
         cluster=read.cluster(),

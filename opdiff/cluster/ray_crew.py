@@ -104,6 +104,10 @@ class RayCrew(Crew):
         except RayError as error:
             self._recover(flight, flight.assignment, error)
             return None
+        if result.log.strip():
+            log.info(
+                "From the batch that starts with %s:\n%s", flight.assignment.batch.cases[0].id, result.log
+            )
         self._dispatch()  # The worker need not wait for its shard to travel.
         try:
             return flight.assignment.batch, self._fetch(flight.slot.node, result)
@@ -219,6 +223,8 @@ class RayCrew(Crew):
         return ray.get(chore, timeout=_CHORE_SECONDS)
 
     def _fetch(self, node: str, result: Yield) -> Yield:
+        if result.shard is None:
+            return result
         arrived = self.inbox / result.shard.name
         if not self._shares_disk:
             chore = on_node(node, tasks.stream, self._variables, _generator_backpressure_num_objects=4)

@@ -12,7 +12,7 @@ from opdiff.cases.points import special_values
 from opdiff.judge.distance import distance
 from opdiff.judge.oracle import Operands, Oracle, PointwiseOracle, WholeOracle
 from opdiff.judge.output import OutputJudge, Side, differing
-from opdiff.judge.truth import Rule, Truth, magnitudes, stack
+from opdiff.judge.truth import Rule, Truth, as_truths, magnitudes, stack
 from opdiff.judge.verdict import Blame, Cause, Fault, Status, Verdict
 from opdiff.settings import Tolerance
 
@@ -202,8 +202,7 @@ class _CaseJudge:
             return []
         return [np.stack(column) for column in zip(*per_draw, strict=True)]
 
-    def _settle(self, answer: Any) -> Truth:
-        truth = answer if isinstance(answer, Truth) else Truth(answer)
+    def _settle(self, truth: Truth) -> Truth:
         rule = truth.rule or self._standard.rule
         value = widen(np.asarray(truth.value))
         scale = magnitudes(value) if truth.scale is None and rule.accumulates else truth.scale
@@ -220,11 +219,17 @@ class _CaseJudge:
             aligned = [np.expand_dims(one, tuple(range(1, 1 + rank - one.ndim))) for one in self._operands]
             operands = np.broadcast_arrays(*aligned)
             flat = [operand.reshape(-1) for operand in operands]
-            oracle = PointwiseOracle(flat, self._dtypes, lambda some: self._settle(function(*some)).flat())
-            return [self._settle(function(*operands))], [oracle]
+
+            def output(at: int, some: Operands) -> Truth:
+                return self._settle(as_truths(function(*some))[at]).flat()
+
+            truths = [self._settle(one) for one in as_truths(function(*operands))]
+            return truths, [
+                PointwiseOracle(flat, self._dtypes, partial(output, at)) for at in range(len(truths))
+            ]
 
         def evaluate(operands: Operands) -> list[Truth]:
-            per_draw = [_as_tuple(function(*_draw(operands, draw))) for draw in range(self._draws)]
+            per_draw = [as_truths(function(*_draw(operands, draw))) for draw in range(self._draws)]
             return [stack([self._settle(one) for one in column]) for column in zip(*per_draw, strict=True)]
 
         def oracle_of(at: int) -> Oracle:

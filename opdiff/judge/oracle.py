@@ -188,7 +188,7 @@ def _across_the_cut(operand: Array) -> Array:
     return join_parts(*(np.where(part == 0, -part, part) for part in (operand.real, operand.imag)))
 
 
-def _to_mpfr(value: Any) -> Any:
+def to_mpfr(value: Any) -> Any:
     if isinstance(value, complex):
         return gmpy2.mpc(gmpy2.mpfr(value.real), gmpy2.mpfr(value.imag))
     return gmpy2.mpfr(int(value) if isinstance(value, bool) else value)
@@ -210,7 +210,7 @@ def _evaluate_exactly(
     undefined = np.broadcast_to(truth.undefined, count).copy()
     with gmpy2.context(precision=MPFR_BITS):
         for at, scalars in enumerate(zip(*(operand.tolist() for operand in operands), strict=True)):
-            answer = None if undefined[at] else exact(*map(_to_mpfr, scalars))
+            answer = None if undefined[at] else exact(*map(to_mpfr, scalars))
             if answer is None:
                 undefined[at] = True
                 continue

@@ -283,7 +283,9 @@ class OutputJudge:
 
     def _worst_first(self, index: Array, code: int, blame: Blame) -> Array:
         ulp, allowed = self._errors(index, blame)
-        size = np.nan_to_num(ulp / np.maximum(allowed, 0.5)) if code in _SIZED else np.zeros(len(index))
+        # Where no answer is right, the plainest input is the best example, however far apart the sides are.
+        sized = code in _SIZED and blame is not Blame.NEITHER
+        size = np.nan_to_num(ulp / np.maximum(allowed, 0.5)) if sized else np.zeros(len(index))
         return np.asarray(index[np.lexsort((self._oracle.plainness(index), -size))])
 
     def _fault(self, cause: Cause, blame: Blame, index: Array) -> Fault:

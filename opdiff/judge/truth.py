@@ -84,6 +84,12 @@ class Truth:
 _PER_ELEMENT = [field.name for field in fields(Truth) if field.type is Any]
 
 
+def as_truths(answer: Any) -> list[Truth]:
+    """What a truth function returned, as one `Truth` for each output."""
+    outputs = answer if isinstance(answer, tuple | list) else [answer]
+    return [one if isinstance(one, Truth) else Truth(one) for one in outputs]
+
+
 def magnitudes(values: Array) -> Array:
     """What each value adds to a `scale`. An infinity or NaN decides the result, so it adds nothing."""
     return np.where(np.isfinite(values), np.abs(values), 0)

@@ -1,6 +1,7 @@
 """What the judge says about one case."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from opdiff.cases.dtypes import Array
@@ -31,6 +32,7 @@ class Cause(StrEnum):
     VALUE = "value"
     ACCURACY = "accuracy"
     RANGE = "range"
+    UNSTABLE = "unstable"
     ZERO_SIGN = "zero_sign"
     SUBNORMAL = "subnormal"
 
@@ -71,3 +73,10 @@ class Verdict:
     note: str = ""
     errors: tuple[Array, ...] = field(default=(), compare=False, repr=False)
     """On request, for each side: the first output's flat errors in ULP, NaN where flushed or of no size."""
+
+    def with_faults(self, faults: Sequence[Fault]) -> "Verdict":
+        """For a verdict that was judged."""
+        if not faults:
+            return self
+        figures = {**self.figures, "all_close": False}
+        return replace(self, status=Status.DIFF, faults=(*self.faults, *faults), figures=figures)

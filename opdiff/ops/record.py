@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -43,7 +44,7 @@ class Variant:
     """JAX options in force while it runs. By default, x64 is on for 64-bit operands only."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Op:
     """Each function is called with the variant's params, and with `case=` if it has such a parameter."""
 
@@ -75,6 +76,10 @@ class Op:
     """Operand values that may raise or kill a process. Each is an input family of its own."""
     stages_itself: bool = False
     """`jax` gets NumPy arrays and calls `jax.jit` itself, to test how values enter a program."""
+    differentiable: bool = True
+    """False if the op defines its derivative to be something else than the slope of its values."""
+    is_chain: bool = False
+    """Several ops in one program. Its baseline is JAX running them one by one."""
     covers: tuple[str, ...] = ()
     """Functions of `jax.lax` that this op tests besides the one that it is named after."""
     revision: int = 1
@@ -153,6 +158,9 @@ class Op:
             return self.operands(case, **self.variant(case.variant).params)
         dims = case.dims if len(case.dims) > 1 else case.dims * len(self.operands)
         return [Operand(one, case.dtype, source) for one, source in zip(dims, self.operands, strict=True)]
+
+    def operand_bytes(self, case: Case) -> int:
+        return sum(math.prod(one.dims) * one.dtype.numpy.itemsize for one in self.operands_of(case))
 
     def families(self, case: Case) -> tuple[str, ...]:
         """The input families of a case's program. Traps come once for a dtype: a crash costs a process."""

@@ -12,6 +12,7 @@ from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
+from opdiff.cases.case import NO_TRANSFORM
 from opdiff.judge.verdict import Status
 from opdiff.report.findings import Finding
 from opdiff.report.profiles import summaries
@@ -21,6 +22,7 @@ from opdiff.report.schema import Row
 
 _PLAIN_SECONDS = 10.0
 _MOST_DTYPES = 2
+_MOST_REMARKS = 12
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -75,6 +77,11 @@ class Terminal:
             by_reason = {one.known.reason: one for one in reversed(conventions) if one.known}
             for reason, finding in reversed(by_reason.items()):
                 self.say(f"{reason} Example: {finding.row['op_name']} {finding.summary}")
+        if remarks := review.remarks():
+            self.say()
+            self.say(f"Remarks on {_count(len(remarks), 'lowered program')}", "bold")
+            for line in aligned(remarks[:_MOST_REMARKS], widest=60):
+                self.say(line)
         if swept := list(summaries([review])):
             self.say()
             self.say("Largest errors over float32 bit patterns", "bold")
@@ -106,14 +113,17 @@ def _sweep_cells(row: Row) -> list[str]:
 
 
 def _name(row: Row) -> str:
-    return str(row["op_name"] + f"/{row['variant']}" * (row["variant"] != "default"))
+    name = str(row["op_name"] + f"/{row['variant']}" * (row["variant"] != "default"))
+    return name if row.get("transform", NO_TRANSFORM) == NO_TRANSFORM else f"{row['transform']} of {name}"
 
 
 def _grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
     """One line serves all variants and dtypes that have an op's fault."""
     groups = defaultdict(list)
     for finding in findings:
-        groups[finding.row["op_name"], finding.fault["cause"], finding.fault["blame"]].append(finding)
+        groups[
+            finding.row["op_name"], finding.row["transform"], finding.fault["cause"], finding.fault["blame"]
+        ].append(finding)
     return list(groups.values())
 
 

@@ -1,6 +1,7 @@
 """The files of a report."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from opdiff.report.review import Review
 from opdiff.report.tables import write_csv, write_findings_csv, write_parquet, write_results_csv
 
 LOG_NAME = "opdiff.log"
+EVIDENCE = "evidence"
+_ATTACHMENTS = {EVIDENCE: ("*/*.mlir", "*/*.hlo", "*/*.diff")}
 _WRITERS = {
     "precision_report.parquet": write_parquet,
     "precision_report.csv": write_results_csv,
@@ -35,6 +38,7 @@ def write_reports(folder: Path, reviews: Sequence[Review]) -> None:
     try:
         for name, write in writers.items():
             write(drafts[name])
+        _attach(folder, {name: text for one in reviews for name, text in one.files.items()})
         for name, draft in drafts.items():
             draft.replace(folder / name)
     finally:
@@ -42,3 +46,16 @@ def write_reports(folder: Path, reviews: Sequence[Review]) -> None:
             draft.unlink(missing_ok=True)
     for name in _EXHAUSTIVE.keys() - writers.keys():
         (folder / name).unlink(missing_ok=True)
+
+
+def _attach(folder: Path, files: Mapping[str, str]) -> None:
+    """Those of an earlier run go, so that none is taken for this run's. Other kinds of file stay."""
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
+    for name, patterns in _ATTACHMENTS.items():
+        for path in [path for pattern in patterns for path in (folder / name).glob(pattern)]:
+            if path.relative_to(folder).as_posix() not in files:
+                path.unlink()
+                with suppress(OSError):
+                    path.parent.rmdir()

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from opdiff.judge.verdict import Blame, Cause
 from opdiff.report.known import FAILURES, Known
 from opdiff.report.schema import Row
+from opdiff.settings import FRAMEWORKS
 
 _CAUSES = list(Cause)
-_FRAMEWORKS = {"jax": "JAX", "torch": "PyTorch"}
-_IDENTITY = ("job", "subject", "baseline", "op_name", "variant", "dtype", "transform")
+_NAMES = ("op_name", "variant", "dtype", "transform")
+_IDENTITY = ("job", "subject", "baseline", *_NAMES)
 
 
 @dataclass
@@ -25,9 +26,9 @@ class Finding:
     ulp: float | None = None
     always_sized: bool = True
     one_detail: bool = True
-    names: dict[str, set[str]] = field(
-        default_factory=lambda: {"op_name": set(), "variant": set(), "dtype": set()}
-    )
+    cells: dict[str, str] = field(default_factory=dict)
+    """What its investigation found, by column."""
+    names: dict[str, set[str]] = field(default_factory=lambda: {column: set() for column in _NAMES})
 
     def add(self, row: Row, fault: Row, known: Known | None, new_case: bool) -> None:
         self.cases += new_case
@@ -46,7 +47,8 @@ class Finding:
         """An uncovered case is the better example, then a larger error, then a plainer input."""
         if known and known.once:
             plain = row["dtype"] == "float32" and fault["blame"] == Blame.SUBJECT
-            return 0, plain, "," not in fault["worst_input"] and not fault["detail"], fault["excess"] or 0
+            simple = not (fault["detail"] or re.search(",|nan|inf", fault["worst_input"]))
+            return 0, plain, simple, fault["excess"] or 0
         return known is None, fault["excess"] or 0, -len(fault["worst_input"])
 
     def name(self, column: str) -> str:
@@ -64,14 +66,15 @@ class Finding:
         """`JAX` and `PyTorch`, unless both sides are one framework."""
         subject, baseline = (self.row[one].split(":")[0] for one in ("subject", "baseline"))
         if subject != baseline:
-            return _FRAMEWORKS.get(subject if side == "subject" else baseline, side)
+            return FRAMEWORKS.get(subject if side == "subject" else baseline, side)
         return f"the {side}" if self.row["subject"] == self.row["baseline"] else str(self.row[side])
 
     @property
     def culprit(self) -> str:
         blame, failed = self.fault["blame"], self.fault["cause"] in FAILURES
         if blame in (Blame.SUBJECT, Blame.BASELINE):
-            return f"{self.runner_name(blame)} {'failed' if failed else 'is wrong'}"
+            verb = "varies" if self.fault["cause"] == Cause.UNSTABLE else "failed" if failed else "is wrong"
+            return f"{self.runner_name(blame)} {verb}"
         if blame == Blame.BOTH:
             return "both failed" if failed else "both are wrong"
         return "neither is wrong" if blame else "opdiff failed" if failed else "they differ"
@@ -85,7 +88,9 @@ class Finding:
         subject, baseline, truth = (
             _short(fault[f"{side}_value"], dtype) for side in ("subject", "baseline", "true")
         )
-        if fault["blame"] == Blame.SUBJECT or (fault["blame"] == Blame.BOTH and subject == baseline):
+        if fault["cause"] == Cause.UNSTABLE:
+            seen = f"{subject}, then {baseline}"
+        elif fault["blame"] == Blame.SUBJECT or (fault["blame"] == Blame.BOTH and subject == baseline):
             seen = subject
         elif fault["blame"] == Blame.BASELINE:
             seen = baseline
@@ -93,7 +98,8 @@ class Finding:
             seen = f"{subject} against {baseline}" if baseline else subject
         if fault["cause"] == Cause.INF and "inf" not in seen + truth:
             truth += ", which overflows"
-        size = f"{fault['ulp']:.3g} ULP" if fault["cause"] == Cause.ACCURACY and fault["ulp"] else ""
+        sized = fault["cause"] == Cause.ACCURACY and fault["ulp"] and fault["blame"] != Blame.NEITHER
+        size = f"{fault['ulp']:.3g} ULP" if sized else ""
         label = _PLACE.sub("", fault["detail"])
         output = f" ({label})" if label else ""
         kept = f", about {fault['bits_kept']:g} bits kept" if fault["bits_kept"] else ""

@@ -16,13 +16,14 @@ from opdiff.judge.verdict import Blame, Cause
 from opdiff.names import choose, fold, select, suggestion
 from opdiff.report.findings import Finding
 from opdiff.report.known import FAILURES, NO_BASELINE, Action, Known, Patterns
+from opdiff.settings import PATHS
 
 FORMAT_VERSION = 1
 _KEYS = [field.name for field in fields(Known) if field.name not in ("origin", "shipped")]
-_PACKAGES = ("jax", "jaxlib", "torch")
+_PACKAGES = ("jax", "jaxlib", "torch", "tensorflow")
 _RUNNERS = [
     f"{framework}:{platform}:{path}"
-    for framework, paths in (("jax", ("jit",)), ("torch", ("eager",)))
+    for framework, paths in PATHS.items()
     for platform in ("cpu", "gpu", "tpu")
     for path in paths
 ]

@@ -17,6 +17,7 @@ from opdiff.report.tables import all_findings
 
 # An underscore inside a word is no markup, and op names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<|&~$#]|(?<![^\W_])_|_(?![^\W_])")
+_DIFF_LINES = 40
 
 
 def _text(value: object) -> str:
@@ -44,7 +45,7 @@ def _lines(reviews: Sequence[Review]) -> Iterator[str]:
     fresh = [finding for finding in findings if not finding.known]
 
     def cells(finding: Finding) -> list[object]:
-        names = [finding.name(column) for column in ("op_name", "variant", "dtype")]
+        names = [finding.name(column) for column in finding.names]
         verdict = [
             finding.culprit,
             finding.fault["cause"],
@@ -55,9 +56,31 @@ def _lines(reviews: Sequence[Review]) -> Iterator[str]:
         ]
         return [*[finding.row["job"]] * len(jobs), *names, *verdict]
 
-    header = [*jobs, "op", "variant", "dtype", "verdict", "cause", "worst", "coverage", "cases", "case"]
+    header = [
+        *jobs,
+        "op",
+        "variant",
+        "dtype",
+        "transform",
+        "verdict",
+        "cause",
+        "worst",
+        "coverage",
+        "cases",
+        "case",
+    ]
     yield from ("# opdiff report", "")
     yield from _table("Findings", header, map(cells, fresh)) if fresh else ("## Findings", "", "None.", "")
+    for name, text in (item for one in reviews for item in one.files.items() if item[0].endswith(".diff")):
+        yield from (
+            f"### {_text(name)}",
+            "",
+            *(f"    {line}" for line in text.splitlines()[:_DIFF_LINES]),
+            "",
+        )
+    yield from _table(
+        "Remarks on lowered programs", ["case", "remark"], (r for one in reviews for r in one.remarks())
+    )
     stale = [(known.origin, known.reason) for one in reviews for known in one.stale]
     yield from _table("Stale known entries", ["entry", "reason"], stale)
     known_rows = [[*cells(finding), finding.known.reason] for finding in findings if finding.known]

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from opdiff.judge.verdict import Status
 from opdiff.names import is_glob
@@ -37,6 +38,13 @@ class Review:
     stale: list[Known]
     counts: Counter[str]
     provenance: Mapping[str, Any]
+    files: dict[str, str] = field(default_factory=dict)
+    """What the findings refer to, by its path in the report folder."""
+
+    def remarks(self) -> list[tuple[str, str]]:
+        """On lowered programs, by case id."""
+        remarked = self.table.filter(pc.not_equal(self.table["remarks"], ""))
+        return [(row["case_id"], row["remarks"]) for row in rows_of(remarked, ("case_id", "remarks"))]
 
     def fails(self, fail_on: FailOn) -> bool:
         statuses = (*_FAILING, Status.CLOSE) if fail_on is FailOn.BITS else _FAILING

@@ -15,10 +15,12 @@ from opdiff.report.review import Review
 from opdiff.report.schema import RESULTS, Row, rows_of
 
 _RESULT_COLUMNS = [field.name for field in RESULTS if not pa.types.is_nested(field.type)]
+INVESTIGATED = ("evidence",)
 _FINDING_COLUMNS = (
     *("op_name", "variant", "dtype", "transform", "cause", "blame", "known", "cases", "case_id"),
     *("worst_input", "subject_value", "baseline_value", "true_value"),
     *("ulp", "excess", "bits_kept", "elements", "coverage", "detail", "subject", "baseline", "job", "reason"),
+    *INVESTIGATED,
 )
 _NUMBERS = re.compile(r"([-+0-9.,; ejx\[\]]|inf|nan|values|one|NaN|infinite|at|True|False)*")
 
@@ -63,5 +65,6 @@ def _finding_row(finding: Finding) -> Row:
         **{column: finding.name(column) for column in finding.names},
         "known": finding.known is not None,
         "cases": finding.cases,
+        **{column: finding.cells.get(column, "") for column in INVESTIGATED},
         "reason": finding.known.reason if finding.known else "",
     }

@@ -37,6 +37,10 @@ class Runner(ABC):
     def compile_ahead(self, programs: Sequence[tuple[Op, Case]], threads: int) -> None:  # noqa: B027
         """Only for speed: `run` gives the same bits without it, and reports what does not compile."""
 
+    def stablehlo(self, op: Op, case: Case, target: str) -> str:
+        """The case's program for a platform, with its source locations."""
+        raise NotImplementedError("this runner has no StableHLO")
+
     @abstractmethod
     def forget_programs(self) -> None:
         """Compiled programs are never used again, and thousands of them would fill a lasting worker."""
@@ -48,8 +52,16 @@ class Runner(ABC):
     def _lacks_kernel(self, error: Exception) -> bool: ...
 
 
-def each_draw(call: Callable[..., Sequence[Array]], inputs: Sequence[Array]) -> tuple[Array, ...]:
-    """Call once per draw, so that the program sees the case's own shapes, and stack each output."""
+def each_draw(
+    call: Callable[..., Sequence[Array]], inputs: Sequence[Array], rows: int = 0
+) -> tuple[Array, ...]:
+    """Call once per draw, so that the program sees the case's own shapes, and stack each output.
+
+    A function under `vmap` takes `rows` draws in each call.
+    """
     draws = len(inputs[0]) if inputs else 1
+    if rows:
+        outputs = [call(*(array[at : at + rows] for array in inputs)) for at in range(0, draws, rows)]
+        return tuple(np.concatenate(column) for column in zip(*outputs, strict=True))
     outputs = [call(*(array[draw, ...] for array in inputs)) for draw in range(draws)]
     return tuple(np.stack(column) if draws > 1 else column[0][None] for column in zip(*outputs, strict=True))

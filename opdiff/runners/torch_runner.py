@@ -1,25 +1,60 @@
-"""PyTorch, eagerly. Import this module only when a runner needs it."""
+"""PyTorch, eager or compiled. Import this module only when a runner needs it."""
 
+import os
 import re
-from collections.abc import Sequence
+import shutil
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from opdiff.cases.case import Case
 from opdiff.cases.dtypes import DTYPES, Array, dtype_of
 from opdiff.errors import Refusal
-from opdiff.ops.record import Op
+from opdiff.ops.record import Function, Op
+from opdiff.ops.transforms.calculus import Calculus
+from opdiff.ops.transforms.transformed import Transformed
 from opdiff.runners.base import Runner, each_draw
 from opdiff.settings import RunnerSpec
 
 _NO_KERNEL = re.compile(
     r"not (yet )?(implemented|supported)|[Uu]nsupported|(does not|doesn't) support|only supports?|"
-    r"Low precision dtypes"
+    r"Low precision dtypes|does not support it|not differentiable"
 )
+
+
+class _TorchCalculus(Calculus):
+    def jvp(self, function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        with forward_ad.dual_level():
+            duals = map(forward_ad.unpack_dual, function(*map(forward_ad.make_dual, primals, tangents)))
+            return [torch.zeros_like(value) if slope is None else slope for value, slope in duals]
+
+    def vjp(self, function: Function, primals: Sequence[Any], seed: Callable[[Any], Any]) -> list[Any]:
+        primals = [one if one.requires_grad else one.detach().requires_grad_() for one in primals]
+        outputs = [one for one in function(*primals) if one.requires_grad]
+        if not outputs:
+            return [torch.zeros_like(one) for one in primals]
+        gradients = torch.autograd.grad(
+            outputs, primals, list(map(seed, outputs)), create_graph=True, materialize_grads=True
+        )
+        return [one.conj().resolve_conj() for one in gradients]
+
+    def ones_like(self, like: Any) -> Any:
+        return torch.ones_like(like)
+
+    def take(self, weights: Any, index: Array, like: Any) -> Any:
+        return weights[..., torch.tensor(index, device=weights.device)].to(like.dtype)
+
+    def inexact_leaves(self, outputs: Any) -> list[Any]:
+        return [one for one in _as_list(outputs) if one.is_floating_point() or one.is_complex()]
+
+
+def _as_list(outputs: Any) -> list[Any]:
+    return list(outputs) if isinstance(outputs, tuple | list) else [outputs]
 
 
 class TorchRunner(Runner):
@@ -32,8 +67,13 @@ class TorchRunner(Runner):
             )
         self._device = torch.device("cuda" if self._on_gpu else "cpu")
         self.device = torch.cuda.get_device_name() if self._on_gpu else "cpu"
+        self._compiles = spec.path == "compile"
+        if self._compiles and not shutil.which(os.environ.get("CXX", "g++")):
+            raise Refusal("baseline.path=compile needs a C++ compiler. Install g++, or name another in CXX.")
+        self._last: tuple[tuple[str, ...], Function] | None = None
 
     def forget_programs(self) -> None:
+        self._last = None
         if self._on_gpu:
             torch.cuda.empty_cache()
 
@@ -44,22 +84,34 @@ class TorchRunner(Runner):
             "torch_cudnn_tf32": str(torch.backends.cudnn.allow_tf32),
         }
 
-    def _outputs(self, op: Op, case: Case, inputs: Sequence[Array]) -> tuple[Array, ...]:
+    def program(self, op: Op, case: Case) -> Function:
+        """It takes one draw: PyTorch runs a `vmap` case row by row."""
         if op.torch is None:
             raise NotImplementedError(f"PyTorch has no twin of {op.name}")
-        twin = (
-            attrgetter(op.torch)(torch)
-            if isinstance(op.torch, str)
-            else partial(op.bind(op.torch, case), torch)
-        )
+        if self._last is None or self._last[0] != case.program:
+            twin = (
+                attrgetter(op.torch)(torch)
+                if isinstance(op.torch, str)
+                else partial(op.bind(op.torch, case), torch)
+            )
+            if self._compiles:
+                # Otherwise it runs eagerly in silence, at a graph break and after a few programs.
+                torch.compiler.reset()
+                twin = torch.compile(partial(_call, twin), fullgraph=True, dynamic=False)
+            if isinstance(op, Transformed):
+                twin = op.differentiated(_TorchCalculus(), twin, case)
+            self._last = case.program, twin
+        return self._last[1]
+
+    def _outputs(self, op: Op, case: Case, inputs: Sequence[Array]) -> tuple[Array, ...]:
+        twin = self.program(op, case)
 
         def call(*operands: Array) -> list[Array]:
-            outputs = twin(*map(self._to_tensor, operands))
-            return [_to_array(one) for one in (outputs if isinstance(outputs, tuple | list) else [outputs])]
+            return [_to_array(one) for one in _as_list(twin(*map(self.to_tensor, operands)))]
 
         return each_draw(call, inputs)
 
-    def _to_tensor(self, array: Array) -> Any:
+    def to_tensor(self, array: Array) -> Any:
         """Through the bytes, since NumPy's bridge knows neither bfloat16 nor float8."""
         dtype = dtype_of(array)
         # PyTorch's 4-bit types are packed or only placeholders.
@@ -73,7 +125,19 @@ class TorchRunner(Runner):
         return tensor.to(self._device)
 
     def _lacks_kernel(self, error: Exception) -> bool:
-        return isinstance(error, NotImplementedError) or _NO_KERNEL.search(str(error)) is not None
+        cannot_compile = self._compiles and type(error).__module__.startswith(
+            ("torch._dynamo", "torch._inductor")
+        )
+        return (
+            cannot_compile
+            or isinstance(error, NotImplementedError)
+            or _NO_KERNEL.search(str(error)) is not None
+        )
+
+
+def _call(function: Function, *operands: Any) -> Any:
+    """The compiler only enters Python functions."""
+    return function(*operands)
 
 
 def _to_array(tensor: Any) -> Array:

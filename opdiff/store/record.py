@@ -27,7 +27,8 @@ class Site:
 
     @property
     def is_jax(self) -> bool:
-        return self.runner.startswith("jax:")
+        """TensorFlow counts, since what it runs is JAX's program."""
+        return self.runner.startswith(("jax:", "tf:"))
 
 
 @dataclass(frozen=True)

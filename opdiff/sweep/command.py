@@ -19,14 +19,14 @@ from opdiff.report.known import Known
 from opdiff.report.known_file import accepting, conventions, read_known
 from opdiff.report.review import Review
 from opdiff.settings import Mode, Settings
-from opdiff.store.reader import DUMP_NAME
 from opdiff.sweep.folders import claimed
 from opdiff.sweep.jobs import Job, group_jobs
+from opdiff.sweep.lowering import LoweringRun
 from opdiff.sweep.plan import check_names
 from opdiff.sweep.run import JobRun
 from opdiff.sweep.workload import open_workload
 from opdiff.work.watch import redirected_output
-from opdiff.work.worker import require_torch
+from opdiff.work.worker import require
 
 
 def run_command(points: Sequence[Settings], terminal: Terminal) -> ExitCode:
@@ -39,7 +39,7 @@ class _Command:
     def __init__(self, jobs: Sequence[Job], terminal: Terminal, stack: ExitStack) -> None:
         self._jobs, self._terminal, self._stack = jobs, terminal, stack
         self._shared = jobs[0].settings
-        self._finished: list[tuple[Job, Review, JobRun]] = []
+        self._finished: list[tuple[Job, Review, JobRun | LoweringRun]] = []
         self._codes = [ExitCode.FINISHED]
         self._hire: Hire | None = None
         self._session = stack.enter_context(ExitStack())
@@ -79,11 +79,12 @@ class _Command:
         runners = [settings.subject, *([settings.baseline] if settings.baseline else [])]
         with open_workload(job) as workload:
             check_local_devices(settings.cluster, [runner.backend for runner in runners])
-            if settings.cluster.name != "attach" and runners[-1].framework == "torch":
-                require_torch()
+            if settings.cluster.name != "attach":
+                _require_extras(settings)
             for refusal in workload.empty_selections:
                 self._fail(job, refusal)
-            run = JobRun(job, workload, self._known[settings.known], self._terminal)
+            kind = LoweringRun if settings.mode is Mode.LOWERING else JobRun
+            run = kind(job, workload, self._known[settings.known], self._terminal)
             self._finished.append((job, run.run(self._connect()), run))
 
     def _connect(self) -> Hire:
@@ -110,12 +111,12 @@ class _Command:
             write_reports(folder, reviews)
         if self._shared.accept and self._finished:
             self._accept(self._shared.accept)
-        for job, review, run in self._finished:
+        for _, review, run in self._finished:
             if ExitCode.UNFINISHED not in self._codes:
-                run.journal.discard()
+                run.forget_progress()
             self._terminal.summarise(review)
-            if run.writes_dump:
-                self._terminal.say(f"dump: {job.dump_dir / DUMP_NAME}")
+            for product in run.products:
+                self._terminal.say(product)
         for folder in by_folder:
             self._terminal.say(f"reports: {folder}")
 
@@ -132,6 +133,13 @@ class _Command:
         draft.write_text(accepting(fresh, kept), encoding="utf-8")
         draft.replace(path)
         self._terminal.notice(f"wrote {len(fresh)} new and {len(kept)} earlier entries to {path}")
+
+
+def _require_extras(settings: Settings) -> None:
+    if settings.baseline and settings.baseline.framework != "jax":
+        require(settings.baseline.framework)
+    if settings.mode is Mode.LOWERING and settings.lowering.tpu:
+        require("tpu")
 
 
 def _check_names(job: Job) -> None:

@@ -1,6 +1,5 @@
 """From a selection to the cases that it means."""
 
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, product
@@ -11,6 +10,7 @@ from opdiff.cases.inputs import FAMILIES
 from opdiff.errors import Refusal
 from opdiff.names import fold, matches, select
 from opdiff.ops.record import Op, Variant
+from opdiff.ops.transforms.transformed import TRANSFORMS, transformed
 from opdiff.settings import Limits, Selection, Suite
 
 GRID_DTYPES = ("float32", "bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -44,7 +44,7 @@ def check_names(selection: Selection, ops: Mapping[str, Op], stored: Collection[
         dtypes=resolve("dtype", [dtype_pattern(typed) for typed in selection.dtypes], DTYPES),
         shapes=tuple(map(fold, selection.shapes)),
         inputs=resolve("input family", selection.inputs, [*FAMILIES, *traps]),
-        transforms=resolve("transform", selection.transforms, [NO_TRANSFORM]),
+        transforms=resolve("transform", selection.transforms, TRANSFORMS),
     )
 
 
@@ -59,7 +59,16 @@ def chosen_ops(selection: Selection, ops: Mapping[str, Op]) -> list[Op]:
 def plan(selection: Selection, ops: Mapping[str, Op], limits: Limits) -> list[Case]:
     """The catalogue's cases, with those of one program next to each other."""
     selection = check_names(selection, ops)
-    cases = (case for op in chosen_ops(selection, ops) for case in _cases_of(op, selection, limits))
+    named = [
+        name for name in TRANSFORMS[1:] if any(fold(one).endswith(f"/{name}") for one in selection.cases)
+    ]
+    cases = (
+        case
+        for plain in chosen_ops(selection, ops)
+        for transform in selection.transforms or (NO_TRANSFORM, *named)
+        if (op := transformed(plain, transform))
+        for case in _cases_of(op, transform, selection, limits)
+    )
     return _within_limits(list(islice(cases, limits.cases + 1)), selection, limits, "")
 
 
@@ -74,6 +83,7 @@ def narrow(stored: Sequence[Case], selection: Selection, ops: Mapping[str, Op], 
         and _allowed(case.variant, selection.variants)
         and _allowed(case.dtype_name, selection.dtypes)
         and _allowed(case.inputs, selection.inputs)
+        and _allowed(case.transform, selection.transforms)
         and (not selection.shapes or matches(case.shape, selection.shapes))
         and (not selection.cases or matches(case.id, selection.cases))
     ]
@@ -100,7 +110,7 @@ def _within_limits(cases: list[Case], selection: Selection, limits: Limits, wher
     return cases
 
 
-def _cases_of(op: Op, selection: Selection, limits: Limits) -> Iterator[Case]:
+def _cases_of(op: Op, transform: str, selection: Selection, limits: Limits) -> Iterator[Case]:
     if selection.cases and not any(_may_name(op, pattern) for pattern in selection.cases):
         return
     # A case id names its own variant, dtype and shape, so it is looked for among all of them.
@@ -109,8 +119,8 @@ def _cases_of(op: Op, selection: Selection, limits: Limits) -> Iterator[Case]:
         for dtype, shape in product(
             _dtypes(op, variant, selection, suite), _shapes(op, variant, selection, suite)
         ):
-            program = Case(op.name, variant.name, dtype, shape, "normal")
-            size = sum(math.prod(one.dims) * one.dtype.numpy.itemsize for one in op.operands_of(program))
+            program = Case(op.name, variant.name, dtype, shape, "normal", transform)
+            size = op.operand_bytes(program)
             if size > limits.case_bytes:
                 raise Refusal(
                     f"{program.id} has {size} bytes of operands, more than {limits.case_bytes}. "

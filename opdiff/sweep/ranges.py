@@ -6,7 +6,7 @@ from itertools import groupby
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from opdiff.cases.case import Case
+from opdiff.cases.case import NO_TRANSFORM, Case
 from opdiff.cases.ranges import DEVICE_BLOCK, HOST_BLOCK, RANGES, Range, ranges_of
 from opdiff.cases.values import Values
 from opdiff.judge.combine import combine
@@ -31,6 +31,8 @@ def plan_ranges(selection: Selection, ops: Mapping[str, Op], settings: Settings)
     if settings.mode not in (Mode.ACCURACY, Mode.COMPARE) or not asks_for_ranges(selection):
         return
     selection = check_names(selection, ops)
+    if NO_TRANSFORM not in (selection.transforms or [NO_TRANSFORM]):
+        return
     on_gpu = settings.subject.backend.platform == "gpu" and settings.baseline is None
     on_device = settings.screen is Screen.DEVICE or (settings.screen is Screen.AUTO and on_gpu)
     for op in chosen_ops(selection, ops) if "float32" in (selection.dtypes or ["float32"]) else ():

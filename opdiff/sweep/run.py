@@ -1,11 +1,9 @@
 """One job, from its workload to its results and dump."""
 
-import logging
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,48 +15,23 @@ from opdiff.cases.case import Case
 from opdiff.cases.ranges import Range
 from opdiff.cluster.crew import Assignment, Crew, Hire
 from opdiff.errors import Refusal
-from opdiff.identity import build, digest_of
-from opdiff.judge.verdict import Status, Verdict
-from opdiff.ops.catalogue import catalogue
+from opdiff.identity import digest_of
 from opdiff.report.console import Terminal
-from opdiff.report.known import Action, Known
-from opdiff.report.review import Review, review, versions_of
+from opdiff.report.known import Known
+from opdiff.report.review import Review, review
 from opdiff.report.schema import Row, to_table
-from opdiff.settings import Mode, Settings
 from opdiff.store.merge import install, merge
-from opdiff.store.reader import Dump
-from opdiff.store.record import Record, Site
+from opdiff.store.reader import DUMP_NAME, Dump
+from opdiff.store.record import Record
 from opdiff.sweep.batches import cut
+from opdiff.sweep.investigation import investigate
 from opdiff.sweep.jobs import Job
 from opdiff.sweep.journal import Journal, fingerprint
+from opdiff.sweep.posts import posts_for, provenance_of
 from opdiff.sweep.ranges import fold_ranges
+from opdiff.sweep.skips import skipped_rows
 from opdiff.sweep.workload import Workload
-from opdiff.work.order import Batch, Post, Profile
-from opdiff.work.rows import result_row
-
-log = logging.getLogger(__name__)
-
-
-def posts_for(settings: Settings) -> list[Post]:
-    """The subject's post comes last. A baseline that cannot share its process records shards for it first."""
-    subject, baseline = settings.subject, settings.baseline
-    post = Post(
-        runner=subject,
-        baseline=baseline,
-        seed=settings.seed,
-        tolerance=None if settings.mode is Mode.JAX_ONLY else settings.tolerance,
-        keeps_arrays=settings.dump,
-        timeout=settings.timeout,
-        plugins=settings.plugins,
-        cache_dir=settings.cache_dir,
-        cache_bytes=settings.limits.cache_bytes,
-    )
-    if baseline is None or baseline.backend == subject.backend:
-        return [post]
-    if baseline.framework == "torch" and baseline.backend.resource == "CPU":
-        return [post]
-    recorder = replace(post, runner=baseline, baseline=None, tolerance=None, keeps_arrays=True)
-    return [recorder, replace(post, baseline=None)]
+from opdiff.work.order import Batch
 
 
 class JobRun:
@@ -73,7 +46,8 @@ class JobRun:
             )
         self._position = {case.id: at for at, case in enumerate(workload.cases)}
         # Ranges come last, and store nothing. A dump without cases would only displace one that has some.
-        self.writes_dump = job.settings.dump and not isinstance(workload.cases[0], Range)
+        self._writes_dump = job.settings.dump and not isinstance(workload.cases[0], Range)
+        self.products = [f"dump: {job.dump_dir / DUMP_NAME}"] * self._writes_dump
         plugins = [Path(file) for name in job.settings.plugins if (file := sys.modules[name].__file__)]
         self.journal = Journal(
             job.workplace,
@@ -89,8 +63,8 @@ class JobRun:
         self.journal.open_inbox()
         try:
             with closing(hire(self._posts, self.journal.inbox)) as crew:
-                provenance = self._provenance(crew.start())
-                skipped = self._skipped(provenance)
+                provenance = self._start(crew)
+                skipped = skipped_rows(self._settings, self._workload, self._known, provenance)
                 planned = self._position.keys() - {row["case_id"] for row in skipped}
                 done = self.journal.resume(
                     [provenance[key] for key in ("opdiff", "subject", "baseline")], planned
@@ -101,51 +75,33 @@ class JobRun:
                 label = self._job.label or self._settings.mode
                 with self._terminal.progress(label, len(done), len(planned)) as advance:
                     self._work(crew, cases, advance)
-            provenance["machines"] = {
-                one["node"]: f"{one['device']}; {one['cpu']}" for one in self.journal.machines
-            }
-            if self.writes_dump and not self.journal.merged:
+                provenance["machines"] = {
+                    one["node"]: f"{one['device']}; {one['cpu']}" for one in self.journal.machines
+                }
+                result = review(
+                    self._job.label, fold_ranges(self._in_plan_order(skipped)), self._known, provenance
+                )
+                investigate(self._job, self._workload, result, crew, self._posts[-1])
+            if self._writes_dump and not self.journal.merged:
                 merge(sorted(self.journal.shards), self.journal.inbox / "merged.h5", provenance)
                 install(self.journal.inbox / "merged.h5", self._job.dump_dir)
                 self.journal.mark_merged()
         finally:
             self.journal.close_inbox()
-        return review(self._job.label, fold_ranges(self._in_plan_order(skipped)), self._known, provenance)
+        return result
 
-    def _provenance(self, profiles: Mapping[Post, Profile]) -> dict[str, Any]:
+    def forget_progress(self) -> None:
+        self.journal.discard()
+
+    def _start(self, crew: Crew) -> dict[str, Any]:
         stored = self._workload.dump.provenance if self._workload.dump else {}
-        baseline = profiles[self._posts[0]].software if self._settings.baseline else stored.get("subject", {})
+        provenance = provenance_of(self._settings, self._posts, crew.start(), stored)
         for post in self._posts:
             if (backend := post.runner.backend).platform != backend.name:
                 self._terminal.notice(
                     f"{backend.resource} is reserved, but the numbers come from {post.runner.label}"
                 )
-        return {
-            "opdiff": build(),
-            "command": self._settings.command,
-            "created": datetime.now(UTC).isoformat(timespec="seconds"),
-            "mode": str(self._settings.mode),
-            "seed": stored.get("seed", self._settings.seed),
-            "tolerance": vars(self._settings.tolerance),
-            "subject": profiles[self._posts[-1]].software,
-            "baseline": baseline,
-        }
-
-    def _skipped(self, provenance: Mapping[str, Any]) -> list[Row]:
-        entries = [known for known in self._known if known.action is Action.SKIP]
-        ops, rows = catalogue(self._settings.plugins), []
-        subject, live = (
-            Site(spec.label, "", "", "") if spec else None
-            for spec in (self._settings.subject, self._settings.baseline)
-        )
-        assert subject is not None
-        for case in self._workload.cases if entries else ():
-            stored = self._workload.entries.get(case)
-            category, baseline = (stored.category, stored.site) if stored else (ops[case.op].category, live)
-            row = result_row(case, category, Verdict(Status.KNOWN), subject, baseline)
-            if entry := next((one for one in entries if one.applies(row, versions_of(provenance))), None):
-                rows.append({**row, "notes": f"skipped: {entry.reason}"})
-        return rows
+        return provenance
 
     def _work(self, crew: Crew, cases: Sequence[Case], advance: Callable[[int], None]) -> None:
         first, last = self._posts[0], self._posts[-1]
@@ -156,8 +112,7 @@ class JobRun:
         baselines: dict[Case, Path] = {}
         while unfinished:
             batch, result = crew.collect()
-            if result.log.strip():
-                log.info("From the batch that starts with %s:\n%s", batch.cases[0].id, result.log)
+            assert result.shard is not None
             if batch.post != last:
                 baselines[batch.cases[0]] = result.shard
                 crew.assign(Assignment(Batch(last, batch.cases), partial(_all_records, result.shard)))

@@ -1,6 +1,5 @@
 """The cases of one job, from the catalogue or from a dump."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from opdiff.cases.case import Case
 from opdiff.cases.ranges import Range
 from opdiff.errors import Refusal
 from opdiff.ops.catalogue import catalogue
+from opdiff.ops.transforms.transformed import op_of, rows_per_call
 from opdiff.settings import Mode, Selection, Settings
 from opdiff.store.index import Entry
 from opdiff.store.reader import Dump, find_dump
@@ -42,9 +42,11 @@ def open_workload(job: Job) -> Iterator[Workload]:
     if settings.mode is not Mode.REPLAY:
 
         @lru_cache(maxsize=1)
-        def operand_bytes(op: str, variant: str, dtype: str, shape: str, transform: str) -> int:
-            operands = ops[op].operands_of(Case(op, variant, dtype, shape, "normal", transform))
-            return sum(math.prod(one.dims) * one.dtype.numpy.itemsize for one in operands)
+        def operand_bytes(name: str, variant: str, dtype: str, shape: str, transform: str) -> int:
+            case = Case(name, variant, dtype, shape, "normal", transform)
+            op = op_of(ops, case)
+            assert op is not None
+            return op.operand_bytes(case) * (rows_per_call(op) or 1)
 
         cases, empty = _union(job, partial(_planned, settings))
         yield Workload(
@@ -72,6 +74,11 @@ def open_workload(job: Job) -> Iterator[Workload]:
 
 def _planned(settings: Settings, selection: Selection) -> list[Case]:
     ops = catalogue(settings.plugins)
+    if settings.mode is Mode.LOWERING:
+        # The cases of a program differ only in their inputs, which lowering never sees.
+        return list(
+            {case.program: case for case in reversed(plan(selection, ops, settings.limits))}.values()
+        )[::-1]
     ranges: list[Case] = list(plan_ranges(selection, ops, settings))
     try:
         return plan(selection, ops, settings.limits) + ranges

@@ -12,33 +12,36 @@ from opdiff.cases.dtypes import Array
 from opdiff.cases.inputs import families_of
 from opdiff.cases.ranges import Range
 from opdiff.errors import first_line
+from opdiff.judge.stability import instability
 from opdiff.judge.verdict import Blame, Cause, Fault, Status, Verdict
 from opdiff.ops.record import Op
+from opdiff.ops.transforms.transformed import op_of
 from opdiff.report.schema import Row, to_bytes, to_table
 from opdiff.store.record import Outcome, Record
 from opdiff.store.writer import ShardWriter
+from opdiff.work.bench import ENGINE_TIMEOUT, Bench, Contender
 from opdiff.work.exhaustive import RangeSweep
 from opdiff.work.order import BASELINE, ENGINE, SUBJECT, Batch, Yield
 from opdiff.work.rows import result_row
 from opdiff.work.verdict import decide
 from opdiff.work.watch import Watch, take_evidence
-from opdiff.work.worker import worker_for
-
-# `timeout` is for kernels. Making inputs and judging on MPFR may rightly take longer.
-_ENGINE_TIMEOUT = 900.0
 
 
 def run_batch(batch: Batch, stored: Sequence[Record], stem: Path, node: str, watched: bool) -> Yield:
     """`stored` holds the inputs and the baseline of each case, if they come from a dump."""
+    records = {record.case: record for record in stored}
     with Watch(stem if watched else None) as watch:
-        run = _BatchRun(batch, node, watch)
-        records = {record.case: record for record in stored}
-        run.compile_ahead(records)
-        table = to_table([run.row(case, records.get(case)) for case in batch.cases])
-        for runner in run.worker.runners:
-            runner.forget_programs()
-    shard = stem.with_suffix(".h5")
-    run.shard.write(shard, asdict(run.worker.profile), to_bytes(table))
+        bench = Bench(batch, node, watch)
+        run = _BatchRun(bench)
+        if batch.errand is None:
+            run.compile_ahead(records)
+        work = run.row if batch.errand is None else partial(batch.errand, bench)
+        answers = [work(case, records.get(case)) for case in batch.cases]
+        bench.worker.forget_programs()
+    if batch.errand:
+        return Yield(to_table([]), None, take_evidence(stem).log, answers)
+    table, shard = to_table(answers), stem.with_suffix(".h5")
+    run.shard.write(shard, asdict(bench.worker.profile), to_bytes(table))
     return Yield(table, shard, take_evidence(stem).log)
 
 
@@ -46,7 +49,7 @@ def _why_not_comparable(op: Op | None, record: Record) -> str:
     """An edit to the catalogue must never look like a change in JAX."""
     case = record.case
     if op is None or case.variant not in [variant.name for variant in op.variants]:
-        return f"this catalogue has no {case.op}/{case.variant}; name its plugin or upgrade opdiff"
+        return f"this catalogue has no {case.id}; name its plugin or upgrade opdiff"
     if op.revision != record.revision:
         return f"the dump holds revision {record.revision} of {op.name}, and this catalogue has {op.revision}"
     if (params := op.stored_params(case.variant)) != record.params:
@@ -67,24 +70,25 @@ def _own_failure(status: Status, reason: str) -> Verdict:
 
 
 class _BatchRun:
-    def __init__(self, batch: Batch, node: str, watch: Watch) -> None:
-        self._batch, self._post, self._watch = batch, batch.post, watch
-        self.worker = worker_for(batch.post, node)
+    def __init__(self, bench: Bench) -> None:
+        self._bench, self._batch, self._post, self._watch = bench, bench.batch, bench.post, bench.watch
+        self.worker = bench.worker
         self.shard = ShardWriter()
 
     def row(self, case: Case, stored: Record | None) -> Row:
-        op, sites = self.worker.ops.get(case.op), self.worker.sites
-        baseline_site = stored.site if stored else sites[1] if len(sites) == 2 else None
+        op, site = op_of(self.worker.ops, case), self.worker.sites[0]
         if stored and (reason := _why_not_comparable(op, stored)):
             verdict = Verdict(Status.UNSUPPORTED, note=reason)
-            self._keep(replace(stored, site=sites[0], outcome=Outcome(Status.UNSUPPORTED, reason=reason)))
-            return result_row(case, stored.category, verdict, sites[0], baseline_site)
+            self._keep(replace(stored, site=site, outcome=Outcome(Status.UNSUPPORTED, reason=reason)))
+            return result_row(case, stored.category, verdict, site, stored.site)
         assert op is not None
+        live = self._bench.live_baseline(op, case, stored)
+        baseline_site = live.site if live else stored.site if stored else None
         peers = bool(baseline_site and baseline_site.is_jax)
         if isinstance(case, Range):
-            verdict, profiles = self._sweep(op, case, peers)
-            return {**result_row(case, op.category, verdict, sites[0], baseline_site), **profiles}
-        row = result_row(case, op.category, self._verdict(op, case, stored, peers), sites[0], baseline_site)
+            verdict, profiles = self._sweep(op, case, live, peers)
+            return {**result_row(case, op.category, verdict, site, baseline_site), **profiles}
+        row = result_row(case, op.category, self._verdict(op, case, stored, live, peers), site, baseline_site)
         if row["coverage"] and case.inputs == "exhaustive" and _holds_every_input(op, case):
             row["coverage"] = "exhaustive"
         return row
@@ -98,28 +102,30 @@ class _BatchRun:
         programs = {
             case.program: (op, case)
             for case in self._batch.cases
-            if (op := self.worker.ops.get(case.op))
+            if (op := op_of(self.worker.ops, case))
             and not isinstance(case, Range)
             and not (case in records and _why_not_comparable(op, records[case]))
         }
         with self._watch.running("", "", self._post.timeout * (1 + len(programs) / threads)):
             self.worker.runners[0].compile_ahead(list(programs.values()), threads)
 
-    def _sweep(self, op: Op, case: Range, peers: bool) -> tuple[Verdict, Row]:
+    def _sweep(self, op: Op, case: Range, live: Contender | None, peers: bool) -> tuple[Verdict, Row]:
         def run(side: str, inputs: Sequence[Array]) -> Outcome:
             if casualty := self._batch.casualties.get((case.id, side)):
                 return casualty
             self._watch.mark(case.id, side)
-            outcome = self.worker.runners[side == BASELINE].run(op, case.whole, inputs)
+            outcome = (live.runner if live and side == BASELINE else self.worker.runners[0]).run(
+                op, case.whole, inputs
+            )
             self._watch.mark(case.id, ENGINE)
             return outcome
 
         assert self._post.tolerance is not None
         if death := self._batch.casualties.get((case.id, ENGINE)):
             return _own_failure(death.status, death.reason), {}
-        sides = (SUBJECT, BASELINE)[: len(self.worker.runners)]
+        sides = (SUBJECT, BASELINE)[: 2 if live else 1]
         try:
-            with self._watch.running(case.id, ENGINE, max(self._post.timeout, _ENGINE_TIMEOUT)):
+            with self._watch.running(case.id, ENGINE, max(self._post.timeout, ENGINE_TIMEOUT)):
                 sweep = RangeSweep(
                     op, case, [partial(run, side) for side in sides], self._post.tolerance, peers
                 )
@@ -132,21 +138,29 @@ class _BatchRun:
         profiles = zip(sides, sweep.profiles, strict=False) if "all_close" in verdict.figures else ()
         return verdict, {f"{side}_profile": profile.as_cell() for side, profile in profiles}
 
-    def _verdict(self, op: Op, case: Case, stored: Record | None, peers: bool) -> Verdict:
+    def _verdict(
+        self, op: Op, case: Case, stored: Record | None, live: Contender | None, peers: bool
+    ) -> Verdict:
+        bench = self._bench
         inputs: tuple[Array, ...] = ()
         subject = None
         try:
             if death := self._batch.casualties.get((case.id, ENGINE)):
                 verdict = _own_failure(death.status, death.reason)
             else:
-                with self._watch.running(case.id, ENGINE, _ENGINE_TIMEOUT):
-                    inputs = stored.inputs if stored and stored.inputs else op.inputs(case, self._post.seed)
-                subject = self._run(SUBJECT, op, case, inputs)
-                baseline = stored.outcome if stored else None
-                if self._post.baseline and subject.status is not Status.UNSUPPORTED:
-                    baseline = self._run(BASELINE, op, case, inputs)
-                with self._watch.running(case.id, ENGINE, _ENGINE_TIMEOUT):
+                with bench.engine(case):
+                    inputs = bench.inputs(op, case, stored)
+                subject = bench.run(case, bench.subject(op, case), inputs)
+                baseline = stored.outcome if stored and not live else None
+                if live and subject.status is not Status.UNSUPPORTED:
+                    baseline = bench.run(case, live, inputs)
+                with bench.engine(case):
                     verdict = decide(op, case, inputs, subject, baseline, self._post.tolerance, peers)
+                if "all_close" in verdict.figures:
+                    verdict = verdict.with_faults(
+                        self._instabilities(op, case, inputs, subject, live, baseline)
+                    )
+                    verdict = replace(verdict, note=verdict.note or (live.note if live else ""))
         except MemoryError:
             raise
         except Exception as error:
@@ -157,11 +171,23 @@ class _BatchRun:
         self._keep(Record(case, op.category, params, op.revision, self.worker.sites[0], inputs, subject))
         return verdict
 
-    def _run(self, side: str, op: Op, case: Case, inputs: Sequence[Array]) -> Outcome:
-        if casualty := self._batch.casualties.get((case.id, side)):
-            return casualty
-        with self._watch.running(case.id, side, self._post.timeout):
-            return self.worker.runners[side == BASELINE].run(op, case, inputs)
+    def _instabilities(
+        self,
+        op: Op,
+        case: Case,
+        inputs: Sequence[Array],
+        subject: Outcome,
+        live: Contender | None,
+        baseline: Outcome | None,
+    ) -> list[Fault]:
+        ours = self._bench.subject(op, case)
+        faults = [self._bench.instability(case, ours, inputs, subject)]
+        if live and baseline and (live.site, live.case) == (ours.site, case):
+            again = instability(inputs, subject.outputs, baseline.outputs, Blame.SUBJECT, "in a second run")
+            faults[0] = again or faults[0]
+        elif live and baseline:
+            faults.append(self._bench.instability(case, live, inputs, baseline))
+        return [fault for fault in faults if fault]
 
     def _keep(self, record: Record) -> None:
         if self._post.keeps_arrays:

@@ -1,8 +1,9 @@
 """What the driver asks of a worker, and what it gets back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -37,6 +38,8 @@ class Batch:
     casualties: Mapping[tuple[str, str], Outcome] = field(default_factory=dict)
     """By case id and side: what ended an earlier attempt, and so is not run again."""
     is_retry: bool = False
+    errand: Callable[..., Any] | None = None
+    """What to do with each case instead of judging it: `errand(bench, case, stored record)`."""
 
 
 @dataclass(frozen=True)
@@ -51,5 +54,7 @@ class Profile:
 @dataclass(frozen=True)
 class Yield:
     table: pa.Table
-    shard: Path
+    shard: Path | None
     log: str
+    answers: Sequence[Any] = ()
+    """An errand has these, one for each case, and neither rows nor a shard."""

@@ -36,7 +36,10 @@ def decide(
         verdict = Verdict(Status.RECORDED, figures={"jax_has_nan": has_nan})
     else:
         results = [subject.outputs, *([baseline.outputs] if baseline and answered else [])]
-        verdict = judge(op.standard(case), inputs, results, tolerance, peers)
+        try:
+            verdict = judge(op.standard(case), inputs, results, tolerance, peers)
+        except NotImplementedError as error:
+            verdict = Verdict(Status.UNSUPPORTED, note=f"no truth: {error}")
     if baseline and baseline.status is Status.UNSUPPORTED and subject.status is Status.RECORDED:
         figures = {**verdict.figures, "torch_missing": not peers}
         verdict = replace(verdict, figures=figures, note=verdict.note or f"no baseline: {baseline.reason}")

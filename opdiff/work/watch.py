@@ -40,7 +40,6 @@ class Watch:
                 for suffix in (".crumb", ".trace", ".log")
             )
             self._open.enter_context(redirected_output(log.fileno()))
-            faulthandler.enable(self._trace)
             self._open.callback(faulthandler.disable)
         return self
 
@@ -53,6 +52,9 @@ class Watch:
             yield
             return
         self.mark(case_id, side)
+        # Anew each time, because gmpy2 replaces the handler of SIGFPE with one that aborts.
+        faulthandler.disable()
+        faulthandler.enable(self._trace)
         # Only a thread outside the interpreter can end a native call that hangs.
         faulthandler.dump_traceback_later(timeout, exit=True, file=self._trace)
         try:

@@ -17,20 +17,30 @@ from opdiff.work.cache import cache_folder
 from opdiff.work.order import Post, Profile
 
 _LIBRARIES = ("numpy", "scipy", "ml_dtypes", "gmpy2")
+_EXTRAS = {
+    "torch": ("torch", "comparing with PyTorch", "torch"),
+    "tf": ("tensorflow", "comparing with TensorFlow", "tensorflow-cpu"),
+    "tpu": ("libtpu", "the TPU compiler", '"jax[tpu]"'),
+}
 
 
-def require_torch() -> None:
-    if importlib.util.find_spec("torch") is None:
+def require(extra: str) -> None:
+    module, purpose, package = _EXTRAS[extra]
+    if importlib.util.find_spec(module) is None:
         raise Refusal(
-            "comparing with PyTorch needs it installed: pip install torch, or opdiff's extra [torch]. "
-            "mode=jax-only and mode=accuracy work without it."
+            f"{purpose} needs it installed: pip install {package}, or opdiff's extra [{extra}]."
+            + " mode=jax-only and mode=accuracy work without it." * (extra == "torch")
         )
 
 
 def _open(spec: RunnerSpec) -> Runner:
     if spec.framework == "jax":
         return JaxRunner(spec)
-    require_torch()
+    require(spec.framework)
+    if spec.framework == "tf":
+        from opdiff.runners.tf_runner import TfRunner
+
+        return TfRunner(spec)
     from opdiff.runners.torch_runner import TorchRunner
 
     return TorchRunner(spec)
@@ -51,6 +61,7 @@ class Worker:
         self.ops = catalogue(post.plugins)
         specs = [post.runner, *([post.baseline] if post.baseline else [])]
         self.runners = [_open(spec) for spec in specs]
+        self._others: dict[RunnerSpec, Runner] = {}
         model, features = _cpu()
         self.sites = [
             Site(
@@ -73,6 +84,16 @@ class Worker:
                 "cpu": model + features,
             }
             use_cache(cache_folder(post.cache_dir, identity) if post.cache_dir else None)
+
+    def also(self, spec: RunnerSpec) -> Runner:
+        """Another path on the same device."""
+        if spec not in self._others:
+            self._others[spec] = _open(spec)
+        return self._others[spec]
+
+    def forget_programs(self) -> None:
+        for runner in (*self.runners, *self._others.values()):
+            runner.forget_programs()
 
 
 @cache

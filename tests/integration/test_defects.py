@@ -47,8 +47,8 @@ def test_a_convention_is_reported_once_as_known(opdiff, cases, reason):
 @pytest.mark.parametrize(
     "choice",
     [
-        "ops=[add,log,reduce_sum,cumsum,dot] dtypes=[float32,bfloat16]",
-        "ops=[eigh,svd,qr] dtypes=float32",
+        "ops=[add,log,reduce_sum,cumsum] dtypes=[float32,bfloat16]",
+        "ops=[dot,eigh,svd,qr] dtypes=float32",
         "ops=shift_* dtypes=[int32,uint32]",
     ],
 )

@@ -15,6 +15,7 @@ from opdiff.cases.dtypes import DTYPES, EVERY_DTYPE, SIGNED_FLOATS, WIDE_FLOATS,
 from opdiff.cases.inputs import FAMILIES, Operand, Source, families_of, make_inputs
 from opdiff.cases.matrices import Band, General, Hermitian, Plain, Triangular
 from opdiff.cases.stream import Stream, portable_log
+from opdiff.cases.subset import SomeValues
 from opdiff.cases.values import POSITIVE, UNIT, Values
 
 
@@ -194,6 +195,7 @@ SAMPLES = {
     "Values": (Values(edges=(2.0, 88.5)), (*NUMBERS, "bool"), [(523,)]),
     "Values, two": (Values(POSITIVE), NUMBERS, [(523,), (523,)]),
     "Values, broadcast": (Values(UNIT), NUMBERS, [(67,), ()]),
+    "SomeValues": (SomeValues(besides_normal=("wide",)), NUMBERS, [(67,)]),
     "Items": (Items(), (*NUMBERS, "bool"), [(5, 19)]),
     "Terms": (Terms(degree=2), NUMBERS, [(5, 19), (19, 3)]),
     "Factors": (Factors(), NUMBERS, [(5, 19)]),
@@ -237,6 +239,7 @@ def test_every_source_and_family_is_pinned():
 
 
 PINNED = {
+    "SomeValues": {"normal": "18d21d2586d53499", "wide": "1d1c8de97b47d853"},
     "Values": {
         "normal": "293030c355fff97d",
         "uniform": "c17ce8218d62042c",

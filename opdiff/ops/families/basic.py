@@ -79,6 +79,10 @@ def _sign(x: Array) -> Truth:
     return Truth(np.where(x == 0, x, np.sign(x)), rule=Rule.EXACT)
 
 
+def _lexicographic(pick: Function) -> Function:
+    return lambda x, y: pick(x, y, key=lambda value: (value.real, value.imag))
+
+
 def _power(name: str, y: int, dtypes: tuple[str, ...] = NUMBERS) -> Variant:
     return secondary(Variant(name, {"y": y}, shapes=Shapes(UNARY.quick)), dtypes)
 
@@ -104,6 +108,7 @@ OPS = (
         lax.rem,
         torch="fmod",
         truth=_rem,
+        exact="fmod",
         rule=Rule.EXACT,
         dtypes=REALS,
         prepare=_without_traps,
@@ -144,6 +149,7 @@ OPS = (
         lax.max,
         torch="maximum",
         truth=lambda x, y: chosen(maximum(x, y), x, y),
+        exact=_lexicographic(max),
         rule=Rule.EXACT,
         dtypes=EVERY_DTYPE,
     ),
@@ -152,11 +158,14 @@ OPS = (
         lax.min,
         torch="minimum",
         truth=lambda x, y: chosen(minimum(x, y), x, y),
+        exact=_lexicographic(min),
         rule=Rule.EXACT,
         dtypes=EVERY_DTYPE,
     ),
     binary("nextafter", lax.nextafter, torch="nextafter", truth=_nextafter, rule=Rule.EXACT, left=_EXTREME),
-    unary("neg", lax.neg, torch="neg", truth=np.negative, rule=Rule.EXACT, dtypes=NUMBERS),
+    unary(
+        "neg", lax.neg, torch="neg", truth=np.negative, exact=operator.neg, rule=Rule.EXACT, dtypes=NUMBERS
+    ),
     unary(
         "abs",
         lax.abs,

@@ -192,6 +192,7 @@ OPS = (
         category="type_cast",
         jax=lambda x, to: lax.bitcast_convert_type(x, DTYPES[to].numpy),
         torch=_torch_bitcast,
+        differentiable=False,
         truth=_reinterpreted,
         rule=Rule.EXACT,
         operands=(Values(),),

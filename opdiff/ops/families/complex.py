@@ -23,7 +23,7 @@ OPS = (
         dtypes=("float32", "float64"),
         shapes=UNARY,
     ),
-    unary("conj", lax.conj, torch="conj_physical", truth=np.conj),
-    unary("real", lax.real, torch="real", truth=np.real),
-    unary("imag", lax.imag, torch="imag", truth=np.imag),
+    unary("conj", lax.conj, torch="conj_physical", truth=np.conj, exact=lambda z: z.conjugate()),
+    unary("real", lax.real, torch="real", truth=np.real, exact=lambda z: z.real),
+    unary("imag", lax.imag, torch="imag", truth=np.imag, exact=lambda z: z.imag),
 )

@@ -40,7 +40,7 @@ def _mirroring(name: str, function: Function | None, *more: Variant, **fields: A
 
 
 def _identity(name: str, function: Function, **fields: Any) -> Op:
-    return _control(name, function, lambda torch, x: x.detach(), lambda x: x, **fields)
+    return _control(name, function, lambda torch, x: x.clone(), lambda x: x, **fields)
 
 
 def _branching(name: str, function: Function, choice: Operand, branch: Function) -> Op:
@@ -238,7 +238,7 @@ OPS = (
         shapes=Shapes(("8x19",)),
         variants=(Variant(),),
     ),
-    _identity("stop_gradient", lax.stop_gradient),
+    _identity("stop_gradient", lax.stop_gradient, differentiable=False),
     _identity("stage", lax.stage),
 )
 

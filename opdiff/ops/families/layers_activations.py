@@ -76,6 +76,7 @@ OPS = (
         "relu",
         jax.nn.relu,
         truth=lambda x: maximum(x, np.zeros_like(x)),
+        exact=lambda x: max(x, 0),
         rule=Rule.EXACT,
         dtypes=SIGNED_FLOATS + SIGNED,
         edges=(),

@@ -27,8 +27,8 @@ def _round(x: Array, method: str) -> Array:
 
 
 OPS = (
-    unary("floor", lax.floor, torch="floor", truth=np.floor),
-    unary("ceil", lax.ceil, torch="ceil", truth=np.ceil),
+    unary("floor", lax.floor, torch="floor", truth=np.floor, exact="floor"),
+    unary("ceil", lax.ceil, torch="ceil", truth=np.ceil, exact="ceil"),
     unary(
         "round",
         lambda x, method: lax.round(x, lax.RoundingMethod[method]),

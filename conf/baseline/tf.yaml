@@ -1,0 +1,3 @@
+name: tf
+path: eager
+backend: null # Follows `backend`, but is the CPU beside a TPU.

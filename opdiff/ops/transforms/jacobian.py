@@ -1,0 +1,90 @@
+"""The true derivatives of an op that combines elements, from differences of its float64 truth."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opdiff.cases.dtypes import Array, DType, widen
+from opdiff.judge.truth import Rule, Truth, as_truths
+from opdiff.ops.record import Function
+from opdiff.ops.transforms.calculus import weight_index
+
+_STEP = 2.0**-20
+_KINK = 2.0**-10
+
+
+@dataclass(frozen=True)
+class WeightedTruth:
+    truth: Function
+    rule: Rule
+    reverse: bool
+    moving: Sequence[int]
+    dtype: DType
+
+    def __call__(self, *operands: Array) -> list[Truth]:
+        *primals, weights = (
+            np.asarray(one, np.float64) if one.dtype.kind == "f" else one for one in operands
+        )
+        outputs = self._outputs(primals)
+        if not outputs or any(np.iscomplexobj(one.value) for one in outputs):
+            raise NotImplementedError("only real outputs have a true derivative here")
+        matrix, kinks, noise = self._jacobian(primals, outputs)
+        shapes = [[np.shape(one.value) for one in outputs], [primals[at].shape for at in self.moving]]
+        if self.reverse:
+            matrix, kinks, noise, shapes = matrix.T, kinks.T, noise.T, shapes[::-1]
+        seed = np.concatenate([weights[weight_index(shape)].reshape(-1) for shape in shapes[1]])
+        # The differences' own error counts towards the bound, in units of the dtype's rounding.
+        scale = (np.abs(matrix) + noise * (matrix != 0) / self.dtype.roundoff) @ np.abs(seed)
+        linear = all((one.rule or self.rule) in (Rule.EXACT, Rule.SUM) for one in outputs)
+        if not linear:
+            # The entries of such a Jacobian cancel within themselves, so errors are measured by its norm.
+            scale = np.full_like(scale, scale.max(initial=0))
+        terms = np.maximum(np.count_nonzero(matrix, axis=1), 1) * (1 if self.reverse else len(self.moving))
+        columns = [_split(one, shapes[0]) for one in (matrix @ seed, scale, terms, kinks.any(axis=1))]
+        return [
+            Truth(
+                value,
+                scale,
+                terms,
+                undefined,
+                any_dtype=True,
+                rule=Rule.SUM if linear else Rule.COMPOSITE,
+                operand_bits=outputs[0].operand_bits,
+            )
+            for value, scale, terms, undefined in zip(*columns, strict=True)
+        ]
+
+    def _outputs(self, primals: Sequence[Array]) -> list[Truth]:
+        return [
+            one for one in as_truths(self.truth(*primals)) if widen(np.asarray(one.value)).dtype.kind in "fc"
+        ]
+
+    def _jacobian(self, primals: list[Array], outputs: Sequence[Truth]) -> tuple[Array, Array, Array]:
+        """With a row for each output element: the slopes, where they do not exist, and their error."""
+
+        def flat(truths: Sequence[Truth], name: str = "value") -> Array:
+            arrays = [np.broadcast_to(getattr(one, name), np.shape(one.value)) for one in truths]
+            return np.concatenate([array.reshape(-1) for array in arrays])
+
+        middle, steps, sides = flat(outputs), [], []
+        for at in self.moving:
+            for place, value in np.ndenumerate(primals[at]):
+                steps.append(_STEP * 2.0 ** max(np.frexp(value)[1], -2))
+                for step in (-steps[-1], steps[-1]):
+                    moved = primals[at].copy()
+                    moved[place] += step
+                    sides.append(
+                        (flat(self._outputs([*primals[:at], moved, *primals[at + 1 :]])) - middle) / step
+                    )
+        left, right = np.array(sides[::2]).T, np.array(sides[1::2]).T
+        matrix = np.nan_to_num((left + right) / 2, posinf=0, neginf=0)
+        kinks = ~(np.abs(left - right) <= _KINK * np.abs(matrix).max(initial=0))
+        sizes = np.abs(middle[np.isfinite(middle)])
+        noise = np.broadcast_to(2.0**-50 * sizes.max(initial=0) / np.array(steps), matrix.shape)
+        return matrix, kinks | flat(outputs, "undefined")[:, None], noise
+
+
+def _split(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
+    ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes])
+    return [part.reshape(shape) for part, shape in zip(np.split(flat, ends[:-1]), shapes, strict=True)]

@@ -1,0 +1,48 @@
+"""The real TPU compiler on a host that has no TPU. It compiles, and cannot run anything."""
+
+import os
+from functools import cache
+from typing import Any
+
+import jax
+from jax import export
+from jax.experimental import topologies
+
+from opdiff.cases.case import Case
+from opdiff.ops.record import Op
+from opdiff.runners.jax_export import calling, replicated
+from opdiff.runners.jax_program import configured, options_of, placeholders, program, require_traceable
+from opdiff.settings import TPU_CHIPS
+
+# Without these, libtpu asks Google's metadata address which TPU it is on, and waits with no timeout.
+PRETENDED_TPU = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_NAME": "pretended",
+    "TPU_WORKER_ID": "0",
+    "TPU_TOPOLOGY": "2x2",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_LOG_DIR": "disabled",
+}
+
+
+@cache
+def pretended_devices(chip: str) -> list[Any]:
+    # Every core's worker loads the library, and none of them opens a chip.
+    os.environ.update(PRETENDED_TPU, ALLOW_MULTIPLE_LIBTPU_LOAD="1")
+    return list(topologies.get_topology_desc(f"{chip}:{TPU_CHIPS[chip]}", "tpu").devices)
+
+
+def compile_for_tpu(op: Op, case: Case, chip: str) -> None:
+    require_traceable(op)
+    devices, operands = pretended_devices(chip), placeholders(op, case)
+    with configured(options_of(op, case)):
+        function = jax.jit(program(op, case))
+        exported = function.trace(*operands).lower(lowering_platforms=("tpu",))
+        if "mhlo.num_partitions = 1 " in exported.as_text():
+            function = jax.jit(program(op, case), out_shardings=replicated(devices[:1]))
+        else:
+            # A collective names this host's own devices, which an export leaves behind.
+            function = calling(export.export(function, platforms=["tpu"])(*operands), devices)
+        shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in operands]
+        function.lower(*shapes).compile()
