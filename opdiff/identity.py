@@ -13,9 +13,14 @@ def digest_of(sources: Iterable[Path]) -> str:
 
 
 @cache
+def source_digest(*packages: str) -> str:
+    """Of these packages of opdiff, or of all."""
+    root = Path(opdiff.__file__).parent
+    sources = sorted(path for package in packages or [""] for path in (root / package).rglob("*.py"))
+    # `conf` lies inside the package in a wheel and beside it in a checkout.
+    return digest_of(path for path in sources if path.parent != root / "conf")
+
+
 def build() -> str:
     """The version and a digest of the source, because two commits can share a version number."""
-    package = Path(opdiff.__file__).parent
-    # `conf` lies inside the package in a wheel and beside it in a checkout.
-    sources = sorted(path for path in package.rglob("*.py") if path.parent != package / "conf")
-    return f"{opdiff.__version__}+{digest_of(sources)}"
+    return f"{opdiff.__version__}+{source_digest()}"

@@ -58,6 +58,10 @@ class Source(ABC):
     def draw(self, family: str, slot: Slot) -> Array:
         """Widened values of shape (draws, *slot.dims). They are rounded to the dtype afterwards."""
 
+    def as_for(self, family: str) -> "Source":
+        """Itself without what this family ignores, so that more ops share one array."""
+        return self
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -101,7 +105,9 @@ def make_inputs(operands: Sequence[Operand], family: str, seed: int) -> tuple[Ar
 
 def _draw(source: Source, family: str, slot: Slot) -> Array:
     small_enough_to_keep = slot.largest <= 1 << 18
-    return (_draw_once if small_enough_to_keep else _draw_once.__wrapped__)(source, family, slot)
+    return (_draw_once if small_enough_to_keep else _draw_once.__wrapped__)(
+        source.as_for(family), family, slot
+    )
 
 
 @lru_cache(maxsize=256)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -90,6 +90,9 @@ class Values(Source):
             case "structured":
                 return _related(dims, slot, stream)
         return self.domain.normal(dtype, (1, *slot.dims), stream)
+
+    def as_for(self, family: str) -> Source:
+        return self if family == "edges" else replace(self, edges=())
 
     def edge_values(self, dtype: DType) -> tuple[float, ...]:
         return (0.0, 1.0, -1.0, *(self.edges(dtype.real) if callable(self.edges) else self.edges))

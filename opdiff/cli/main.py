@@ -12,6 +12,7 @@ from opdiff import __version__
 from opdiff.cli.compose import compose_points, show_config
 from opdiff.cli.convert import to_settings
 from opdiff.errors import ExitCode, Refusal, Unfinished, first_line
+from opdiff.loading import uncollected
 from opdiff.report.console import Terminal
 from opdiff.settings import Mode
 
@@ -56,8 +57,9 @@ def _run(arguments: Sequence[str], terminal: Terminal, out: TextIO) -> ExitCode:
     if any(settings.plugins for settings in every):
         sys.path.append(os.getcwd())  # As `python -m opdiff` does.
     # Late, so that help and most refusals do not wait for JAX to load.
-    from opdiff.sweep.command import run_command
-    from opdiff.sweep.listing import show_catalogue
+    with uncollected():
+        from opdiff.sweep.command import run_command
+        from opdiff.sweep.listing import show_catalogue
 
     for settings in every:
         if settings.mode is Mode.LIST:

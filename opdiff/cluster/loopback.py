@@ -10,6 +10,9 @@ import site
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
+
+_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
 
 
 def variables() -> dict[str, str]:
@@ -33,6 +36,15 @@ def private_home(folder: Path) -> Iterator[None]:
     """While Ray starts. It skips the metadata probe only if it finds a cluster file in its home."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     with environment({"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}):
+        yield
+
+
+@contextmanager
+def without_services() -> Iterator[None]:
+    """While Ray starts. Its dashboard, autoscaler and log relay cost seconds, and have no switch."""
+    from ray._private.node import Node
+
+    with patch.multiple(Node, create=True, **dict.fromkeys(_SERVICES, lambda *_, **__: None)):
         yield
 
 

@@ -64,7 +64,7 @@ def _embedded(cluster: Cluster) -> Iterator[dict[str, str]]:
     with tempfile.TemporaryDirectory(prefix="opdiff-", dir=parent, ignore_cleanup_errors=True) as folder:
         not_ours = set(psutil.Process().children(recursive=True))
         try:
-            with loopback.private_home(Path(folder)):
+            with loopback.private_home(Path(folder)), loopback.without_services():
                 ray.init(
                     address="local",
                     include_dashboard=False,

@@ -13,6 +13,7 @@ from typing import Any
 import ray
 
 from opdiff.errors import Refusal
+from opdiff.loading import uncollected
 from opdiff.work.cache import prune
 
 _PIECE = 1 << 23
@@ -45,10 +46,11 @@ def make_probe() -> Callable[[str, bytes], Any]:
 
 
 def open_post(pickled_post: bytes) -> Any:
-    from opdiff.work.worker import worker_for
-
     try:
-        return worker_for(pickle.loads(pickled_post), _node_name()).profile
+        with uncollected():
+            from opdiff.work.worker import worker_for
+
+            return worker_for(pickle.loads(pickled_post), _node_name()).profile
     except Refusal as refusal:
         return Refusal(f"on node {_node_name()}: {refusal}")
 

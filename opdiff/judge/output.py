@@ -97,6 +97,8 @@ class OutputJudge:
     def errors(self, side: int) -> Array:
         """Each element's error in ULP, by MPFR where it was asked."""
         assessment, values = self._assessments[side], self._sides[side].values
+        if values.all() and not assessment.code.any():
+            return assessment.ulp
         errors = np.where(assessment.code == CODE[Cause.SUBNORMAL], np.nan, assessment.ulp)
         # A flush that stays within tolerance has no cause, but is no error of the kernel's either.
         lost = np.flatnonzero((values == 0) & (errors > 0.5) & (assessment.code == PASS))

@@ -42,9 +42,13 @@ def pointwise(
     operands: Any,
     bounds: tuple[float, float] | None = None,
     on_complex: ComplexFunction | None = None,
+    in_grid: bool = True,
     **fields: Any,
 ) -> Op:
-    """`bounds` is the range of a real result. `on_complex` is the truth for complex dtypes."""
+    """`bounds` is the range of a real result. `on_complex` is the truth for complex dtypes.
+
+    `in_grid` is False for an op that jax-op-diff does not have.
+    """
     if bounds:
         fields["truth"] = _bounded(fields["truth"], bounds)
     if on_complex:
@@ -55,7 +59,8 @@ def pointwise(
     op = Op(
         name=name, category=category, jax=jax, operands=operands, pointwise=True, **{**defaults, **fields}
     )
-    return _with_odd_shapes_apart(op) if op.shapes in (UNARY, BINARY) else op
+    op = _with_odd_shapes_apart(op) if op.shapes in (UNARY, BINARY) else op
+    return op if in_grid else replace(op, shapes=replace(op.shapes, grid=()))
 
 
 def _with_odd_shapes_apart(op: Op) -> Op:

@@ -7,7 +7,7 @@ from importlib.resources import files
 from opdiff.cases.dtypes import DTYPES
 from opdiff.report.review import Review
 from opdiff.report.schema import Row
-from opdiff.settings import Tolerance
+from opdiff.settings import Mode, Tolerance
 
 CREDIT = "Published by the JAX project (jax-ml/jax, docs/accuracy.md, 2026-09-18), not measured in this run."
 TPUS = {"tpu_v2_to_v5e": "v2 to v5e", "tpu_v5p": "v5p", "tpu_v6e": "v6e", "tpu_7x": "7x"}
@@ -34,7 +34,7 @@ def worse_on_tpu(reviews: Sequence[Review]) -> list[Row]:
         (row["op_name"], row["dtype"])
         for review in reviews
         for row in review.table.group_by(["op_name", "dtype", "subject"]).aggregate([]).to_pylist()
-        if ":tpu:" not in row["subject"]
+        if ":tpu:" not in row["subject"] and review.provenance["mode"] != Mode.LOWERING
     }
     rows = [row for row in published() if (row["op"], row["dtype"]) in ran]
     rows = [row for row in rows if any(far_worse(row, tpu) for tpu in TPUS)]

@@ -45,7 +45,10 @@ def largest_constant(text: str) -> int:
 
 
 def without_source(text: str) -> Counter[str]:
-    """The operations whose location names no file, and that a profile could not lead back to a line."""
+    """The operations that a profile could not lead back to a line.
+
+    One in a private function needs only a name, since it takes its line from the call.
+    """
     aliases = dict(_ALIAS.findall(text))
 
     @cache
@@ -53,7 +56,9 @@ def without_source(text: str) -> Counter[str]:
         location = aliases.get(alias, "")
         return bool(re.search(r'":\d+', location)) or any(map(names_a_file, re.findall(r"#loc\d*", location)))
 
-    operations = _OPERATION.findall(text)
+    main, _, private = text.partition("func.func private")
+    unnamed = [one for one in _OPERATION.findall(private) if '"' not in aliases.get(one[1], "")]
+    operations = [*_OPERATION.findall(main), *unnamed]
     return Counter(
         name for name, alias in operations if name != "stablehlo.constant" and not names_a_file(alias)
     )

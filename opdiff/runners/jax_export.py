@@ -1,6 +1,7 @@
 """Programs as serialised `jax.export` artifacts."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -22,25 +23,23 @@ def serialise(function: Function, operands: Sequence[Any]) -> bytes:
     """Lowered once for all the platforms that support the function."""
     jitted = jax.jit(function)
 
-    def lowered_for(targets: Sequence[str]) -> export.Exported:
-        return export.export(jitted, platforms=targets)(*operands)
-
-    def supports(target: str) -> bool:
-        try:
-            lowered_for([target])
-        except Exception:
-            return False
-        return True
+    def exported_for(targets: Sequence[str]) -> bytes:
+        return bytes(export.export(jitted, platforms=targets)(*operands).serialize())
 
     try:
-        return bytes(lowered_for(TARGETS).serialize())
+        return exported_for(TARGETS)
     except Exception:
-        targets = [target for target in TARGETS if target == own_target() or supports(target)]
-    try:
-        return bytes(lowered_for(targets).serialize())
-    except Exception as error:
         jitted.trace(*operands).lower()  # If this fails too, the fault is the op's and not the export's.
+    targets = [own_target()]
+    try:
+        artifact = exported_for(targets)
+    except Exception as error:
         raise NotImplementedError(f"it cannot be exported: {first_line(error)}") from error
+    for other in [target for target in TARGETS if target not in targets]:
+        with suppress(Exception):
+            artifact = exported_for([*targets, other])
+            targets.append(other)
+    return artifact
 
 
 def load(artifact: bytes) -> Any:

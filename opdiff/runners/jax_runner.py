@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,13 @@ from jax.experimental.compilation_cache import compilation_cache
 from opdiff.cases.case import Case
 from opdiff.cases.dtypes import Array
 from opdiff.errors import Refusal, first_line
+from opdiff.identity import source_digest
+from opdiff.ops.catalogue import BUILT_IN
 from opdiff.ops.record import Op
 from opdiff.ops.transforms.transformed import rows_per_call
 from opdiff.runners import jax_export
 from opdiff.runners.base import Runner, each_draw
+from opdiff.runners.executables import Executables
 from opdiff.runners.jax_program import (
     configured,
     needs_x64,
@@ -58,14 +62,6 @@ def adopt_environment(spec: RunnerSpec) -> None:
     jax.config.update("jax_num_cpu_devices", HOST_DEVICES)
 
 
-def use_cache(folder: Path | None) -> None:
-    compilation_cache.reset_cache()
-    jax.config.update("jax_compilation_cache_dir", str(folder) if folder else None)
-    # JAX would only keep programs that took a second to compile, and few of these do.
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
-
-
 def lacks_kernel(error: Exception) -> bool:
     return isinstance(error, NotImplementedError) or _NO_KERNEL.search(first_line(error)) is not None
 
@@ -84,7 +80,8 @@ class JaxRunner(Runner):
             )
         self.device = self._device.device_kind
         self._path = spec.path
-        self._functions: dict[tuple[str, ...], Any] = {}
+        self._executables = Executables(None)
+        self._programs: dict[tuple[Any, ...], Any] = {}
         self._no_kernel: dict[tuple[str, ...], Exception] = {}
 
     def provenance(self) -> dict[str, str]:
@@ -101,26 +98,43 @@ class JaxRunner(Runner):
             **{name: str(getattr(jax.config, name)) for name in _PRECISION_OPTIONS},
         }
 
-    def _function(self, op: Op, case: Case) -> Any:
-        if case.program not in self._functions:
-            self._functions[case.program] = self._staged(op, case)
-        return self._functions[case.program]
+    def keep_programs_in(self, folder: Path | None) -> None:
+        # An executable that came from JAX's own cache cannot be stored again.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+        self._executables = Executables(folder)
 
-    def _staged(self, op: Op, case: Case) -> Any:
-        function = program(op, case)
-        if self._path == "jit":
-            return function if op.stages_itself else jax.jit(function)
+    def _call(self, op: Op, case: Case, operands: Sequence[Array]) -> Any:
+        if op.stages_itself and self._path == "jit":
+            return program(op, case)(*operands)
         require_traceable(op)
-        if self._path == "export":
-            return jax_export.load(jax_export.serialise(function, placeholders(op, case)))
+        if self._path == "eager":
+            return program(op, case)(*map(jnp.asarray, operands))
+        return self._compiled(op, case, operands)(*(() if self._path == "constant" else operands))
+
+    def _compiled(self, op: Op, case: Case, operands: Sequence[Array]) -> Any:
+        lower = partial(self._lower, op, case, operands)
         if self._path == "constant":
-            return lambda *operands: _with_constants(function, operands)()
-        return lambda *operands: function(*map(jnp.asarray, operands))
+            return self._executables.compiled(lower)
+        key = (self._path, case.program, *((one.shape, one.dtype.name) for one in operands))
+        if key not in self._programs:
+            self._programs[key] = self._executables.compiled(
+                lower, (source_digest("cases", "ops", "runners"), key) if _is_fixed(op) else None
+            )
+        return self._programs[key]
+
+    def _lower(self, op: Op, case: Case, operands: Sequence[Array]) -> Any:
+        function = program(op, case)
+        if self._path == "constant":
+            return jax.jit(lambda: function(*map(jnp.asarray, operands))).lower()
+        if self._path == "export":
+            return jax_export.load(jax_export.serialise(function, operands)).lower(*operands)
+        return jax.jit(function).lower(*operands)
 
     def compile_ahead(self, programs: Sequence[tuple[Op, Case]], threads: int) -> None:
         def compile_one(op: Op, case: Case) -> None:
             with jax.enable_x64(needs_x64(op, case)):
-                self._function(op, case).lower(*placeholders(op, case)).compile()
+                self._compiled(op, case, placeholders(op, case))
 
         # XLA compiles outside the interpreter's lock. Failures are dropped here and met again in `run`.
         with ThreadPoolExecutor(threads) as pool:
@@ -129,16 +143,13 @@ class JaxRunner(Runner):
                 if not (op.stages_itself or op.variant(case.variant).jax_config):
                     pool.submit(compile_one, op, case)
 
-    def lowered(self, op: Op, case: Case, inputs: Sequence[Array]) -> Any:
-        """The program that the first call runs. For `eager` it is all of that call's steps in one."""
+    def program_text(self, op: Op, case: Case, inputs: Sequence[Array], optimised: bool) -> str:
+        """Of the first call. For `eager` it is all of that call's steps in one program."""
         require_traceable(op)
         rows = rows_per_call(op)
         operands = [array[:rows] if rows else array[0, ...] for array in inputs]
         with configured(options_of(op, case)):
-            if self._path == "constant":
-                return _with_constants(program(op, case), operands).lower()
-            staged = jax.jit(program(op, case)) if self._path == "eager" else self._function(op, case)
-            return staged.lower(*operands)
+            return str((self._compiled if optimised else self._lower)(op, case, operands).as_text())
 
     def stablehlo(self, op: Op, case: Case, target: str) -> str:
         require_traceable(op)
@@ -152,7 +163,7 @@ class JaxRunner(Runner):
             raise self._no_kernel[case.program]
 
         def call(*operands: Array) -> list[Array]:
-            return [np.asarray(output) for output in jax.tree.leaves(self._function(op, case)(*operands))]
+            return [np.asarray(output) for output in jax.tree.leaves(self._call(op, case, operands))]
 
         with configured(options_of(op, case)):
             try:
@@ -167,11 +178,11 @@ class JaxRunner(Runner):
         return lacks_kernel(error)
 
     def forget_programs(self) -> None:
-        self._functions.clear()
+        self._programs.clear()
         self._no_kernel.clear()
         jax.clear_caches()
 
 
-def _with_constants(function: Any, operands: Sequence[Array]) -> Any:
-    """A program without arguments, which XLA's constant folder evaluates."""
-    return jax.jit(lambda: function(*map(jnp.asarray, operands)))
+def _is_fixed(op: Op) -> bool:
+    """Whether opdiff's source and JAX's version settle the program. Not for a plugin or a JAX checkout."""
+    return BUILT_IN.get(op.name) is getattr(op, "plain", op) and "dev" not in jax.__version__

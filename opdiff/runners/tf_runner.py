@@ -83,6 +83,8 @@ class TfRunner(Runner):
         signature = _signature(op, case)
         if not (isinstance(op, Transformed) and op.derivative and op.derivative.reverse):
             return self._on_path(_converted(program(op, case), self._target, False), signature)
+        if self._path == "saved_model" and op.derivative.order > 1:
+            raise NotImplementedError("a SavedModel keeps first derivatives only")
         converted = _converted(undifferentiated(op, case), self._target, True)
         staged = self._on_path(converted, signature[: len(op.plain.operands_of(case))])
         return op.differentiated(_TapeCalculus(), staged, case)

@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from opdiff.cases.dtypes import Array
+from opdiff.cases.dtypes import Array, dtype_of
 from opdiff.store.index import BLOB, FORMAT, FORMAT_VERSION, ArrayRef, Entry, encode
 from opdiff.store.record import Record
 
@@ -63,6 +63,8 @@ class ShardWriter:
         self._heap = Heap()
         self._contents: list[bytes] = []
         self._index = bytearray()
+        # Cases share their inputs, which need hashing once. Holding an array keeps its id its own.
+        self._seen: dict[int, tuple[int, Array]] = {}
 
     def add(self, record: Record) -> None:
         outcome = record.outcome
@@ -71,14 +73,16 @@ class ShardWriter:
         self._index += encode(Entry(*described, outcome.status, outcome.reason, *arrays))
 
     def _place(self, arrays: Sequence[Array]) -> tuple[ArrayRef, ...]:
-        refs = []
-        for array in arrays:
+        return tuple(ArrayRef(self._blob(array), dtype_of(array).name, array.shape) for array in arrays)
+
+    def _blob(self, array: Array) -> int:
+        if id(array) not in self._seen:
             data = array.tobytes()
             blob = self._heap.place(hashlib.sha256(data).digest(), len(data))
             if blob == len(self._contents):
                 self._contents.append(data)
-            refs.append(ArrayRef(blob, array.dtype.name, array.shape))
-        return tuple(refs)
+            self._seen[id(array)] = blob, array
+        return self._seen[id(array)][0]
 
     def write(self, path: Path, provenance: Mapping[str, Any], results: bytes) -> None:
         sections = {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def cache_folder(root: str, identity: Mapping[str, str]) -> Path:
-    """One for each CPU, device, version and set of flags: JAX's own keys do not tell all of them apart."""
+    """One for each CPU, device, version and set of flags."""
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return Path(root).expanduser() / f"xla-{digest[:16]}"
 

@@ -1,6 +1,7 @@
 """The programs behind a finding, as the subject's own device compiled them."""
 
 from contextlib import suppress
+from functools import partial
 
 from opdiff.cases.case import Case
 from opdiff.cases.ranges import Range
@@ -14,17 +15,12 @@ def programs_of(bench: Bench, op: Op, case: Case, stored: Record | None) -> dict
     """By file name. A program that cannot be lowered or compiled has its error in the finding already."""
     runner, files = bench.worker.runners[0], {}
     assert isinstance(runner, JaxRunner)
-
-    def collect() -> None:
-        inputs = bench.inputs(op, _sample_of(case), stored)
+    inputs = bench.inputs(op, _sample_of(case), stored)
+    for name, optimised in (("stablehlo.mlir", False), ("optimised.hlo", True)):
         with suppress(Exception):
-            lowered = runner.lowered(op, case, inputs)
-            files["stablehlo.mlir"] = lowered.as_text()
-            if (case.id, "compiling") not in bench.batch.casualties:
-                bench.watch.mark(case.id, "compiling")
-                files["optimised.hlo"] = lowered.compile().as_text()
-
-    bench.guarded(case, "lowering", collect)
+            text = bench.guarded(case, name, partial(runner.program_text, op, case, inputs, optimised))
+            if isinstance(text, str):
+                files[name] = text
     return files
 
 

@@ -41,7 +41,7 @@ def decide(
         except NotImplementedError as error:
             verdict = Verdict(Status.UNSUPPORTED, note=f"no truth: {error}")
     if baseline and baseline.status is Status.UNSUPPORTED and subject.status is Status.RECORDED:
-        figures = {**verdict.figures, "torch_missing": not peers}
+        figures = {**verdict.figures, "torch_missing": True}
         verdict = replace(verdict, figures=figures, note=verdict.note or f"no baseline: {baseline.reason}")
 
     failures = _failures(op, case, inputs, subject, baseline)

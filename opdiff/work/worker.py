@@ -10,7 +10,7 @@ from pathlib import Path
 from opdiff.errors import Refusal
 from opdiff.ops.catalogue import catalogue
 from opdiff.runners.base import Runner
-from opdiff.runners.jax_runner import JaxRunner, use_cache
+from opdiff.runners.jax_runner import JaxRunner
 from opdiff.settings import RunnerSpec
 from opdiff.store.record import Site
 from opdiff.work.cache import cache_folder
@@ -77,13 +77,10 @@ class Worker:
             software |= runner.provenance()
         hardware = {"runner": post.runner.label, "device": self.sites[0].device, "cpu": model, "node": node}
         self.profile = Profile(software, hardware)
-        if post.runner.framework == "jax":
-            identity = {
-                **self.runners[0].provenance(),
-                "device": self.sites[0].device,
-                "cpu": model + features,
-            }
-            use_cache(cache_folder(post.cache_dir, identity) if post.cache_dir else None)
+        for runner, site in zip(self.runners, self.sites, strict=True):
+            if isinstance(runner, JaxRunner):
+                identity = {**runner.provenance(), "device": site.device, "cpu": model + features}
+                runner.keep_programs_in(cache_folder(post.cache_dir, identity) if post.cache_dir else None)
 
     def also(self, spec: RunnerSpec) -> Runner:
         """Another path on the same device."""

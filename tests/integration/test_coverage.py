@@ -58,3 +58,4 @@ def test_every_op_of_jax_op_diff_keeps_its_name_and_category():
     expected = {name: category for name, category in theirs.items() if name not in NO_ARRAY}
     assert {name: BUILT_IN[name].category for name in theirs if name in BUILT_IN} == expected
     assert set(EXCLUDED) >= NO_ARRAY
+    assert {op.name for op in BUILT_IN.values() if op.shapes.grid} <= set(theirs)

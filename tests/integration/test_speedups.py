@@ -41,7 +41,7 @@ def test_cold_threaded_and_cached_runs_have_the_bits_of_a_plain_jit(opdiff, comp
     stored = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/*")}
     warm = recorded(opdiff(*SELECTION, "cache_dir=cache"))
     assert stored and {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/*")} == stored
-    assert bits(warm) == bits(cold)
+    assert bits(warm) == bits(cold) and len(compilations) == len(stored)
 
     opdiff("mode=jax-only", "ops=neg", "cache_dir=null")
     plain = {}
@@ -51,6 +51,21 @@ def test_cold_threaded_and_cached_runs_have_the_bits_of_a_plain_jit(opdiff, comp
         with jax.enable_x64(case.dtype_name == "float64"):
             outputs = [function(*draw) for draw in zip(*record.inputs, strict=True)]
         assert np.stack(outputs).tobytes() == record.outcome.outputs[0].tobytes(), case.id
+
+
+def test_a_damaged_program_is_compiled_again(opdiff, tmp_path):
+    choice = ("mode=jax-only", "ops=exp2", "dtypes=f32", "cache_dir=cache")
+    cold = bits(recorded(opdiff(*choice)))
+    for path in tmp_path.glob("cache/*/*"):
+        path.write_bytes(path.read_bytes().replace(b"exp", b"log"))
+    assert bits(recorded(opdiff(*choice))) == cold
+
+
+def test_a_jax_option_gets_another_program(opdiff, tmp_path):
+    opdiff("mode=jax-only", "cases=neg/default/float32/7/normal", "cache_dir=cache")
+    with jax.numpy_dtype_promotion("strict"):
+        opdiff("mode=jax-only", "cases=neg/default/float32/7/normal", "cache_dir=cache")
+    assert len([*tmp_path.glob("cache/*/*")]) == 2
 
 
 def test_other_flags_get_another_cache(opdiff, monkeypatch, tmp_path):

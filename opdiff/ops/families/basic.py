@@ -201,6 +201,7 @@ OPS = (
     unary(
         "one_minus_square",
         getattr(lax, "one_minus_square", None),
+        in_grid=False,
         torch=lambda torch, x: (1 + x) * (1 - x),
         truth=lambda x: (1 + x) * (1 - x),
         exact=lambda x: (1 + x) * (1 - x),

@@ -142,5 +142,7 @@ OPS = (
     _shift("shift_right_logical", _torch_shift_right_logical, _shift_right_logical),
     _count("population_count", _population_count),
     _count("clz", _leading_zeros),
-    _binary("mulhi", _torch_mulhi, _mulhi, left=Values(edges=_limits), right=Values(edges=_limits)),
+    _binary(
+        "mulhi", _torch_mulhi, _mulhi, in_grid=False, left=Values(edges=_limits), right=Values(edges=_limits)
+    ),
 )

@@ -41,11 +41,12 @@ OPS = (
         None,
         torch=None,
         exact=_exact_exp2m1,
+        in_grid=False,
         edges=thresholds.binary_exponential,
         bounds=(-1, inf),
     ),
     _function("log", np.log, on_complex.LOG, domain=POSITIVE, edges=thresholds.extremes),
-    _function("log2", np.log2, on_complex.LOG2, domain=POSITIVE, edges=thresholds.extremes),
+    _function("log2", np.log2, on_complex.LOG2, in_grid=False, domain=POSITIVE, edges=thresholds.extremes),
     _function("log1p", np.log1p, on_complex.LOG1P, domain=_ABOVE_MINUS_ONE, edges=(-2, -0.5, 0.5)),
     _function(
         "log2p1",
@@ -55,6 +56,7 @@ OPS = (
         exact=lambda x: gmpy2.log1p(x) / gmpy2.const_log2(),
         domain=_ABOVE_MINUS_ONE,
         edges=(-0.5, 0.5),
+        in_grid=False,
     ),
     _function(
         "sqrt",

@@ -38,7 +38,7 @@ _COS, _EXACT_COS = _sine_of(_cosine_angle)
 
 def _forward(name: str, truth: Function, exact: Function, **fields: Any) -> Op:
     fields |= {"truth": truth, "exact": exact, "edges": thresholds.halves}
-    return unary(name, getattr(lax, name, None), category="exp_trig", torch=None, **fields)
+    return unary(name, getattr(lax, name, None), category="exp_trig", in_grid=False, torch=None, **fields)
 
 
 def _inverse(make: Function, name: str, in_radians: Function, **fields: Any) -> Any:
@@ -47,6 +47,7 @@ def _inverse(make: Function, name: str, in_radians: Function, **fields: Any) -> 
         name,
         getattr(lax, name, None),
         category="exp_trig",
+        in_grid=False,
         torch=None,
         truth=lambda *operands: in_radians(*operands) / np.pi,
         exact=lambda *scalars: exact(*scalars) / gmpy2.const_pi(),

@@ -63,7 +63,12 @@ def _degree(name: str, coefficients: tuple[int, ...], **params: int) -> Variant:
 # The coefficients are exact in every dtype.
 _CUBIC = (1, 3, 3, 1)
 _TWELFTH = (1, 2, 3, 4, 0, 1, 6, 2, 1, 3, 0, 2, 1)
-_FIELDS: dict[str, Any] = {"category": "basic", "operands": (ANY, ANY, ANY), "prepare": _cancelling}
+_FIELDS: dict[str, Any] = {
+    "category": "basic",
+    "operands": (ANY, ANY, ANY),
+    "prepare": _cancelling,
+    "in_grid": False,
+}
 
 OPS = (
     pointwise("fma", getattr(lax, "fma", None), torch=None, truth=_fma, rule=Rule.ROUNDED, **_FIELDS),
@@ -81,6 +86,7 @@ OPS = (
         _lax_polynomial
         and (lambda x, coefficients, unroll=None: _lax_polynomial(x, coefficients, unroll=unroll)),
         category="basic",
+        in_grid=False,
         torch=lambda torch, x, coefficients, unroll=None: _horner(x, coefficients),
         truth=_polynomial,
         rule=Rule.SUM,
