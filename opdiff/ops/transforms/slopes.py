@@ -34,13 +34,15 @@ def slope(function: Callable[[Any], Any], x: Any, direction: complex, order: int
             # Enough bits that rounding the values cannot move their difference by a visible amount.
             precision += max(gmpy2.get_exp(abs(function(x))), 0) - negligible
         with gmpy2.context(precision=min(precision, _MOST_BITS)):
+            # Of two lengths, since the sides of a symmetric jump would agree at one.
             h = gmpy2.exp2(step)
-            values = [function(x + k * h * direction if k else x) for k in range(-order, order + 1)]
+            steps = [*range(-2 * order, 0, 2), *range(order + 1)]
+            values = [function(x + k * h * direction if k else x) for k in steps]
             if values[order] is None or not gmpy2.is_finite(values[order]):
                 return None
             if any(value is None or not gmpy2.is_finite(value) for value in values):
                 continue
-            left, right = (_difference(side) / h**order for side in (values[: order + 1], values[order:]))
+            left, right = _difference(values[: order + 1]) / (2 * h) ** order, _difference(values[order:]) / h**order
             noise = abs(values[order]) * gmpy2.exp2(8 - min(precision, _MOST_BITS)) / h**order
             slack = abs(left) * gmpy2.exp2(-_AGREED_BITS) + (gmpy2.exp2(negligible) if settles_zero else 0)
             if abs(left - right) + noise < slack:
@@ -95,7 +97,7 @@ class Slopes:
 
         def function(x: Any) -> Any:
             answer = self.exact(*scalars[:at], x, *scalars[at + 1 :])
-            return gmpy2.mpfr(answer) if isinstance(answer, int) else answer
+            return answer if answer is None or isinstance(answer, gmpy2.mpc) else gmpy2.mpfr(answer)
 
         along_real = slope(function, scalars[at], 1, order, self.dtype)
         if not (self.dtype.is_complex and self.derivative.reverse) or along_real is None:
