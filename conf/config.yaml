@@ -19,6 +19,8 @@ transforms: null
 cases: null
 seed: 42
 plugins: null
+model: null
+trust_programs: false
 
 out: output
 dump_dir: ${out}/dumps
@@ -47,6 +49,7 @@ timeout: 120
 limits:
   cases: 1_000_000
   case_bytes: 134_217_728 # 128 MiB
+  model_bytes: 8_589_934_592 # 8 GiB
   cache_bytes: 2_147_483_648 # 2 GiB
 
 cluster:

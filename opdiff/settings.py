@@ -100,6 +100,7 @@ class Tolerance:
 class Limits:
     cases: int
     case_bytes: int
+    model_bytes: int
     cache_bytes: int
 
 
@@ -142,6 +143,8 @@ class Settings:
     known: Path | None
     accept: Path | None
     plugins: tuple[str, ...]
+    model: str | None
+    trust_programs: bool
     fail_on: FailOn
     command: str
     swept: tuple[str, ...] = ()

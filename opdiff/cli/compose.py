@@ -19,7 +19,17 @@ from opdiff.names import choose, fold, suggestion
 _GROUPS = ("mode", "backend", "baseline", "suite", "cluster")
 _BASELINE_BACKEND = "baseline.backend"
 _ALIASES = {"cuda": "gpu", "rocm": "gpu", "pytorch": "torch", "tensorflow": "tf"}
-_PATH_KEYS = ("out", "dump_dir", "report_dir", "from_dumps", "cache_dir", "known", "accept", "lowering.dir")
+_PATH_KEYS = (
+    "out",
+    "dump_dir",
+    "report_dir",
+    "from_dumps",
+    "cache_dir",
+    "known",
+    "accept",
+    "lowering.dir",
+    "model",
+)
 _MULTIRUN = ("-m", "--multirun")
 _SWEEP_FUNCTION = re.compile(r"(range|choice|sort|shuffle)\(.*\)")
 _OUTER_COMMA = re.compile(r",(?![^\[]*\])")

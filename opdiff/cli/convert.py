@@ -50,6 +50,9 @@ class _Reader:
     def choice(self, key: str, names: Collection[str], aliases: Mapping[str, str] | None = None) -> str:
         return choose(key, str(self.raw(key)), names, aliases)
 
+    def flag(self, key: str) -> bool:
+        return self.choice(key, ("true", "false"), _FLAGS) == "true"
+
     def names(self, key: str) -> tuple[str, ...]:
         value = self.raw(key)
         if isinstance(value, str):
@@ -149,6 +152,13 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
         raise Refusal(f"mode=lowering lowers what jit runs, so it takes no path={subject.path}.")
     if mode is Mode.LOWERING and read.text("lowering.tpu") and subject.backend.platform == "tpu":
         raise Refusal("lowering.tpu pretends a TPU, so it runs on backend=cpu or gpu.")
+    if read.text("model") and (
+        mode not in (Mode.JAX_ONLY, Mode.ACCURACY, Mode.COMPARE)
+        or (mode is Mode.COMPARE and baseline.framework != "jax")
+    ):
+        raise Refusal(
+            "model= works with mode=accuracy, mode=jax-only and baseline=jax. A replay needs only its dump."
+        )
     filters = {key: read.names(key) for key in vars(Selection()) if key != "suite"}
     return Settings(
         mode=mode,
@@ -162,7 +172,7 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
         timeout=read.number("timeout", 0.001, 1e6),
         limits=Limits(**{key: read.whole(f"limits.{key}", 1) for key in point.config["limits"]}),
         cluster=read.cluster(),
-        dump=read.choice("dump", ("true", "false"), _FLAGS) == "true",
+        dump=read.flag("dump"),
         dump_dir=read.folder("dump_dir"),
         report_dir=read.folder("report_dir"),
         from_dumps=read.folder("from_dumps"),
@@ -173,6 +183,8 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
         known=read.file("known"),
         accept=read.file("accept"),
         plugins=read.names("plugins"),
+        model=read.text("model"),
+        trust_programs=read.flag("trust_programs"),
         fail_on=FailOn(read.choice("fail_on", list(FailOn))),
         command=shlex.join(["opdiff", *arguments]),
         swept=point.swept,

@@ -130,7 +130,7 @@ class RayCrew(Crew):
                 backend.accelerator_type and all(rival.accelerator_type for rival in rivals)
             ):
                 room = (room + 1) // 2
-            wanted = max(min(room, self._cluster.workers or room), 1)
+            wanted = max(min(room, post.most_workers or self._cluster.workers or room), 1)
             self._slots += [Slot(post, self._variables) for _ in range(wanted - len(self._slots_of(post)))]
             self._check_placed(post, room, cluster_nodes)
         self._probe_placed()

@@ -62,6 +62,8 @@ class Fault:
     baseline_value: str = ""
     true_value: str = ""
     detail: str = ""
+    verdict: str = ""
+    """In a model: `kernel`, `formula` or `fusion`."""
 
 
 @dataclass(frozen=True)

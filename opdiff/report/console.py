@@ -71,6 +71,8 @@ class Terminal:
         self.say(f"{review.job}: " * bool(review.job) + _count(len(fresh), "finding"), "bold")
         for line in aligned([_cells(group) for group in _grouped(fresh)]):
             self.say(line)
+        for note in review.model_notes():
+            self.say(note)
         if conventions := [finding for finding in known if finding.known and finding.known.shipped]:
             self.say()
             self.say("Known conventions", "bold")
@@ -122,7 +124,11 @@ def _grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
     groups = defaultdict(list)
     for finding in findings:
         groups[
-            finding.row["op_name"], finding.row["transform"], finding.fault["cause"], finding.fault["blame"]
+            finding.row["source"],
+            finding.row["op_name"],
+            finding.row["transform"],
+            finding.fault["cause"],
+            finding.fault["blame"],
         ].append(finding)
     return list(groups.values())
 
@@ -131,7 +137,11 @@ def _cells(group: Sequence[Finding]) -> list[str]:
     example = next((finding for finding in group if finding.row["dtype"] == "float32"), group[0])
     dtypes = list(dict.fromkeys(finding.row["dtype"] for finding in (example, *group)))
     shown = ",".join(dtypes) if len(dtypes) <= _MOST_DTYPES else f"{dtypes[0]} +{len(dtypes) - 1}"
-    return [_name(example.row), shown, example.culprit, example.fault["cause"], example.summary]
+    verdict = [example.culprit, example.fault["cause"], example.summary]
+    if example.row["equation"] is None:
+        return [_name(example.row), shown, *verdict]
+    verdict[0] = "kernel: " * (example.fault["verdict"] == "kernel") + verdict[0]
+    return [example.row["source"] or "the whole model", example.row["op_name"], shown, *verdict]
 
 
 def aligned(rows: Sequence[Sequence[str]], widest: int = 24) -> Iterator[str]:

@@ -10,7 +10,7 @@ from opdiff.settings import FRAMEWORKS
 
 _CAUSES = list(Cause)
 _NAMES = ("op_name", "variant", "dtype", "transform")
-_IDENTITY = ("job", "subject", "baseline", *_NAMES)
+_IDENTITY = ("job", "subject", "baseline", "source", *_NAMES)
 
 
 @dataclass
@@ -49,6 +49,8 @@ class Finding:
             plain = row["dtype"] == "float32" and fault["blame"] == Blame.SUBJECT
             simple = not (fault["detail"] or re.search(",|nan|inf", fault["worst_input"]))
             return 0, plain, simple, fault["excess"] or 0
+        if row["equation"] is not None:
+            return known is None, min(row["harm"], 1), -row["equation"]
         return known is None, fault["excess"] or 0, -len(fault["worst_input"])
 
     def name(self, column: str) -> str:
@@ -57,6 +59,11 @@ class Finding:
 
     @property
     def rank(self) -> tuple[bool, int, float]:
+        if self.row["equation"] is not None and self.fault["cause"] not in FAILURES:
+            # Of those that cost half of the digits, the earliest leads: the later ones may be its victims.
+            if self.row["harm"] >= 1:
+                return self.known is not None, _CAUSES.index(Cause.SHAPE), self.row["equation"]
+            return self.known is not None, len(_CAUSES) + (not self.row["source"]), -self.row["harm"]
         gravity = min(_CAUSES.index(self.fault["cause"]), _CAUSES.index(Cause.ZERO_SIGN))
         if self.fault["cause"] == Cause.RANGE:
             gravity = _CAUSES.index(Cause.ACCURACY)
@@ -72,6 +79,8 @@ class Finding:
     @property
     def culprit(self) -> str:
         blame, failed = self.fault["blame"], self.fault["cause"] in FAILURES
+        if self.fault["verdict"] in ("formula", "fusion"):
+            return str(self.fault["verdict"])
         if blame in (Blame.SUBJECT, Blame.BASELINE):
             verb = "varies" if self.fault["cause"] == Cause.UNSTABLE else "failed" if failed else "is wrong"
             return f"{self.runner_name(blame)} {verb}"
@@ -104,6 +113,8 @@ class Finding:
         output = f" ({label})" if label else ""
         kept = f", about {fault['bits_kept']:g} bits kept" if fault["bits_kept"] else ""
         right = f", should be {truth}" if truth and fault["blame"] != Blame.NEITHER else ""
+        if self.row["equation"] is not None and fault["verdict"] != "kernel":
+            right = f", in float64 {truth}"
         return f"{size} {given}".strip() + f"{' -> ' * bool(size or given)}{seen}{right}{kept}{output}"
 
 
@@ -127,6 +138,7 @@ class Findings:
         seen = set()
         for fault, known in zip(row["faults"], covers, strict=True):
             key: tuple[object, ...] = (*(row[column] for column in _IDENTITY), fault["cause"], fault["blame"])
+            key += (fault["verdict"],)
             if known and known.once:
                 key = (row["job"], known)
             finding = self._findings.setdefault(key, Finding(row, fault, known))

@@ -47,7 +47,9 @@ def _lines(reviews: Sequence[Review]) -> Iterator[str]:
     def cells(finding: Finding) -> list[object]:
         names = [finding.name(column) for column in finding.names]
         verdict = [
-            finding.culprit,
+            " ".join(
+                filter(None, [finding.culprit, finding.row["source"] and f"at {finding.row['source']}"])
+            ),
             finding.fault["cause"],
             finding.summary,
             finding.row["coverage"],
@@ -71,6 +73,7 @@ def _lines(reviews: Sequence[Review]) -> Iterator[str]:
     ]
     yield from ("# opdiff report", "")
     yield from _table("Findings", header, map(cells, fresh)) if fresh else ("## Findings", "", "None.", "")
+    yield from _table("Model", ["note"], ([note] for one in reviews for note in one.model_notes()))
     for name, text in (item for one in reviews for item in one.files.items() if item[0].endswith(".diff")):
         yield from (
             f"### {_text(name)}",

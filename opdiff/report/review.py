@@ -25,6 +25,7 @@ _COLUMNS = (
     "status",
     "all_close",
     "coverage",
+    *("source", "stack", "equation", "harm"),
     "faults",
 )
 _FAILING = (Status.DIFF, Status.ERROR, Status.CRASH, Status.TIMEOUT)
@@ -40,6 +41,19 @@ class Review:
     provenance: Mapping[str, Any]
     files: dict[str, str] = field(default_factory=dict)
     """What the findings refer to, by its path in the report folder."""
+
+    def model_notes(self) -> list[str]:
+        """How far a model's outputs are off, which loops were sampled, and which equations did not run."""
+        rows = rows_of(
+            self.table.filter(pc.is_valid(self.table["equation"])), ("op_name", "status", "notes", "source")
+        )
+        notes, unjudged = [], Counter[str]()
+        for row in rows:
+            if row["status"] == Status.UNSUPPORTED or "no program was stored" in row["notes"]:
+                unjudged[f"{row['op_name']} at {row['source'] or 'the top'}: {row['notes']}"] += 1
+            elif row["op_name"] == "model" and row["notes"]:
+                notes.append(row["notes"])
+        return [*notes, *(f"Not judged ({count}): {what}" for what, count in unjudged.items())]
 
     def remarks(self) -> list[tuple[str, str]]:
         """On lowered programs, by case id."""

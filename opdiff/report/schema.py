@@ -28,7 +28,7 @@ FAULT = pa.struct(
         *_columns(_TEXT, "cause", "blame"),
         *_columns(_COUNT, "elements"),
         *_columns(_NUMBER, "excess", "ulp", "bits_kept"),
-        *_columns(_TEXT, "worst_input", "subject_value", "baseline_value", "true_value", "detail"),
+        *_columns(_TEXT, "worst_input", "subject_value", "baseline_value", "true_value", "detail", "verdict"),
     ]
 )
 
@@ -50,6 +50,9 @@ RESULTS = pa.schema(
         *_columns(_NUMBER, "subject_ulp", "baseline_ulp"),
         *_columns(_COUNT, "mpfr_sample", "constant_bytes", "ops_without_source"),
         *_columns(_TEXT, "remarks", "coverage", "causes", "job"),
+        *_columns(_TEXT, "verdict", "source", "stack"),
+        *_columns(_COUNT, "equation"),
+        *_columns(_NUMBER, "harm"),
         *_columns(_TEXT, "subject_device", "subject_resource", "subject_node"),
         *_columns(_TEXT, "baseline_device", "baseline_resource", "baseline_node"),
         ("faults", pa.list_(FAULT)),

@@ -20,6 +20,7 @@ _FINDING_COLUMNS = (
     *("op_name", "variant", "dtype", "transform", "cause", "blame", "known", "cases", "case_id"),
     *("worst_input", "subject_value", "baseline_value", "true_value"),
     *("ulp", "excess", "bits_kept", "elements", "coverage", "detail", "subject", "baseline", "job", "reason"),
+    *("verdict", "source", "stack", "equation"),
     *INVESTIGATED,
 )
 _NUMBERS = re.compile(r"([-+0-9.,; ejx\[\]]|inf|nan|values|one|NaN|infinite|at|True|False)*")

@@ -1,5 +1,6 @@
 """Programs as serialised `jax.export` artifacts."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,18 +14,27 @@ from opdiff.errors import first_line
 from opdiff.ops.record import Function
 from opdiff.settings import TARGETS
 
+_CUSTOM_CALL = re.compile(r'custom_call @"?([^("]+)')
+
 
 def own_target() -> str:
     """This process's platform, with a GPU's maker told apart."""
     return str(export.default_export_platform())
 
 
-def serialise(function: Function, operands: Sequence[Any]) -> bytes:
-    """Lowered once for all the platforms that support the function."""
+def serialise(function: Function, operands: Sequence[Any], custom_calls: bool = False) -> bytes:
+    """Lowered once for all the platforms that support the function.
+
+    `custom_calls` lets in kernels for which JAX promises no stable interface, such as a user's own.
+    """
     jitted = jax.jit(function)
+    names = _CUSTOM_CALL.findall(jitted.trace(*operands).lower().as_text()) if custom_calls else []
+    unchecked = [export.DisabledSafetyCheck.custom_call(name) for name in dict.fromkeys(names)]
 
     def exported_for(targets: Sequence[str]) -> bytes:
-        return bytes(export.export(jitted, platforms=targets)(*operands).serialize())
+        return bytes(
+            export.export(jitted, platforms=targets, disabled_checks=unchecked)(*operands).serialize()
+        )
 
     try:
         return exported_for(TARGETS)

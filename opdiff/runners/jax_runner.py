@@ -46,7 +46,8 @@ def environment(spec: RunnerSpec) -> dict[str, str]:
     """Variables that must be set before JAX first computes, because it fixes its backend once."""
     return {
         # `gpu` is CUDA or ROCm, whichever is installed, and JAX_PLATFORMS cannot say that.
-        "JAX_PLATFORMS": "" if spec.backend.platform == "gpu" else spec.backend.platform,
+        # Beside a TPU the CPU stays open, for a model's shadow in float64.
+        "JAX_PLATFORMS": {"cpu": "cpu", "gpu": "", "tpu": "tpu,cpu"}[spec.backend.platform],
         "JAX_NUM_CPU_DEVICES": str(HOST_DEVICES),
         # JAX would take 75% of the card and starve PyTorch beside it.
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",

@@ -45,10 +45,18 @@ class Entry:
     reason: str
     inputs: tuple[ArrayRef, ...]
     outputs: tuple[ArrayRef, ...]
+    facts: str = ""
+    """With the next two, for the equation of a model."""
+    program: tuple[ArrayRef, ...] = ()
+    references: tuple[ArrayRef, ...] = ()
+
+    @property
+    def arrays(self) -> tuple[ArrayRef, ...]:
+        return self.inputs + self.outputs + self.program + self.references
 
     @property
     def size(self) -> int:
-        return sum(ref.size for ref in self.inputs + self.outputs)
+        return sum(ref.size for ref in self.arrays)
 
 
 def encode(entry: Entry, renumber: Callable[[int], int] = int) -> bytes:
@@ -76,6 +84,12 @@ def encode(entry: Entry, renumber: Callable[[int], int] = int) -> bytes:
         "inputs": refs(entry.inputs),
         "outputs": refs(entry.outputs),
     }
+    if entry.facts:
+        line |= {
+            "equation": entry.facts,
+            "program": refs(entry.program),
+            "references": refs(entry.references),
+        }
     return json.dumps(line, separators=(",", ":")).encode() + b"\n"
 
 
@@ -99,7 +113,14 @@ def decode(lines: Iterable[bytes]) -> Iterator[Entry]:
             raise ValueError(f"{case.id} with status {status} is not a stored case")
         where = site(*_texts(line, "runner", "device", "resource", "node"))
         inputs, outputs = refs(line["inputs"]), refs(line["outputs"])
-        yield Entry(case, category, params, int(line["revision"]), where, status, reason, inputs, outputs)
+        equation = (
+            (*_texts(line, "equation"), refs(line["program"]), refs(line["references"]))
+            if "equation" in line
+            else ()
+        )
+        yield Entry(
+            case, category, params, int(line["revision"]), where, status, reason, inputs, outputs, *equation
+        )
 
 
 def _texts(line: dict[str, Any], *keys: str) -> list[str]:

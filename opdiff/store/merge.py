@@ -11,7 +11,6 @@ from opdiff.store.reader import DUMP_NAME, Dump
 from opdiff.store.writer import Heap, write_file
 
 PREVIOUS_NAME = "dump.previous.h5"
-_PIECE = 1 << 23
 
 
 def merge(shards: Sequence[Path], target: Path, provenance: Mapping[str, Any]) -> None:
@@ -32,16 +31,10 @@ def merge(shards: Sequence[Path], target: Path, provenance: Mapping[str, Any]) -
     write_file(target, heap, _pieces(fresh), sections)
 
 
-def _pieces(fresh: Mapping[Path, list[int]]) -> Iterator[bytes]:
-    piece = bytearray()
+def _pieces(fresh: Mapping[Path, list[int]]) -> Iterator[memoryview]:
     for path, blobs in fresh.items():
         with Dump(path) as shard:
-            for data in shard.contents(blobs):
-                piece += data
-                if len(piece) >= _PIECE:
-                    yield bytes(piece)
-                    piece.clear()
-    yield bytes(piece)
+            yield from shard.contents(blobs)
 
 
 def install(merged: Path, folder: Path) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from opdiff.cases.dtypes import DTYPES, Array
 from opdiff.errors import Refusal, first_line
 from opdiff.store.index import BLOB, FORMAT, FORMAT_VERSION, ArrayRef, Entry, decode
-from opdiff.store.record import Outcome, Record
+from opdiff.store.record import Equation, Outcome, Record
 
 DUMP_NAME = "dump.h5"
 _PIECE = 1 << 24
@@ -122,7 +122,7 @@ class Dump:
         sizes = self.blobs["size"].tolist()
         with self._reading():
             for entry in decode(io.BytesIO(self.section("index"))):
-                for ref in entry.inputs + entry.outputs:
+                for ref in entry.arrays:
                     if ref.blob >= len(sizes) or ref.size != sizes[ref.blob]:
                         raise self._damage(f"its index claims more or less than it holds for {entry.case.id}")
                 yield entry
@@ -132,19 +132,19 @@ class Dump:
         for _ in self.contents(range(len(self.blobs))):
             pass
 
-    def contents(self, blobs: Iterable[int]) -> Iterator[bytes]:
+    def contents(self, blobs: Iterable[int]) -> Iterator[memoryview]:
         """The checked bytes of these blobs, which are in rising order. Neighbours are read together."""
-        start, piece = 0, b""
+        start, piece = 0, memoryview(b"")
         for offset, size, digest in self.blobs[list(blobs)].tolist():
             if offset + size > start + len(piece):
                 start, piece = offset, self._read(offset, max(size, _PIECE))
             yield self._checked(piece[offset - start : offset - start + size], offset, digest)
 
-    def _read(self, offset: int, size: int) -> bytes:
+    def _read(self, offset: int, size: int) -> memoryview:
         with self._reading():
-            return bytes(self._heap[offset : offset + size].data)
+            return self._heap[offset : offset + size].data  # type: ignore[no-any-return]
 
-    def _checked(self, data: bytes, offset: int, digest: bytes) -> bytes:
+    def _checked(self, data: memoryview, offset: int, digest: bytes) -> memoryview:
         if hashlib.sha256(data).digest() != digest:
             raise self._damage(f"the array at byte {offset} of its heap does not match its checksum")
         return data
@@ -152,7 +152,7 @@ class Dump:
     def array(self, ref: ArrayRef) -> Array:
         offset, size, digest = self.blobs[ref.blob].tolist()
         data = self._checked(self._read(offset, size), offset, digest)
-        return np.frombuffer(data, DTYPES[ref.dtype].numpy).reshape(ref.shape)
+        return np.frombuffer(data.toreadonly(), DTYPES[ref.dtype].numpy).reshape(ref.shape)
 
     def records(self, entries: Iterable[Entry]) -> list[Record]:
         """Records that share an array share one copy of it."""
@@ -166,6 +166,11 @@ class Dump:
                 entry.site,
                 tuple(map(array, entry.inputs)),
                 Outcome(entry.status, tuple(map(array, entry.outputs)), entry.reason),
+                Equation(
+                    entry.facts, next(map(array, entry.program), None), tuple(map(array, entry.references))
+                )
+                if entry.facts
+                else None,
             )
             for entry in entries
         ]

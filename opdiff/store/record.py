@@ -31,6 +31,18 @@ class Site:
         return self.runner.startswith(("jax:", "tf:"))
 
 
+NOWHERE = Site("", "", "", "")
+
+
+@dataclass(frozen=True)
+class Equation:
+    """What a model's case needs besides its inputs, since no catalogue has it."""
+
+    facts: str
+    program: Array | None
+    references: tuple[Array, ...]
+
+
 @dataclass(frozen=True)
 class Record:
     case: Case
@@ -40,3 +52,4 @@ class Record:
     site: Site
     inputs: tuple[Array, ...]
     outcome: Outcome
+    equation: Equation | None = None

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 from opdiff.cases.dtypes import Array, dtype_of
 from opdiff.store.index import BLOB, FORMAT, FORMAT_VERSION, ArrayRef, Entry, encode
 from opdiff.store.record import Record
+
+_PIECE = 1 << 23
 
 
 class Heap:
@@ -37,7 +40,7 @@ class Heap:
 
 
 def write_file(
-    path: Path, heap: Heap, contents: Iterable[bytes], sections: Mapping[str, bytes | bytearray]
+    path: Path, heap: Heap, contents: Iterable[bytes | memoryview], sections: Mapping[str, bytes | bytearray]
 ) -> None:
     """`contents` are the heap's bytes in order, in pieces of any size."""
     tables = {name: np.frombuffer(data, np.uint8) for name, data in sections.items()}
@@ -51,9 +54,23 @@ def write_file(
             digest = hashlib.sha256(table.data).hexdigest()
             file.create_dataset(name, data=table).attrs["sha256"] = np.bytes_(digest)
         dataset, offset = file.create_dataset("heap", (heap.size,), np.uint8, fill_time="never"), 0
-        for piece in filter(None, contents):
+        for piece in filter(None, _gathered(contents)):
             dataset[offset : offset + len(piece)] = np.frombuffer(piece, np.uint8)
             offset += len(piece)
+
+
+def _gathered(contents: Iterable[bytes | memoryview]) -> Iterator[bytes | bytearray | memoryview]:
+    """Small pieces joined, because each write costs as much as a megabyte."""
+    small = bytearray()
+    for piece in contents:
+        if len(small) + len(piece) > _PIECE:
+            yield small
+            small = bytearray()
+        if len(piece) > _PIECE:
+            yield piece
+        else:
+            small += piece
+    yield small
 
 
 class ShardWriter:
@@ -61,7 +78,7 @@ class ShardWriter:
 
     def __init__(self) -> None:
         self._heap = Heap()
-        self._contents: list[bytes] = []
+        self._contents: list[memoryview] = []
         self._index = bytearray()
         # Cases share their inputs, which need hashing once. Holding an array keeps its id its own.
         self._seen: dict[int, tuple[int, Array]] = {}
@@ -70,14 +87,24 @@ class ShardWriter:
         outcome = record.outcome
         arrays = self._place(record.inputs), self._place(outcome.outputs)
         described = record.case, record.category, record.params, record.revision, record.site
-        self._index += encode(Entry(*described, outcome.status, outcome.reason, *arrays))
+        entry = Entry(*described, outcome.status, outcome.reason, *arrays)
+        if equation := record.equation:
+            program = self._place([] if equation.program is None else [equation.program])
+            entry = replace(
+                entry, facts=equation.facts, program=program, references=self._place(equation.references)
+            )
+        self._index += encode(entry)
+
+    def __bool__(self) -> bool:
+        return bool(self._index)
 
     def _place(self, arrays: Sequence[Array]) -> tuple[ArrayRef, ...]:
         return tuple(ArrayRef(self._blob(array), dtype_of(array).name, array.shape) for array in arrays)
 
     def _blob(self, array: Array) -> int:
         if id(array) not in self._seen:
-            data = array.tobytes()
+            # A view where it can be one, since a model's weights must not be held twice.
+            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
             blob = self._heap.place(hashlib.sha256(data).digest(), len(data))
             if blob == len(self._contents):
                 self._contents.append(data)
@@ -90,4 +117,4 @@ class ShardWriter:
             "provenance": json.dumps(provenance).encode(),
             "results": results,
         }
-        write_file(path, self._heap, [b"".join(self._contents)], sections)
+        write_file(path, self._heap, self._contents, sections)

@@ -1,6 +1,6 @@
 """Cutting a plan into batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 
 from opdiff.cases.case import Case
@@ -13,7 +13,8 @@ _MOST_BYTES = 24 << 20
 
 def cut(cases: Sequence[Case], workers: int, size_of: Callable[[Case], int]) -> Iterator[tuple[Case, ...]]:
     """A program's cases stay together. Batches shrink towards the end, so that all workers end together."""
-    programs = [list(group) for _, group in groupby(cases, key=lambda case: case.program)]
+    groups = (group for _, group in groupby(cases, key=lambda case: case.program))
+    programs = [part for group in groups for part in _within_memory(group, size_of)]
     batch: list[Case] = []
     count = size = 0
     for at, program in enumerate(programs):
@@ -30,3 +31,16 @@ def cut(cases: Sequence[Case], workers: int, size_of: Callable[[Case], int]) -> 
         count, size = count + 1, size + added
     if batch:
         yield tuple(batch)
+
+
+def _within_memory(cases: Iterable[Case], size_of: Callable[[Case], int]) -> Iterator[list[Case]]:
+    """All layers of a model share a program, and each has weights of its own."""
+    part: list[Case] = []
+    size = 0
+    for case in cases:
+        if part and (size + size_of(case) > 4 * _MOST_BYTES or len(part) == _MOST_CASES):
+            yield part
+            part, size = [], 0
+        part.append(case)
+        size += size_of(case)
+    yield part

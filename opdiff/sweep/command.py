@@ -11,6 +11,7 @@ from pathlib import Path
 from opdiff.cluster.crew import Hire
 from opdiff.cluster.session import check_local_devices, open_session
 from opdiff.errors import ExitCode, Refusal, Unfinished
+from opdiff.model.source import ModelSource
 from opdiff.names import suggestion
 from opdiff.ops.catalogue import catalogue
 from opdiff.report.console import Terminal
@@ -19,6 +20,7 @@ from opdiff.report.known import Known
 from opdiff.report.known_file import accepting, conventions, read_known
 from opdiff.report.review import Review
 from opdiff.settings import Mode, Settings
+from opdiff.sweep.capture import captured
 from opdiff.sweep.folders import claimed
 from opdiff.sweep.jobs import Job, group_jobs
 from opdiff.sweep.lowering import LoweringRun
@@ -77,10 +79,14 @@ class _Command:
     def _run(self, job: Job) -> None:
         settings = job.settings
         runners = [settings.subject, *([settings.baseline] if settings.baseline else [])]
-        with open_workload(job) as workload:
-            check_local_devices(settings.cluster, [runner.backend for runner in runners])
-            if settings.cluster.name != "attach":
-                _require_extras(settings)
+        check_local_devices(settings.cluster, [runner.backend for runner in runners])
+        if settings.cluster.name != "attach":
+            _require_extras(settings)
+        with ExitStack() as stack:
+            dump = None
+            if settings.model:
+                dump = stack.enter_context(captured(job, ModelSource.named(settings.model), self._connect()))
+            workload = stack.enter_context(open_workload(job, dump))
             for refusal in workload.empty_selections:
                 self._fail(job, refusal)
             kind = LoweringRun if settings.mode is Mode.LOWERING else JobRun
@@ -145,7 +151,7 @@ def _require_extras(settings: Settings) -> None:
 def _check_names(job: Job) -> None:
     """A typing error refuses the whole command. A dump may hold names that the catalogue lacks."""
     ops = catalogue(job.settings.plugins)
-    for selection in job.selections if job.settings.mode is not Mode.REPLAY else ():
+    for selection in job.selections if not (job.settings.mode is Mode.REPLAY or job.settings.model) else ():
         check_names(selection, ops)
 
 

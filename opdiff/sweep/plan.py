@@ -21,8 +21,11 @@ class NothingSelected(Refusal):
     """Every name exists, but no case has them all."""
 
 
-def check_names(selection: Selection, ops: Mapping[str, Op], stored: Collection[Case] = ()) -> Selection:
-    """The selection with its patterns resolved to names. `stored` cases may have names that `ops` lacks."""
+def check_names(
+    selection: Selection, ops: Mapping[str, Op], stored: Mapping[Case, str] | None = None
+) -> Selection:
+    """The selection with its patterns resolved to names. `stored` cases may have other names."""
+    stored = stored or {}
 
     def resolve(
         what: str, patterns: Sequence[str], names: Collection[str], hint: str = ""
@@ -37,7 +40,9 @@ def check_names(selection: Selection, ops: Mapping[str, Op], stored: Collection[
     return replace(
         selection,
         ops=resolve("op", selection.ops, [*ops, *(case.op for case in stored)], _SEE_LIST),
-        categories=resolve("category", selection.categories, [op.category for op in ops.values()]),
+        categories=resolve(
+            "category", selection.categories, [*(op.category for op in ops.values()), *stored.values()]
+        ),
         variants=resolve(
             "variant", selection.variants, [*variants, *(case.variant for case in stored)], _SEE_LIST
         ),
@@ -72,14 +77,16 @@ def plan(selection: Selection, ops: Mapping[str, Op], limits: Limits) -> list[Ca
     return _within_limits(list(islice(cases, limits.cases + 1)), selection, limits, "")
 
 
-def narrow(stored: Sequence[Case], selection: Selection, ops: Mapping[str, Op], limits: Limits) -> list[Case]:
-    """The cases of a dump that pass the filters. The suite plays no part."""
+def narrow(
+    stored: Mapping[Case, str], selection: Selection, ops: Mapping[str, Op], limits: Limits
+) -> list[Case]:
+    """The cases of a dump, given with their categories, that pass the filters. The suite plays no part."""
     selection = check_names(selection, ops, stored)
     cases = [
         case
         for case in stored
         if _allowed(case.op, selection.ops)
-        and _allowed(ops[case.op].category if case.op in ops else "", selection.categories)
+        and _allowed(stored[case], selection.categories)
         and _allowed(case.variant, selection.variants)
         and _allowed(case.dtype_name, selection.dtypes)
         and _allowed(case.inputs, selection.inputs)

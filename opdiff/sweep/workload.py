@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from pathlib import Path
 
 from opdiff.cases.case import Case
 from opdiff.cases.ranges import Range
@@ -36,10 +37,11 @@ class Workload:
 
 
 @contextmanager
-def open_workload(job: Job) -> Iterator[Workload]:
+def open_workload(job: Job, captured: Path | None = None) -> Iterator[Workload]:
+    """`captured` is the dump of the job's model."""
     settings = job.settings
     ops, limits = catalogue(settings.plugins), settings.limits
-    if settings.mode is not Mode.REPLAY:
+    if settings.mode is not Mode.REPLAY and not captured:
 
         @lru_cache(maxsize=1)
         def operand_bytes(name: str, variant: str, dtype: str, shape: str, transform: str) -> int:
@@ -56,17 +58,28 @@ def open_workload(job: Job) -> Iterator[Workload]:
         )
         return
     with ExitStack() as stack:
-        dump = stack.enter_context(Dump(find_dump(settings.from_dumps)))
+        dump = stack.enter_context(Dump(captured or find_dump(settings.from_dumps)))
         entries = {entry.case: entry for entry in dump.entries()}
-        cases, empty = _union(job, partial(narrow, list(entries), ops=ops, limits=limits))
+        cases, empty = _union(
+            job,
+            partial(
+                narrow, {case: entry.category for case, entry in entries.items()}, ops=ops, limits=limits
+            ),
+        )
+        if not (captured or settings.trust_programs) and any(entries[case].program for case in cases):
+            raise Refusal(
+                f"the dump {dump.path} holds programs, and replaying them runs its author's code. "
+                "If you trust it, add trust_programs=true."
+            )
         for case in cases:
+            limit = "model_bytes" if entries[case].facts else "case_bytes"
             # The limit is on one draw, as it was when the case was planned.
-            if (
-                size := sum(ref.size // max(ref.shape[0], 1) for ref in entries[case].inputs)
-            ) > limits.case_bytes:
+            if (size := sum(ref.size // max(ref.shape[0], 1) for ref in entries[case].inputs)) > getattr(
+                limits, limit
+            ):
                 raise Refusal(
-                    f"{case.id} in the dump has {size} bytes of operands, more than {limits.case_bytes}. "
-                    "Filter it out or raise limits.case_bytes."
+                    f"{case.id} in the dump has {size} bytes of operands, more than {getattr(limits, limit)}. "
+                    f"Filter it out or raise limits.{limit}."
                 )
         dump.verify()
         yield Workload(cases, lambda case: entries[case].size, empty, dump, entries)

@@ -17,13 +17,13 @@ from opdiff.judge.verdict import Blame, Cause, Fault, Status, Verdict
 from opdiff.ops.record import Op
 from opdiff.ops.transforms.transformed import op_of
 from opdiff.report.schema import Row, to_bytes, to_table
-from opdiff.store.record import Outcome, Record
-from opdiff.store.writer import ShardWriter
+from opdiff.store.record import NOWHERE, Outcome, Record
 from opdiff.work.bench import ENGINE_TIMEOUT, Bench, Contender
+from opdiff.work.equations import StoredEquation
 from opdiff.work.exhaustive import RangeSweep
 from opdiff.work.order import BASELINE, ENGINE, SUBJECT, Batch, Yield
 from opdiff.work.rows import result_row
-from opdiff.work.verdict import decide
+from opdiff.work.verdict import Judge, decide, judge_case
 from opdiff.work.watch import Watch, take_evidence
 
 
@@ -38,11 +38,10 @@ def run_batch(batch: Batch, stored: Sequence[Record], stem: Path, node: str, wat
         work = run.row if batch.errand is None else partial(batch.errand, bench)
         answers = [work(case, records.get(case)) for case in batch.cases]
         bench.worker.forget_programs()
-    if batch.errand:
-        return Yield(to_table([]), None, take_evidence(stem).log, answers)
-    table, shard = to_table(answers), stem.with_suffix(".h5")
-    run.shard.write(shard, asdict(bench.worker.profile), to_bytes(table))
-    return Yield(table, shard, take_evidence(stem).log)
+    table, shard = to_table([] if batch.errand else answers), None
+    if bench.shard or not batch.errand:
+        bench.shard.write(shard := stem.with_suffix(".h5"), asdict(bench.worker.profile), to_bytes(table))
+    return Yield(table, shard, take_evidence(stem).log, answers if batch.errand else ())
 
 
 def _why_not_comparable(op: Op | None, record: Record) -> str:
@@ -73,11 +72,11 @@ class _BatchRun:
     def __init__(self, bench: Bench) -> None:
         self._bench, self._batch, self._post, self._watch = bench, bench.batch, bench.post, bench.watch
         self.worker = bench.worker
-        self.shard = ShardWriter()
 
     def row(self, case: Case, stored: Record | None) -> Row:
-        op, site = op_of(self.worker.ops, case), self.worker.sites[0]
-        if stored and (reason := _why_not_comparable(op, stored)):
+        equation = StoredEquation(stored) if stored and stored.equation else None
+        op, site = equation.op if equation else op_of(self.worker.ops, case), self.worker.sites[0]
+        if stored and not equation and (reason := _why_not_comparable(op, stored)):
             verdict = Verdict(Status.UNSUPPORTED, note=reason)
             self._keep(replace(stored, site=site, outcome=Outcome(Status.UNSUPPORTED, reason=reason)))
             return result_row(case, stored.category, verdict, site, stored.site)
@@ -88,10 +87,18 @@ class _BatchRun:
         if isinstance(case, Range):
             verdict, profiles = self._sweep(op, case, live, peers)
             return {**result_row(case, op.category, verdict, site, baseline_site), **profiles}
-        row = result_row(case, op.category, self._verdict(op, case, stored, live, peers), site, baseline_site)
+        judge_ = partial(
+            equation.judge if equation else partial(judge_case, op, case),
+            tolerance=self._post.tolerance,
+            peers=peers,
+        )
+        verdict = self._verdict(op, case, stored, live, judge_ if self._post.tolerance else None)
+        if equation and self._post.tolerance:
+            verdict = equation.with_captured_faults(verdict)
+        row = result_row(case, op.category, verdict, site, baseline_site)
         if row["coverage"] and case.inputs == "exhaustive" and _holds_every_input(op, case):
             row["coverage"] = "exhaustive"
-        return row
+        return {**row, **equation.cells(verdict)} if equation else row
 
     def compile_ahead(self, records: Mapping[Case, Record]) -> None:
         """On all cores, while this one process holds the device."""
@@ -103,6 +110,7 @@ class _BatchRun:
             case.program: (op, case)
             for case in self._batch.cases
             if (op := op_of(self.worker.ops, case))
+            and not (case in records and records[case].equation)
             and not isinstance(case, Range)
             and not (case in records and _why_not_comparable(op, records[case]))
         }
@@ -139,7 +147,7 @@ class _BatchRun:
         return verdict, {f"{side}_profile": profile.as_cell() for side, profile in profiles}
 
     def _verdict(
-        self, op: Op, case: Case, stored: Record | None, live: Contender | None, peers: bool
+        self, op: Op, case: Case, stored: Record | None, live: Contender | None, judge_: Judge | None
     ) -> Verdict:
         bench = self._bench
         inputs: tuple[Array, ...] = ()
@@ -151,11 +159,11 @@ class _BatchRun:
                 with bench.engine(case):
                     inputs = bench.inputs(op, case, stored)
                 subject = bench.run(case, bench.subject(op, case), inputs)
-                baseline = stored.outcome if stored and not live else None
+                baseline = stored.outcome if stored and stored.site != NOWHERE and not live else None
                 if live and subject.status is not Status.UNSUPPORTED:
                     baseline = bench.run(case, live, inputs)
                 with bench.engine(case):
-                    verdict = decide(op, case, inputs, subject, baseline, self._post.tolerance, peers)
+                    verdict = decide(op, case, inputs, subject, baseline, judge_)
                 if "all_close" in verdict.figures:
                     verdict = verdict.with_faults(
                         self._instabilities(op, case, inputs, subject, live, baseline)
@@ -168,7 +176,8 @@ class _BatchRun:
             verdict = _own_failure(Status.ERROR, first_line(error))
         subject = subject or Outcome(verdict.status, reason=verdict.faults[0].detail)
         params = op.stored_params(case.variant)
-        self._keep(Record(case, op.category, params, op.revision, self.worker.sites[0], inputs, subject))
+        site, equation = self.worker.sites[0], stored.equation if stored else None
+        self._keep(Record(case, op.category, params, op.revision, site, inputs, subject, equation))
         return verdict
 
     def _instabilities(
@@ -191,4 +200,4 @@ class _BatchRun:
 
     def _keep(self, record: Record) -> None:
         if self._post.keeps_arrays:
-            self.shard.add(record)
+            self._bench.shard.add(record)

@@ -13,7 +13,8 @@ from opdiff.judge.verdict import Blame, Fault, Status
 from opdiff.ops.record import Op
 from opdiff.ops.transforms.transformed import op_of, row_by_row, rows_per_call
 from opdiff.runners.base import Runner
-from opdiff.store.record import Outcome, Record, Site
+from opdiff.store.record import NOWHERE, Outcome, Record, Site
+from opdiff.store.writer import ShardWriter
 from opdiff.work.order import BASELINE, ENGINE, SUBJECT, Batch
 from opdiff.work.watch import Watch
 from opdiff.work.worker import worker_for
@@ -40,9 +41,14 @@ class Bench:
     def __init__(self, batch: Batch, node: str, watch: Watch) -> None:
         self.batch, self.post, self.watch = batch, batch.post, watch
         self.worker = worker_for(batch.post, node)
+        self.shard = ShardWriter()
 
     def inputs(self, op: Op, case: Case, stored: Record | None) -> tuple[Array, ...]:
-        return stored.inputs if stored and stored.inputs else op.inputs(case, self.post.seed)
+        return (
+            stored.inputs
+            if stored and (stored.inputs or stored.equation)
+            else op.inputs(case, self.post.seed)
+        )
 
     def subject(self, op: Op, case: Case) -> Contender:
         return Contender(SUBJECT, self.worker.sites[0], self.worker.runners[0], op, case)
@@ -50,6 +56,7 @@ class Bench:
     def live_baseline(self, op: Op, case: Case, stored: Record | None) -> Contender | None:
         """None if the baseline is stored, or there is none."""
         spec, sites = self.post.runner, self.worker.sites
+        stored = stored if stored and stored.site != NOWHERE else None
         if stored.site.is_jax if stored else self.post.baseline is None:
             return None
         # Another JAX runner can answer the same question. PyTorch, or this very runner, would ask another.

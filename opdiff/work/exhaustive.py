@@ -55,7 +55,7 @@ class RangeSweep:
             inputs = (np.ones((1, 1), np.float32),)
             subject, *others = outcomes = [run(inputs) for run in self._runs]
             baseline = others[0] if others else None
-            trial = decide(self._op, self._case, inputs, subject, baseline, None, self._peers)
+            trial = decide(self._op, self._case, inputs, subject, baseline, None)
             if trial.status is not Status.RECORDED:
                 return trial
             if outcomes[-1].status is Status.UNSUPPORTED:

@@ -29,6 +29,7 @@ class Post:
     plugins: tuple[str, ...]
     cache_dir: str | None
     cache_bytes: int
+    most_workers: int | None = None
 
 
 @dataclass(frozen=True)
@@ -57,4 +58,4 @@ class Yield:
     shard: Path | None
     log: str
     answers: Sequence[Any] = ()
-    """An errand has these, one for each case, and neither rows nor a shard."""
+    """An errand has these, one for each case, and no rows. It has a shard only if it added to the bench's."""

@@ -4,7 +4,7 @@ from opdiff.cases.case import Case
 from opdiff.judge.verdict import Verdict
 from opdiff.report.known import FAILURES
 from opdiff.report.schema import Row
-from opdiff.store.record import Site
+from opdiff.store.record import NOWHERE, Site
 
 
 def verdict_cells(verdict: Verdict) -> Row:
@@ -32,7 +32,7 @@ def result_row(case: Case, category: str, verdict: Verdict, subject: Site, basel
         "transform": case.transform,
         **verdict_cells(verdict),
     }
-    for side, site in (("subject", subject), ("baseline", baseline or Site("", "", "", ""))):
+    for side, site in (("subject", subject), ("baseline", baseline or NOWHERE)):
         row |= {side: site.runner, f"{side}_device": site.device}
         row |= {f"{side}_resource": site.resource, f"{side}_node": site.node}
     return row

@@ -1,6 +1,6 @@
 """The verdict on a case from what its runners made of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +15,22 @@ from opdiff.settings import Tolerance
 from opdiff.store.record import Outcome
 
 _FAILED = (Status.CRASH, Status.TIMEOUT, Status.ERROR)
+Judge = Callable[[Sequence[Array], Sequence[Sequence[Array]]], Verdict]
+"""From a case's inputs, and the outputs of each side that has some."""
+
+
+def judge_case(
+    op: Op,
+    case: Case,
+    inputs: Sequence[Array],
+    results: Sequence[Sequence[Array]],
+    tolerance: Tolerance,
+    peers: bool,
+) -> Verdict:
+    try:
+        return judge(op.standard(case), inputs, results, tolerance, peers)
+    except NotImplementedError as error:
+        return Verdict(Status.UNSUPPORTED, note=f"no truth: {error}")
 
 
 def decide(
@@ -23,23 +39,19 @@ def decide(
     inputs: Sequence[Array],
     subject: Outcome,
     baseline: Outcome | None,
-    tolerance: Tolerance | None,
-    peers: bool = False,
+    judge_: Judge | None,
 ) -> Verdict:
-    """With no `tolerance` a case is only recorded. A subject is judged even if its baseline failed."""
+    """With no `judge_` a case is only recorded. A subject is judged even if its baseline failed."""
     answered = baseline is not None and baseline.status is Status.RECORDED
     if subject.status is not Status.RECORDED:
         verdict = Verdict(subject.status, note=subject.reason if subject.status is Status.UNSUPPORTED else "")
-    elif tolerance is None:
+    elif judge_ is None:
         with np.errstate(invalid="ignore"):
-            has_nan = any(np.isnan(widen(output)).any() for output in subject.outputs)
+            has_nan = any(np.isnan(output).any() for output in subject.outputs)
         verdict = Verdict(Status.RECORDED, figures={"jax_has_nan": has_nan})
     else:
         results = [subject.outputs, *([baseline.outputs] if baseline and answered else [])]
-        try:
-            verdict = judge(op.standard(case), inputs, results, tolerance, peers)
-        except NotImplementedError as error:
-            verdict = Verdict(Status.UNSUPPORTED, note=f"no truth: {error}")
+        verdict = judge_(inputs, results)
     if baseline and baseline.status is Status.UNSUPPORTED and subject.status is Status.RECORDED:
         figures = {**verdict.figures, "torch_missing": True}
         verdict = replace(verdict, figures=figures, note=verdict.note or f"no baseline: {baseline.reason}")

@@ -17,7 +17,7 @@ if mode == "compare":
     from opdiff.runners.torch_runner import TorchRunner
 
     torch_runner = TorchRunner(RunnerSpec("torch"))
-for case in plan(Selection(Suite.GRID, ops=ops, dtypes=dtypes), BUILT_IN, Limits(10**6, 2**30, 0)):
+for case in plan(Selection(Suite.GRID, ops=ops, dtypes=dtypes), BUILT_IN, Limits(10**6, 2**30, 0, 0)):
     op = BUILT_IN[case.op]
     inputs = op.inputs(case, 42)
     try:

@@ -10,7 +10,7 @@ from opdiff.ops.shapes import Shapes
 from opdiff.settings import Limits, Selection, Suite
 from opdiff.sweep.plan import plan
 
-LIMITS = Limits(10**6, 2**27, 0)
+LIMITS = Limits(10**6, 2**27, 0, 0)
 
 
 @pytest.mark.parametrize(

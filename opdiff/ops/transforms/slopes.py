@@ -42,7 +42,10 @@ def slope(function: Callable[[Any], Any], x: Any, direction: complex, order: int
                 return None
             if any(value is None or not gmpy2.is_finite(value) for value in values):
                 continue
-            left, right = _difference(values[: order + 1]) / (2 * h) ** order, _difference(values[order:]) / h**order
+            left, right = (
+                _difference(values[: order + 1]) / (2 * h) ** order,
+                _difference(values[order:]) / h**order,
+            )
             noise = abs(values[order]) * gmpy2.exp2(8 - min(precision, _MOST_BITS)) / h**order
             slack = abs(left) * gmpy2.exp2(-_AGREED_BITS) + (gmpy2.exp2(negligible) if settles_zero else 0)
             if abs(left - right) + noise < slack:

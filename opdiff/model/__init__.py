@@ -1,0 +1,1 @@
+"""A user's model, taken apart into equations that are cases."""

@@ -1,0 +1,185 @@
+"""From a model to records: one for each equation, and one for the whole."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from opdiff.cases.case import Case
+from opdiff.cases.dtypes import Array, dtype_of
+from opdiff.errors import Refusal
+from opdiff.judge.verdict import Cause, Status
+from opdiff.model import jaxprs, truths
+from opdiff.model.equation import export_or_reason, is_storable, stored_form
+from opdiff.model.facts import WHOLE_MODEL, Facts
+from opdiff.model.formula import Value
+from opdiff.model.fusion import outputs_apart
+from opdiff.model.source import ModelSource, source_of
+from opdiff.model.walk import Step, Walk
+from opdiff.runners.jax_program import configured
+from opdiff.settings import Limits, Tolerance
+from opdiff.store.record import NOWHERE, Equation, Outcome, Record
+
+CATEGORY = "model"
+
+
+class Capture:
+    def __init__(
+        self, source: ModelSource, tolerance: Tolerance, limits: Limits, add: Callable[[Record], None]
+    ) -> None:
+        self._source, self._tolerance, self._limits, self._add = source, tolerance, limits, add
+        self._count = 0
+        self._non_finite: Record | None = None
+
+    def run(self) -> None:
+        # The model may turn x64 on, which must not outlast it.
+        with configured({"jax_enable_x64": False}):
+            function, arguments = self._source.load()
+            leaves, structure = jax.tree.flatten(arguments)
+            traced = [
+                at
+                for at, leaf in enumerate(leaves)
+                if isinstance(leaf, jax.Array | np.ndarray | np.generic | float)
+            ]
+
+            def of_arrays(*arrays: Any) -> Any:
+                given = dict(zip(traced, arrays, strict=True))
+                return function(*structure.unflatten(given.get(at, leaf) for at, leaf in enumerate(leaves)))
+
+            with self._source.blamed("cannot be traced"):
+                closed = jax.make_jaxpr(of_arrays)(*(leaves[at] for at in traced))
+            self._take_apart(closed, [leaves[at] for at in traced])
+
+    def _take_apart(self, closed: Any, arrays: Sequence[Any]) -> None:
+        jaxpr, constants = jaxprs.opened(closed)
+        names = (*jaxpr.constvars, *jaxpr.invars)
+        values = [
+            jaxprs.as_array(one, name.aval) for one, name in zip((*constants, *arrays), names, strict=True)
+        ]
+        if (size := sum(stored_form(one).nbytes for one in values)) > self._limits.model_bytes:
+            raise Refusal(
+                f"the model has {size} bytes of arrays, more than {self._limits.model_bytes}. "
+                "Raise limits.model_bytes."
+            )
+        walk = Walk(self._source, self._keep)
+        with self._source.blamed("cannot be run"):
+            outputs = walk.run(closed, list(map(Value, values[len(constants) :])))
+        if not (self._count and outputs):
+            raise Refusal("the model computes nothing from its arguments, so it has no equation to check.")
+        loops = [
+            f"the loop at {line} was sampled: {taken} of {ran} rounds"
+            for line, (taken, ran) in walk.sampled_loops.items()
+            if taken < ran
+        ]
+        self._whole(jaxpr, values, outputs, "; ".join(loops))
+
+    def _keep(self, step: Step) -> None:
+        self._count += 1
+        if self._count > self._limits.cases:
+            raise Refusal(f"the model has more than {self._limits.cases} equations. Raise limits.cases.")
+        faults = [vars(fault) for fault in step.faults]
+        facts = Facts(
+            step.primitive,
+            self._count,
+            source_of(step.stack),
+            step.stack,
+            list(step.rounds),
+            faults=faults,
+            harm=step.harm,
+        )
+        if (program := step.program) is None:
+            self._add(
+                _record(
+                    replace(facts, unexported="it has an effect or works on what is no array"),
+                    "default",
+                    [],
+                    [],
+                    None,
+                    [],
+                )
+            )
+            return
+        artifact, reason = program.exported
+        outputs, references = list(map(stored_form, step.outputs)), []
+        if program.standard(step.operands) is None and truths.has_unique_result(step.primitive):
+            references = program.in_float64(step.operands, step.operands) or []
+        facts = replace(facts, params=program.params, x64=program.x64, unexported=reason)
+        record = _record(
+            facts, program.name, list(map(stored_form, step.operands)), outputs, artifact, references
+        )
+        if any(fault.cause in (Cause.NAN, Cause.INF) for fault in step.faults):
+            self._non_finite = record  # Its harm is known once the model's outputs are.
+        else:
+            self._add(record)
+
+    def _whole(self, jaxpr: Any, values: Sequence[Any], stepwise: Sequence[Value], note: str) -> None:
+        """Constants become operands, so that the program does not hold the weights again."""
+        generators = [jax.random.key_impl(one) if jaxprs.is_key(one) else None for one in values]
+        count = len(values) - len(jaxpr.invars)
+        kept = [at for at, name in enumerate(jaxpr.outvars) if is_storable(name.aval)]
+
+        def whole(*arrays: Any) -> list[Any]:
+            given = [
+                jax.random.wrap_key_data(one, impl=impl) if impl else one
+                for one, impl in zip(arrays, generators, strict=True)
+            ]
+            outputs = jax.core.eval_jaxpr(jaxpr, given[:count], *given[count:])
+            return [
+                jax.random.key_data(outputs[at]) if jaxprs.is_key(outputs[at]) else outputs[at] for at in kept
+            ]
+
+        inputs = list(map(stored_form, values))
+        with self._source.blamed("cannot be run"):
+            fused = [np.asarray(one) for one in jax.jit(whole)(*inputs)]
+        steps, shadows = (
+            [stored_form(getattr(stepwise[at], name)) for at in kept] for name in ("real", "best")
+        )
+        artifact, reason = export_or_reason(whole, inputs)
+        fault = outputs_apart(
+            fused, steps, shadows, self._tolerance, "the jitted model against its op-by-op run"
+        )
+        faults = [vars(replace(fault, verdict="fusion"))] if fault else []
+        facts = Facts(
+            WHOLE_MODEL,
+            self._count + 1,
+            x64=bool(jax.config.jax_enable_x64),
+            unexported=reason,
+            faults=faults,
+            note=note,
+        )
+        self._add(_record(facts, "default", inputs, fused, artifact, shadows))
+        if (record := self._non_finite) and record.equation:
+            reaches_outputs = not all(np.isfinite(one).all() for one in steps)
+            facts = replace(Facts.from_json(record.equation.facts), harm=float(reaches_outputs))
+            self._add(replace(record, equation=replace(record.equation, facts=facts.as_json())))
+
+
+def _record(
+    facts: Facts,
+    variant: str,
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    artifact: Array | None,
+    references: Sequence[Array],
+) -> Record:
+    facts = replace(facts, outputs=[one.dtype.name for one in outputs])
+    shown = outputs if facts.primitive == WHOLE_MODEL else inputs
+    shape = "__".join("x".join(map(str, one.shape)) or "scalar" for one in shown[:4]) or "scalar"
+    dtypes = [dtype_of(one) for one in (*outputs, *inputs)]
+    dtype = next((one.name for one in dtypes if one.is_inexact), dtypes[0].name if dtypes else "bool")
+    name = re.sub(r"^[^a-z]+|[^a-z0-9_]", "_", facts.primitive.lower()).lstrip("_") or "primitive"
+    equation = Equation(facts.as_json(), artifact, tuple(np.asarray(one)[None] for one in references))
+    case = Case(name, variant, dtype, shape, f"eq{facts.number:05}")
+    return Record(
+        case,
+        CATEGORY,
+        "{}",
+        1,
+        NOWHERE,
+        tuple(one[None] for one in inputs),
+        Outcome(Status.RECORDED),
+        equation,
+    )

@@ -1,0 +1,109 @@
+"""Following rounding errors through a model, against a shadow run in float64."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opdiff.cases.dtypes import Array, DType, dtype_of, widen
+from opdiff.judge.oracle import show
+from opdiff.judge.verdict import Blame, Cause, Fault
+from opdiff.model.jaxprs import is_inexact
+
+AMPLIFICATION = 16
+_PIECE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Value:
+    real: Any
+    shadow: Any = None
+    """What float64 gives, or None if that is `real` itself."""
+    inherited: float = 0.0
+    """The largest relative error on the way here. A huge mask hides a value's own, which returns later."""
+    is_victim: bool = False
+    """It depends on an equation that has been named."""
+
+    @property
+    def best(self) -> Any:
+        return self.real if self.shadow is None else self.shadow
+
+
+def harmful(dtype: DType) -> float:
+    """The relative error at which about half of a format's digits are lost."""
+    return math.sqrt(dtype.roundoff) / 2
+
+
+def relative_error(values: Array, reference: Array) -> float:
+    """By norm, over the elements that are finite in both."""
+    gaps, sizes = [0.0], [0.0]
+    flat, exact = values.reshape(-1), reference.reshape(-1)
+    with np.errstate(all="ignore"):
+        for at in range(0, len(flat), _PIECE):
+            ours, theirs = (widen(one[at : at + _PIECE]) * 1.0 for one in (flat, exact))
+            finite = np.isfinite(ours) & np.isfinite(theirs)
+            gaps.append(float(np.linalg.norm((ours - theirs)[finite])))
+            sizes.append(float(np.linalg.norm(theirs[finite])))
+    gap, size = math.hypot(*gaps), math.hypot(*sizes)
+    return 0.0 if gap == 0 or math.isinf(size) else gap / size if size else math.inf
+
+
+def amplified(
+    operands: Sequence[Value], real: Array, shadow: Array, error: float, unrounded: Callable[[], Array | None]
+) -> tuple[Fault, float] | None:
+    """`unrounded()` is the exact result on the real operands, which leaves the kernel's own error out."""
+    inherited, limit = max((one.inherited for one in operands), default=0.0), harmful(dtype_of(real))
+    if not (inherited and error >= max(limit, AMPLIFICATION * inherited)) or (exact := unrounded()) is None:
+        return None
+    passed_on = relative_error(exact, shadow)
+    if passed_on < max(limit, AMPLIFICATION * inherited):
+        return None
+    with np.errstate(all="ignore"):
+        place = np.unravel_index(
+            np.nan_to_num(np.abs(widen(exact) - widen(shadow)), posinf=0).argmax(), real.shape
+        )
+    factor = passed_on / inherited
+    detail = f"turns a relative error of {inherited:.2g} into {passed_on:.2g}, {factor:.0f} times as much"
+    return _fault(Cause.ACCURACY, operands, real, shadow, place, detail, factor / AMPLIFICATION), passed_on
+
+
+def new_non_finite(operands: Sequence[Value], real: Array, shadow: Array, pointwise: bool) -> Fault | None:
+    """A NaN from operands that have none, or an infinity from finite ones."""
+    if np.isfinite(real).all():
+        return None
+    new = {Cause.INF: np.isinf(real), Cause.NAN: np.isnan(real)}
+    for given in (one.real for one in operands if is_inexact(one.real)):
+        for cause, old in ((Cause.INF, ~np.isfinite(given)), (Cause.NAN, np.isnan(given))):
+            new[cause] = new[cause] & ~(old if pointwise else old.any())
+    for cause, mask in new.items():
+        if mask.any():
+            place = np.unravel_index(mask.argmax(), real.shape)
+            return _fault(cause, operands, real, shadow, place, "the model's first that is not finite", None)
+    return None
+
+
+def _fault(
+    cause: Cause,
+    operands: Sequence[Value],
+    real: Array,
+    shadow: Array,
+    place: Any,
+    detail: str,
+    excess: float | None,
+) -> Fault:
+    def at(array: Array) -> str:
+        return show(widen(np.broadcast_to(array, real.shape)[(*place, ...)])[()])
+
+    aligned = all(np.shape(one.real) in (real.shape, ()) and is_inexact(one.real) for one in operands)
+    return Fault(
+        cause,
+        Blame.NEITHER,
+        excess=excess,
+        worst_input=", ".join(at(one.real) for one in operands) if aligned else "",
+        subject_value=at(real),
+        true_value=at(shadow),
+        detail=detail,
+        verdict="formula",
+    )

@@ -1,0 +1,49 @@
+"""Whether two runs of a whole model end in other outputs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opdiff.cases.dtypes import DTYPES, Array, dtype_of, widen
+from opdiff.judge.oracle import show
+from opdiff.judge.output import differing
+from opdiff.judge.truth import magnitudes
+from opdiff.judge.verdict import Blame, Cause, Fault
+from opdiff.model.formula import relative_error
+from opdiff.settings import Tolerance
+
+
+def outputs_apart(
+    ours: Sequence[Array], theirs: Sequence[Array], shadows: Sequence[Array], tolerance: Tolerance, what: str
+) -> Fault | None:
+    """Past what float32 rounding does to an output's largest element. In 16 bits that is any change."""
+    faults = []
+    for at, (left, right, shadow) in enumerate(zip(ours, theirs, shadows, strict=True)):
+        dtype, left, right = dtype_of(left), widen(left), widen(right)
+        apart = differing(left, right) & (left != right)
+        if not apart.any():
+            continue
+        with np.errstate(all="ignore"):
+            gap = np.where(apart, np.nan_to_num(np.abs(left * 1.0 - right), nan=np.inf, posinf=np.inf), 0)
+            unit = DTYPES["float64" if dtype.real.bits == 64 else "float32"].spacing(magnitudes(right).max())
+        excess = float(gap.max() / (tolerance.ulp32 * unit)) if dtype.is_inexact else np.inf
+        if excess > 1:
+            place = gap.argmax()
+            values = [show(array.flat[place]) for array in (left, right, widen(shadow))]
+            cause = Cause.ACCURACY if np.isfinite(excess) else Cause.NAN if "nan" in values[:2] else Cause.INF
+            share, norm = apart.mean(), relative_error(left, right)
+            detail = f"{what}: {share:.0%} of output {at} differs, by {norm:.2g} of its norm"
+            size = excess if np.isfinite(excess) else None
+            fault = Fault(
+                cause if dtype.is_inexact else Cause.VALUE,
+                Blame.UNKNOWN,
+                int(apart.sum()),
+                size,
+                None,
+                None,
+                "",
+                *values,
+                detail,
+            )
+            faults.append((excess, fault))
+    return max(faults, key=lambda pair: pair[0])[1] if faults else None

@@ -1,0 +1,105 @@
+"""Loading the user's function, and finding the user's lines in a traceback."""
+
+import importlib
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self
+
+import jax
+
+import opdiff
+from opdiff.errors import Refusal, first_line
+
+_OURS = Path(opdiff.__file__).parent
+_NOT_THE_USERS = tuple(f"{path}{os.sep}" for path in (Path(jax.__file__).parent, _OURS))
+_EXAMPLES, _STANDARD = f"{_OURS / 'examples'}{os.sep}", sysconfig.get_path("stdlib")
+_INSTALLED = ("site-packages", "dist-packages")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A file travels with the task, since a node of a cluster need not have it."""
+
+    place: str
+    function: str
+    folder: str
+    code: bytes | None = None
+
+    @classmethod
+    def named(cls, typed: str) -> Self:
+        place, _, function = (part.strip() for part in typed.rpartition(":"))
+        if not (place and function.isidentifier()):
+            raise Refusal(f'model cannot be "{typed}". It takes package.module:function or file.py:function.')
+        if not place.lower().endswith(".py"):
+            return cls(place, function, os.getcwd())
+        path = Path(place).expanduser().absolute()
+        try:
+            return cls(str(path), function, os.getcwd(), path.read_bytes())
+        except OSError as error:
+            raise Refusal(f"the model file {place} cannot be read: {error.strerror}.") from error
+
+    def load(self) -> tuple[Any, tuple[Any, ...]]:
+        """The function and its example arguments."""
+        with self.blamed("cannot be imported"):
+            make = getattr(self._module(), self.function)
+        with self.blamed("raised"):
+            made = make()
+        if not (isinstance(made, tuple | list) and len(made) == 2 and callable(made[0])):
+            raise Refusal(f"{self.function}() returned {type(made).__name__}. It must return (fn, args).")
+        if not isinstance(made[1], tuple | list):
+            raise Refusal(
+                f"{self.function}() returned args of type {type(made[1]).__name__}. They must be a tuple."
+            )
+        return made[0], tuple(made[1])
+
+    def _module(self) -> ModuleType:
+        if self.code is None:
+            sys.path.append(self.folder)
+            return importlib.import_module(self.place)
+        sys.path.append(os.path.dirname(self.place))
+        module = sys.modules["opdiff_model"] = ModuleType("opdiff_model")
+        module.__file__ = self.place
+        exec(compile(self.code, self.place, "exec"), vars(module))
+        return module
+
+    @contextmanager
+    def blamed(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            raise
+        except (Exception, SystemExit) as error:
+            frames = [
+                (one.filename, one.lineno or 0, one.name) for one in traceback.extract_tb(error.__traceback__)
+            ]
+            where = "".join(f" at {line}" for line in self.stack(reversed(frames))[:1])
+            raise Refusal(f"the model {what}{where}: {first_line(error)}") from error
+
+    def stack(self, frames: Iterable[tuple[str, int, str]]) -> list[str]:
+        """Innermost first, without JAX's frames, and up to where opdiff called the model."""
+        lines = []
+        for file, line, function in frames:
+            ours = file.startswith(_NOT_THE_USERS) and not file.startswith(_EXAMPLES)
+            if ours and file.startswith(_NOT_THE_USERS[1]):
+                break
+            standard = file.startswith((_STANDARD, "<frozen")) and not is_installed(file)
+            if not (ours or standard):
+                lines.append(f"{file.removeprefix(self.folder + os.sep)}:{line} ({function})")
+        return lines
+
+
+def is_installed(file: str) -> bool:
+    return any(folder in file for folder in _INSTALLED)
+
+
+def source_of(stack: list[str]) -> str:
+    """`file:line`. The user's own line says more than one in a library of layers."""
+    frame = next((one for one in stack if not is_installed(one)), stack[0] if stack else "")
+    return frame.rpartition(" (")[0]

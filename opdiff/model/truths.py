@@ -1,0 +1,141 @@
+"""The truth of an equation from its primitive's name and parameters, without JAX."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opdiff.cases.case import Case
+from opdiff.cases.dtypes import DTYPES, Array, DType, dtype_of, widen
+from opdiff.judge.case import Standard
+from opdiff.judge.truth import Rule, Truth, magnitudes
+from opdiff.ops.catalogue import BUILT_IN
+from opdiff.ops.folds import along, greatest, least, product, running, total
+
+Params = Mapping[str, Any]
+# A weight matrix is widened in pieces of this many elements.
+_PIECE = 1 << 20
+_OTHER_NAMES = {
+    "add_any": "add",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "not": "bitwise_not",
+}
+_FOLDS = {"sum": total, "prod": product, "max": greatest, "min": least}
+
+
+def _broadcast(x: Array, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any) -> Array:
+    new_axes = tuple(axis for axis in range(len(shape)) if axis not in broadcast_dimensions)
+    return np.broadcast_to(np.expand_dims(x, new_axes), shape)
+
+
+def _slice(x: Array, *, start_indices: Any, limit_indices: Any, strides: Any = None, **_: Any) -> Array:
+    return x[(*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...)]
+
+
+MOVES: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast,
+    "concatenate": lambda *parts, dimension, **_: np.concatenate(parts, dimension),
+    "copy": lambda x, **_: x,
+    "reshape": lambda x, new_sizes, dimensions=None, **_: (
+        x.transpose(dimensions) if dimensions else x
+    ).reshape(new_sizes),
+    "rev": lambda x, dimensions, **_: np.flip(x, tuple(dimensions)),
+    "select_n": lambda which, *choices, **_: np.take_along_axis(
+        np.stack(choices), np.broadcast_to(which, choices[0].shape).astype(int)[None], 0
+    )[0, ...],
+    "slice": _slice,
+    "split": lambda x, sizes, axis, **_: np.split(x, np.cumsum(sizes)[:-1], axis),
+    "squeeze": lambda x, dimensions, **_: x.squeeze(tuple(dimensions)),
+    "stop_gradient": lambda x, **_: x,
+    "transpose": lambda x, permutation, **_: x.transpose(permutation),
+}
+"""These take arrays of any dtype as they are, so a large one is never widened."""
+
+
+def moved(primitive: str, params: Params, operands: Sequence[Array]) -> list[Array]:
+    outputs = MOVES[primitive](*operands, **params)
+    return [np.asarray(one) for one in (outputs if isinstance(outputs, list) else [outputs])]
+
+
+def dot(left: Array, right: Array, dimension_numbers: Any) -> Truth:
+    """The operands may be narrow."""
+    (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
+    terms = math.prod(left.shape[axis] for axis in left_summed)
+    batch = [left.shape[axis] for axis in left_batch]
+
+    def as_rows(x: Array, shared: Sequence[int], summed: Sequence[int]) -> tuple[Array, list[int]]:
+        free = [axis for axis in range(x.ndim) if axis not in (*shared, *summed)]
+        dims = [x.shape[axis] for axis in free]
+        return x.transpose([*shared, *free, *summed]).reshape(math.prod(batch), math.prod(dims), terms), dims
+
+    (left, left_dims), (right, right_dims) = (
+        as_rows(left, left_batch, left_summed),
+        as_rows(right, right_batch, right_summed),
+    )
+    step, left = max(_PIECE // max(terms * len(right), 1), 1), widen(left)
+    sizes, values, scales = magnitudes(left), [], []
+    for start in range(0, max(right.shape[1], 1), step):
+        piece = widen(right[:, start : start + step]).swapaxes(1, 2)
+        values.append(left @ piece)
+        scales.append(sizes @ magnitudes(piece))
+    value, scale = (
+        np.concatenate(one, -1).reshape([*batch, *left_dims, *right_dims]) for one in (values, scales)
+    )
+    return Truth(value, scale=scale, terms=terms, rule=Rule.SUM, any_dtype=True)
+
+
+def _cast(x: Array, to: DType) -> Truth:
+    if to.is_integer and x.dtype.kind == "f":
+        return Truth(
+            np.trunc(np.nan_to_num(x)), undefined=~((x > to.lowest - 1) & (x < to.largest + 1)), dtype=to.name
+        )
+    return Truth(x != 0 if to.name == "bool" else x if to.is_complex else x.real, dtype=to.name)
+
+
+def standard_of(primitive: str, params: Params, operands: Sequence[Array], result: DType) -> Standard | None:
+    """None for an equation that only a rerun in float64 can judge. Parameters that are None are left out."""
+    dtype = dtype_of(operands[0]) if operands else result
+    kind, _, fold = (
+        primitive.partition("_") if primitive.startswith("reduce_") else (primitive[:3], "", primitive[3:])
+    )
+    if primitive in MOVES:
+        return Standard(result, Rule.EXACT, lambda *arrays: moved(primitive, params, arrays))
+    if primitive == "dot_general":
+        return Standard(result, Rule.SUM, partial(dot, dimension_numbers=params["dimension_numbers"]))
+    if primitive == "convert_element_type":
+        return Standard(result, Rule.ROUNDED, partial(_cast, to=DTYPES[params["new_dtype"]]), pointwise=True)
+    if primitive == "integer_pow":
+        return Standard(result, Rule.ELEMENTWISE, lambda x: np.power(x, params["y"]), pointwise=True)
+    if kind in ("reduce", "cum") and fold in _FOLDS and all(one.size for one in operands):
+        pattern = (
+            along(tuple(params["axes"])) if kind == "reduce" else running(params["axis"], params["reverse"])
+        )
+        return Standard(result, Rule.SUM, partial(_FOLDS[fold], pattern))
+    op = BUILT_IN.get(_OTHER_NAMES.get(primitive, primitive))
+    if op and op.pointwise and op.truth and not (params or op.variants[0].params) and dtype.name in op.dtypes:
+        return op.standard(Case(op.name, op.variants[0].name, dtype.name, op.shapes.quick[0], "normal"))
+    return None
+
+
+def has_unique_result(primitive: str) -> bool:
+    """Factors may flip their signs, and the digits of a solution depend on its matrix."""
+    op = BUILT_IN.get(primitive)
+    return not (op and (op.observe or op.rule is Rule.RESIDUAL)) and primitive not in (
+        "geqrf",
+        "custom_linear_solve",
+    )
+
+
+def from_rerun(references: Sequence[Array], outputs: Sequence[DType]) -> Standard:
+    """How such an op sums is not known, so errors are measured against the largest element."""
+    truths = []
+    for reference, dtype in zip(references, outputs, strict=True):
+        value = widen(reference[0, ...])
+        sizes = magnitudes(value)
+        bounded = Truth(value, sizes + sizes.max(initial=0), terms=64, rule=Rule.COMPOSITE, dtype=dtype.name)
+        truths.append(bounded if dtype.is_inexact else Truth(value, rule=Rule.EXACT, dtype=dtype.name))
+    return Standard(outputs[0], Rule.EXACT, lambda *_: truths)

@@ -1,0 +1,250 @@
+"""Running a jaxpr one equation at a time, beside its float64 shadow."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import count
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from opdiff.cases.dtypes import widen
+from opdiff.judge.verdict import Fault
+from opdiff.model import formula, jaxprs, truths
+from opdiff.model.equation import Program, is_storable
+from opdiff.model.formula import Value, relative_error
+from opdiff.model.jaxprs import is_inexact, is_key
+from opdiff.model.source import ModelSource
+
+SHORT_LOOP = 12
+"""This many rounds are all taken apart. After them, only each power of two and the last."""
+
+
+@dataclass
+class Step:
+    """One equation as it ran."""
+
+    primitive: str
+    stack: list[str]
+    rounds: tuple[int, ...]
+    """Of the loops around it."""
+    program: Program | None = None
+    """None if it works on something else than arrays."""
+    operands: Sequence[Any] = ()
+    outputs: Sequence[Any] = ()
+    faults: list[Fault] = field(default_factory=list)
+    harm: float = 0.0
+
+
+class Walk:
+    def __init__(self, source: ModelSource, keep: Callable[[Step], None]) -> None:
+        self._source, self._keep = source, keep
+        self._programs: dict[Any, Program] = {}
+        self._seen_non_finite = False
+        self.sampled_loops: dict[str, list[int]] = {}
+        """By a loop's stack: how many rounds were taken apart, and how many ran."""
+
+    def run(
+        self,
+        program: Any,
+        arguments: Sequence[Value],
+        stack: Sequence[str] = (),
+        rounds: tuple[int, ...] = (),
+    ) -> list[Value]:
+        step = partial(self._step, outer=stack, rounds=rounds)
+        return jaxprs.evaluate(
+            program, arguments, step, lambda value, aval: Value(jaxprs.as_array(value, aval))
+        )
+
+    def _step(
+        self, equation: Any, operands: list[Value], outer: Sequence[str], rounds: tuple[int, ...]
+    ) -> list[Value]:
+        frames = getattr(equation.source_info.traceback, "frames", ())
+        own = self._source.stack((one.file_name, one.line_num, one.function_name) for one in frames)
+        stack, name = [*own, *(one for one in outer if one not in own)], equation.primitive.name
+        if (inner := jaxprs.called(equation)) is not None:
+            return self.run(inner, operands, stack, rounds)
+        if name == "cond":
+            return self.run(equation.params["branches"][int(operands[0].real)], operands[1:], stack, rounds)
+        if name in ("scan", "while"):
+            return (self._scan if name == "scan" else self._while)(equation, operands, stack, rounds)
+        step, names = Step(name, stack, rounds), (*equation.invars, *equation.outvars)
+        if equation.outvars and all(is_storable(one.aval) for one in names):
+            values = self._compute(step, equation, operands)
+        else:
+            values = list(map(Value, jaxprs.bind(equation, [one.real for one in operands])))
+        self._keep(step)
+        return values
+
+    def _compute(self, step: Step, equation: Any, operands: list[Value]) -> list[Value]:
+        reals = step.operands = [one.real for one in operands]
+        program = step.program = self._program(equation, reals)
+        step.outputs = program.run(reals)
+        moves_exact_values = step.primitive in truths.MOVES and all(one.shadow is None for one in operands)
+        follows = any(map(is_inexact, step.outputs)) and truths.has_unique_result(step.primitive)
+        shadows = (
+            None
+            if moves_exact_values or not follows
+            else program.in_float64([one.best for one in operands], reals)
+        )
+        pointwise = getattr(program.standard(reals), "pointwise", False)
+        inherited = max((one.inherited for one in operands), default=0.0)
+        is_victim, values = any(one.is_victim for one in operands), []
+        for at, real in enumerate(step.outputs):
+            # Integers keep their real values, so the shadow takes the same branches and indices.
+            if shadows is None or not is_inexact(real):
+                values.append(Value(real, None, inherited, is_victim))
+                continue
+            shadow = np.broadcast_to(shadows[at], real.shape)
+            error = relative_error(real, shadow)
+            if not self._seen_non_finite and (
+                fault := formula.new_non_finite(operands, real, shadow, pointwise)
+            ):
+                self._seen_non_finite = True
+                step.faults.append(fault)
+            elif not is_victim:
+                unrounded = partial(_output_in_float64, program, reals, at)
+                if found := formula.amplified(operands, real, shadow, error, unrounded):
+                    step.faults.append(found[0])
+                    step.harm, is_victim = found[1], True
+            values.append(Value(real, shadow, max(error, inherited), is_victim))
+        return values
+
+    def _program(self, equation: Any, operands: Sequence[Any]) -> Program:
+        key: Any = (
+            equation.primitive,
+            *equation.params.items(),
+            *((one.shape, one.dtype) for one in operands),
+        )
+        try:
+            hash(key)
+        except TypeError:
+            key = equation
+        if key not in self._programs:
+            self._programs[key] = Program(equation, operands, len(self._programs) + 1)
+        return self._programs[key]
+
+    def _scan(
+        self, equation: Any, operands: list[Value], stack: list[str], rounds: tuple[int, ...]
+    ) -> list[Value]:
+        fixed, carried = jaxprs.scan_counts(equation)
+        length, reverse = equation.params["length"], equation.params["reverse"]
+        carry, rows = operands[fixed : fixed + carried], []
+        for number in range(length):
+            at = length - 1 - number if reverse else number
+            arguments = [*operands[:fixed], *carry, *(_row(one, at) for one in operands[fixed + carried :])]
+            outputs = self._round(
+                equation.params["jaxpr"], arguments, stack, (*rounds, number), number == length - 1
+            )
+            carry = outputs[:carried]
+            rows.append(outputs[carried:])
+        if not length:
+            return [
+                *carry,
+                *(Value(np.zeros(one.aval.shape, one.aval.dtype)) for one in equation.outvars[carried:]),
+            ]
+        return [*carry, *map(_stacked, zip(*(rows[::-1] if reverse else rows), strict=True))]
+
+    def _while(
+        self, equation: Any, operands: list[Value], stack: list[str], rounds: tuple[int, ...]
+    ) -> list[Value]:
+        params = equation.params
+        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        carry = operands[second:]
+        for number in count():
+            place = (*rounds, number)
+            (goes_on,) = self._round(
+                params["cond_jaxpr"], [*operands[:first], *carry], stack, place, counts=False
+            )
+            if not goes_on.real.any():
+                break
+            after = self._round(params["body_jaxpr"], [*operands[first:second], *carry], stack, place)
+            # Under vmap, rows that have ended keep their values.
+            carry = (
+                [_where(goes_on.real, *pair) for pair in zip(after, carry, strict=True)]
+                if goes_on.real.ndim
+                else after
+            )
+        return carry
+
+    def _round(
+        self,
+        body: Any,
+        arguments: list[Value],
+        stack: list[str],
+        rounds: tuple[int, ...],
+        last: bool = False,
+        counts: bool = True,
+    ) -> list[Value]:
+        number, outputs = rounds[-1], None
+        if not (number < SHORT_LOOP or number.bit_count() == 1 or last):
+            outputs = _in_one_program(body, arguments)
+            # The round that makes the first NaN or infinity is always taken apart.
+            if not self._seen_non_finite and _all_finite(arguments) and not _all_finite(outputs):
+                outputs = None
+        tally = self.sampled_loops.setdefault(stack[0] if stack else "", [0, 0])
+        tally[0], tally[1] = tally[0] + (counts and outputs is None), tally[1] + counts
+        return self.run(body, arguments, stack, rounds) if outputs is None else outputs
+
+
+def _output_in_float64(program: Program, operands: Sequence[Any], at: int) -> Any:
+    outputs = program.in_float64(operands, operands)
+    return outputs and outputs[at]
+
+
+@cache
+def _jitted(body: Any) -> tuple[Any, Any]:
+    jaxpr, constants = jaxprs.opened(body)
+    return (
+        jax.jit(lambda *arguments: jax.core.eval_jaxpr(jaxpr, constants, *arguments)),
+        jax.jit(lambda *arguments: jaxprs.program_in_float64(body, arguments)),
+    )
+
+
+def _in_one_program(body: Any, arguments: Sequence[Value]) -> list[Value]:
+    narrow, wide = _jitted(body)
+    reals = [one if is_key(one) else np.asarray(one) for one in narrow(*(one.real for one in arguments))]
+    shadows: list[Any] = [None] * len(reals)
+    with suppress(Exception), jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        shadows = wide(*(widen(one.best) if is_inexact(one.real) else one.real for one in arguments))
+    inherited = max((one.inherited for one in arguments), default=0.0)
+    is_victim = any(one.is_victim for one in arguments)
+    return [
+        Value(real, None, inherited, is_victim)
+        if shadow is None or not is_inexact(real)
+        else Value(
+            real, np.asarray(shadow), max(inherited, relative_error(real, np.asarray(shadow))), is_victim
+        )
+        for real, shadow in zip(reals, shadows, strict=True)
+    ]
+
+
+def _all_finite(values: Sequence[Value]) -> bool:
+    return all(np.isfinite(one.real).all() for one in values if is_inexact(one.real))
+
+
+def _row(value: Value, at: int) -> Value:
+    return Value(
+        value.real[at, ...],
+        None if value.shadow is None else value.shadow[at, ...],
+        value.inherited,
+        value.is_victim,
+    )
+
+
+def _stacked(rows: Sequence[Value]) -> Value:
+    real = (jnp if is_key(rows[0].real) else np).stack([one.real for one in rows])
+    shadow = (
+        np.stack([widen(one.best) for one in rows]) if any(one.shadow is not None for one in rows) else None
+    )
+    return Value(real, shadow, max(one.inherited for one in rows), any(one.is_victim for one in rows))
+
+
+def _where(rows: Any, new: Value, old: Value) -> Value:
+    mask = rows.reshape(rows.shape + (1,) * (new.real.ndim - rows.ndim))
+    real = (jnp if is_key(new.real) else np).where(mask, new.real, old.real)
+    shadow = np.where(mask, widen(new.best), widen(old.best)) if is_inexact(real) else None
+    return Value(real, shadow, new.inherited, new.is_victim)

@@ -1,0 +1,171 @@
+"""The case of a model's equation: its stored program as an op, and the verdict on it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from opdiff.cases.dtypes import DTYPES, Array, dtype_of, widen
+from opdiff.cases.inputs import Operand
+from opdiff.cases.values import Values
+from opdiff.errors import first_line
+from opdiff.judge.case import Standard, judge
+from opdiff.judge.distance import distance
+from opdiff.judge.truth import Rule
+from opdiff.judge.verdict import Fault, Status, Verdict
+from opdiff.model import truths
+from opdiff.model.facts import WHOLE_MODEL, Facts
+from opdiff.model.formula import harmful, relative_error
+from opdiff.model.fusion import outputs_apart
+from opdiff.ops.record import Op, Variant
+from opdiff.ops.shapes import Shapes
+from opdiff.report.schema import Row
+from opdiff.runners import jax_export
+from opdiff.settings import Tolerance
+from opdiff.store.record import Record
+
+# Past this many elements an operand is a weight, which the judge must not widen whole.
+_LARGE = 1 << 22
+
+
+@lru_cache(maxsize=64)
+def _loaded(artifact: bytes) -> Any:
+    return jax_export.load(artifact)
+
+
+def _call(artifact: Array | None, unexported: str, *operands: Any) -> Any:
+    if artifact is None:
+        raise NotImplementedError(f"no program was stored: {unexported}")
+    try:
+        return _loaded(artifact.tobytes())(*operands)
+    except Exception as error:
+        raise NotImplementedError(f"its program cannot be loaded here: {first_line(error)}") from error
+
+
+class StoredEquation:
+    def __init__(self, record: Record) -> None:
+        assert record.equation is not None
+        self._equation, case = record.equation, record.case
+        self._facts = facts = Facts.from_json(record.equation.facts)
+        operands = [Operand(one.shape[1:], dtype_of(one), Values()) for one in record.inputs]
+        self.op = Op(
+            name=case.op,
+            category=record.category,
+            jax=partial(_call, record.equation.program, facts.unexported),
+            torch=None,
+            truth=None,
+            rule=Rule.EXACT,
+            operands=lambda case: operands,
+            dtypes=(case.dtype_name,),
+            shapes=Shapes((case.shape,)),
+            variants=(Variant(case.variant, jax_config={"jax_enable_x64": facts.x64}),),
+        )
+
+    def judge(
+        self, inputs: Sequence[Array], results: Sequence[Sequence[Array]], tolerance: Tolerance, peers: bool
+    ) -> Verdict:
+        facts, operands = self._facts, [one[0, ...] for one in inputs]
+        if facts.primitive == WHOLE_MODEL:
+            return self._judge_outputs(results, tolerance)
+        dtypes, note = [DTYPES[name] for name in facts.outputs], ""
+        if self._equation.references:
+            standard, note = (
+                truths.from_rerun(self._equation.references, dtypes),
+                "judged by a rerun in float64",
+            )
+        elif not truths.has_unique_result(facts.primitive):
+            return _by_bits_alone(results)
+        else:
+            standard = truths.standard_of(facts.primitive, facts.params, operands, dtypes[0]) or Standard(
+                dtypes[0], Rule.ELEMENTWISE, None
+            )
+        if any(one.size > _LARGE for one in operands) and not standard.pointwise:
+            if facts.primitive in truths.MOVES and all(
+                _equal(truths.moved(facts.primitive, facts.params, operands), side) for side in results
+            ):
+                return Verdict(Status.EXACT, figures={"all_close": True, "subject_ulp": 0.0})
+            if standard.truth and (facts.primitive == "dot_general" or self._equation.references):
+                with np.errstate(all="ignore"):
+                    truth = standard.truth(*operands)
+                standard, inputs = replace(standard, truth=lambda: truth), []
+        verdict = judge(standard, inputs, results, tolerance, peers)
+        faults = tuple(replace(fault, verdict="kernel") for fault in verdict.faults)
+        return replace(verdict, faults=faults, note=verdict.note or note)
+
+    def _judge_outputs(self, results: Sequence[Sequence[Array]], tolerance: Tolerance) -> Verdict:
+        """Says how far they are from the shadow and from each other. The equations say why."""
+        shadows, ours = self._equation.references, results[0]
+        fault = (
+            outputs_apart(ours, results[1], shadows, tolerance, "the two runners' outputs")
+            if results[1:]
+            else None
+        )
+        other = results[1] if results[1:] else shadows
+        pairs = [
+            (widen(left).reshape(-1), widen(right).reshape(-1), dtype_of(left))
+            for left, right in zip(ours, other, strict=True)
+        ]
+        with np.errstate(all="ignore"):
+            figures = {**distance(pairs), "all_close": fault is None}
+        distances = [
+            f"the {side}'s are {_largest_error(outputs, shadows):.2g} from float64"
+            for side, outputs in zip(("subject", "baseline"), results, strict=False)
+        ]
+        distances += [f"they are {_largest_error(ours, other):.2g} apart"] * (len(results) == 2)
+        lost = sum(int((~np.isfinite(one)).sum()) for one in ours)
+        note = (
+            f"Outputs, by relative norm: {'; '.join(distances)}"
+            + f"; {lost} values are not finite" * bool(lost)
+        )
+        status = Status.DIFF if fault else Status.EXACT if _equal(ours, other) else Status.CLOSE
+        return Verdict(status, (fault,) if fault else (), figures, note)
+
+    def with_captured_faults(self, verdict: Verdict) -> Verdict:
+        """They hold whether or not the program ran here."""
+        faults = tuple(Fault(**fault) for fault in self._facts.faults)
+        note = "; ".join(filter(None, [verdict.note, self._facts.note]))
+        if faults and verdict.status in (Status.ERROR, Status.CRASH, Status.TIMEOUT):
+            return replace(verdict, faults=(*verdict.faults, *faults), note=note)
+        return replace(verdict.with_faults(faults), note=note)
+
+    def cells(self, verdict: Verdict) -> Row:
+        facts, kinds = self._facts, [fault.verdict for fault in verdict.faults]
+        sized = all(fault.ulp is not None for fault in verdict.faults if fault.verdict == "kernel")
+        own = verdict.figures.get("matrix_rel_fro_error", 0.0) if sized else 1.0
+        inexact = [DTYPES[name] for name in facts.outputs if DTYPES[name].is_inexact]
+        harm = max(facts.harm, own if "kernel" in kinds else 0.0)
+        rounds = f" in round {', '.join(map(str, facts.rounds))}" * bool(facts.rounds)
+        return {
+            "verdict": " ".join(dict.fromkeys(filter(None, kinds))),
+            "source": facts.source,
+            "stack": " < ".join(facts.stack) + rounds,
+            "equation": facts.number,
+            "harm": harm / harmful(inexact[0]) if inexact else float(bool(kinds)),
+        }
+
+
+def _by_bits_alone(results: Sequence[Sequence[Array]]) -> Verdict:
+    if results[1:] and _equal(*results):
+        return Verdict(Status.EXACT, figures={"all_close": True})
+    return Verdict(
+        Status.UNSUPPORTED, note="its result is not unique; the catalogue judges it by its residual"
+    )
+
+
+def _largest_error(outputs: Sequence[Array], references: Sequence[Array]) -> float:
+    return max(map(relative_error, outputs, references), default=0.0)
+
+
+def _equal(left: Sequence[Array], right: Sequence[Array]) -> bool:
+    return all(
+        ours.dtype == theirs.dtype
+        and ours.size == theirs.size
+        and (_bits(ours).reshape(theirs.shape) == _bits(theirs)).all()
+        for ours, theirs in zip(left, right, strict=True)
+    )
+
+
+def _bits(array: Array) -> Array:
+    return array.view(f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}")
