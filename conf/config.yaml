@@ -44,6 +44,7 @@ lowering:
   constant_bytes: 1024
 
 screen: auto
+investigate: 60
 timeout: 120
 
 limits:

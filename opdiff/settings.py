@@ -22,6 +22,7 @@ class Mode(StrEnum):
     ACCURACY = "accuracy"
     LOWERING = "lowering"
     LIST = "list"
+    REPORT = "report"
 
 
 class Suite(StrEnum):
@@ -132,6 +133,7 @@ class Settings:
     tolerance: Tolerance
     screen: Screen
     lowering: Lowering
+    investigate: float
     timeout: float
     limits: Limits
     cluster: Cluster

@@ -1,6 +1,7 @@
 """The case: one op on one set of inputs."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from opdiff.cases.dtypes import DTYPES, DType
@@ -19,6 +20,10 @@ def is_shape(label: str) -> bool:
 def parse_shape(label: str) -> tuple[Dims, ...]:
     """`4x8__8x4` is ((4, 8), (8, 4)), and `scalar` is ((),)."""
     return tuple(() if part == "scalar" else tuple(map(int, part.split("x"))) for part in label.split("__"))
+
+
+def shape_label(dims: Iterable[Dims]) -> str:
+    return "__".join("x".join(map(str, one)) or "scalar" for one in dims) or "scalar"
 
 
 @dataclass(frozen=True, slots=True)

@@ -169,6 +169,7 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
         tolerance=Tolerance(**{key: read.number(f"tolerance.{key}", 0.5) for key in vars(Tolerance())}),
         screen=Screen(read.choice("screen", list(Screen))),
         lowering=read.lowering(),
+        investigate=read.number("investigate", 0),
         timeout=read.number("timeout", 0.001, 1e6),
         limits=Limits(**{key: read.whole(f"limits.{key}", 1) for key in point.config["limits"]}),
         cluster=read.cluster(),

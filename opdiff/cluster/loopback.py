@@ -10,6 +10,7 @@ import site
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 _SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
@@ -44,7 +45,8 @@ def without_services() -> Iterator[None]:
     """While Ray starts. Its dashboard, autoscaler and log relay cost seconds, and have no switch."""
     from ray._private.node import Node
 
-    with patch.multiple(Node, create=True, **dict.fromkeys(_SERVICES, lambda *_, **__: None)):
+    idle: dict[str, Any] = dict.fromkeys(_SERVICES, lambda *_, **__: None)
+    with patch.multiple(Node, create=True, **idle):
         yield
 
 

@@ -21,7 +21,8 @@ from opdiff.cluster.slot import Slot, on_node
 from opdiff.errors import Refusal, Unfinished, first_line
 from opdiff.identity import build
 from opdiff.settings import Cluster
-from opdiff.store.reader import Dump, Unreadable
+from opdiff.store.hdf5 import Unreadable
+from opdiff.store.reader import Dump
 from opdiff.work.cache import prune
 from opdiff.work.order import Batch, Post, Profile, Yield
 from opdiff.work.watch import take_evidence

@@ -117,7 +117,9 @@ class _CaseJudge:
         for at, (truth, oracle) in enumerate(zip(truths, oracles, strict=True)):
             found = self._output_faults(at, shaped, truth, oracle)
             where = truth.label or (f"output {at}" if len(truths) > 1 else "")
-            faults += [replace(one, detail=", ".join(filter(None, [where, one.detail]))) for one in found]
+            faults += [
+                replace(one, output=at, detail=", ".join(filter(None, [where, one.detail]))) for one in found
+            ]
         return self._conclude(faults)
 
     def errors(self) -> tuple[Array, ...]:

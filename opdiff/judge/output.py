@@ -9,7 +9,7 @@ import numpy as np
 from opdiff.cases.dtypes import Array, DType, map_parts
 from opdiff.judge.elements import CAUSE, CODE, PASS, Assessment, assess, nearest_to, undefined_in
 from opdiff.judge.oracle import Oracle, show
-from opdiff.judge.truth import Rule, Truth
+from opdiff.judge.truth import Rule, Truth, measured_at
 from opdiff.judge.verdict import Blame, Cause, Fault
 from opdiff.settings import Tolerance
 
@@ -307,7 +307,17 @@ class OutputJudge:
             baseline_value=show(self._sides[1].values[worst]) if len(self._sides) == 2 else "",
             true_value="" if self._undefined[worst] else show(self._true_values(index[:1], rounded=False)[0]),
             detail=detail,
+            place=worst,
+            slack=self._slack(cause, index[:1], float(allowed[0])),
         )
+
+    def _slack(self, cause: Cause, index: Array, allowed: float) -> float:
+        truth, dtype = self._truth.take(index), self._sides[0].dtype
+        if not dtype.is_inexact:
+            return 0.0
+        if cause is Cause.RANGE and truth.bounds:
+            return float(min(abs(bound - truth.value[0]) for bound in truth.bounds))
+        return allowed * float(dtype.spacing(measured_at(truth, dtype))[0])
 
     def _bits_kept(self, blame: Blame) -> float | None:
         """The operand precision that would give a sum errors of this size.

@@ -14,7 +14,7 @@ def instability(
     inputs: Sequence[Array], first: Sequence[Array], again: Sequence[Array], blame: Blame, how: str
 ) -> Fault | None:
     """`again` may hold only the leading draws of `first`. `how` says what was different the second time."""
-    for before, after in zip(first, again, strict=False):
+    for output, (before, after) in enumerate(zip(first, again, strict=False)):
         before = before[: len(after)]
         if before.shape != after.shape or before.tobytes() == after.tobytes():
             continue
@@ -29,6 +29,7 @@ def instability(
                 worst_input="; ".join(summary(widen(np.asarray(one))) for one in operands),
                 subject_value=show(before[place]),
                 baseline_value=show(after[place]),
-                detail=how,
+                detail=f"{how}, draw {place[0]}",
+                output=output,
             )
     return None

@@ -1,8 +1,9 @@
 """What the judge says about one case."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import Any
 
 from opdiff.cases.dtypes import Array
 
@@ -62,8 +63,19 @@ class Fault:
     baseline_value: str = ""
     true_value: str = ""
     detail: str = ""
+    output: int = 0
+    place: int | None = None
+    """Of the worst element, in the flat output with all of its draws."""
+    slack: float | None = None
+    """How far from the truth that element may be."""
+    batch: int | None = None
+    """For an instability under `vmap`: the other batch size."""
     verdict: str = ""
     """In a model: `kernel`, `formula` or `fusion`."""
+
+    @classmethod
+    def from_cell(cls, cell: Mapping[str, Any]) -> "Fault":
+        return cls(**{**cell, "cause": Cause(cell["cause"]), "blame": Blame(cell["blame"])})
 
 
 @dataclass(frozen=True)
@@ -75,6 +87,9 @@ class Verdict:
     note: str = ""
     errors: tuple[Array, ...] = field(default=(), compare=False, repr=False)
     """On request, for each side: the first output's flat errors in ULP, NaN where flushed or of no size."""
+
+    curves: tuple[dict[str, Any] | None, ...] = field(default=(), compare=False, repr=False)
+    """For each side, what a chart shows of those errors."""
 
     def with_faults(self, faults: Sequence[Fault]) -> "Verdict":
         """For a verdict that was judged."""

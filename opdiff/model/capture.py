@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from opdiff.cases.case import Case
+from opdiff.cases.case import Case, shape_label
 from opdiff.cases.dtypes import Array, dtype_of
 from opdiff.errors import Refusal
 from opdiff.judge.verdict import Cause, Status
@@ -47,7 +47,9 @@ class Capture:
 
             def of_arrays(*arrays: Any) -> Any:
                 given = dict(zip(traced, arrays, strict=True))
-                return function(*structure.unflatten(given.get(at, leaf) for at, leaf in enumerate(leaves)))
+                return function(
+                    *jax.tree.unflatten(structure, [given.get(at, leaf) for at, leaf in enumerate(leaves)])
+                )
 
             with self._source.blamed("cannot be traced"):
                 closed = jax.make_jaxpr(of_arrays)(*(leaves[at] for at in traced))
@@ -145,7 +147,7 @@ class Capture:
         facts = Facts(
             WHOLE_MODEL,
             self._count + 1,
-            x64=bool(jax.config.jax_enable_x64),
+            x64=jax.config.values["jax_enable_x64"],
             unexported=reason,
             faults=faults,
             note=note,
@@ -167,7 +169,7 @@ def _record(
 ) -> Record:
     facts = replace(facts, outputs=[one.dtype.name for one in outputs])
     shown = outputs if facts.primitive == WHOLE_MODEL else inputs
-    shape = "__".join("x".join(map(str, one.shape)) or "scalar" for one in shown[:4]) or "scalar"
+    shape = shape_label(one.shape for one in shown[:4])
     dtypes = [dtype_of(one) for one in (*outputs, *inputs)]
     dtype = next((one.name for one in dtypes if one.is_inexact), dtypes[0].name if dtypes else "bool")
     name = re.sub(r"^[^a-z]+|[^a-z0-9_]", "_", facts.primitive.lower()).lstrip("_") or "primitive"

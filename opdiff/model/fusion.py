@@ -39,11 +39,10 @@ def outputs_apart(
                 Blame.UNKNOWN,
                 int(apart.sum()),
                 size,
-                None,
-                None,
-                "",
-                *values,
-                detail,
+                subject_value=values[0],
+                baseline_value=values[1],
+                true_value=values[2],
+                detail=detail,
             )
             faults.append((excess, fault))
     return max(faults, key=lambda pair: pair[0])[1] if faults else None

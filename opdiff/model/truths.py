@@ -33,7 +33,7 @@ def _broadcast(x: Array, *, shape: Sequence[int], broadcast_dimensions: Sequence
 
 
 def _slice(x: Array, *, start_indices: Any, limit_indices: Any, strides: Any = None, **_: Any) -> Array:
-    return x[(*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...)]
+    return np.asarray(x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))])
 
 
 MOVES: dict[str, Callable[..., Any]] = {

@@ -6,15 +6,23 @@ from functools import partial
 from pathlib import Path
 
 from opdiff.report import profiles
+from opdiff.report.html import write_html
+from opdiff.report.junit import write_junit
 from opdiff.report.markdown import write_markdown
 from opdiff.report.review import Review
 from opdiff.report.tables import write_csv, write_findings_csv, write_parquet, write_results_csv
 
 LOG_NAME = "opdiff.log"
-EVIDENCE = "evidence"
-_ATTACHMENTS = {EVIDENCE: ("*/*.mlir", "*/*.hlo", "*/*.diff")}
+RESULTS_NAME = "precision_report.parquet"
+EVIDENCE, REPRO = "evidence", "repro"
+_ATTACHMENTS = (
+    *(f"{EVIDENCE}/*/{name}" for name in ("stablehlo.mlir", "optimised.hlo", "lowering.diff")),
+    f"{REPRO}/repro-*.py",
+)
 _WRITERS = {
-    "precision_report.parquet": write_parquet,
+    RESULTS_NAME: write_parquet,
+    "precision_report.html": write_html,
+    "junit.xml": write_junit,
     "precision_report.csv": write_results_csv,
     "precision_report.md": write_markdown,
     "findings.csv": write_findings_csv,
@@ -53,9 +61,16 @@ def _attach(folder: Path, files: Mapping[str, str]) -> None:
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")
-    for name, patterns in _ATTACHMENTS.items():
-        for path in [path for pattern in patterns for path in (folder / name).glob(pattern)]:
-            if path.relative_to(folder).as_posix() not in files:
-                path.unlink()
-                with suppress(OSError):
-                    path.parent.rmdir()
+    for path in _attachments(folder):
+        if path.relative_to(folder).as_posix() not in files:
+            path.unlink()
+            with suppress(OSError):
+                path.parent.rmdir()
+
+
+def _attachments(folder: Path) -> list[Path]:
+    return [path for pattern in _ATTACHMENTS for path in folder.glob(pattern)]
+
+
+def attached(folder: Path) -> dict[str, str]:
+    return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in _attachments(folder)}

@@ -53,6 +53,19 @@ class Finding:
             return known is None, min(row["harm"], 1), -row["equation"]
         return known is None, fault["excess"] or 0, -len(fault["worst_input"])
 
+    @property
+    def key(self) -> str:
+        """Tells it from every other finding of a report."""
+        return " ".join(
+            [
+                self.row["job"],
+                self.row["case_id"],
+                self.fault["cause"],
+                self.fault["blame"],
+                self.fault["verdict"],
+            ]
+        )
+
     def name(self, column: str) -> str:
         """`*` where a convention spans several ops, variants or dtypes."""
         return str(self.row[column]) if len(self.names[column]) == 1 else "*"

@@ -42,17 +42,19 @@ class _Loader(yaml.BaseLoader):
 
 
 def conventions() -> list[Known]:
-    return _parse(files("opdiff.conf").joinpath("conventions.yaml").read_bytes(), "conventions", shipped=True)
+    return parse_known(
+        files("opdiff.conf").joinpath("conventions.yaml").read_bytes(), "conventions", shipped=True
+    )
 
 
 def read_known(path: Path) -> list[Known]:
     try:
-        return _parse(path.read_bytes(), str(path), shipped=False)
+        return parse_known(path.read_bytes(), str(path), shipped=False)
     except OSError as error:
         raise Refusal(f"the known file {path} cannot be read: {error.strerror}.") from error
 
 
-def _parse(data: bytes, name: str, shipped: bool) -> list[Known]:
+def parse_known(data: bytes, name: str, shipped: bool = False) -> list[Known]:
     try:
         document = yaml.load(data, _Loader) or {}
     except yaml.YAMLError as error:

@@ -11,7 +11,7 @@ from opdiff.judge.verdict import Status
 from opdiff.report import profiles
 from opdiff.report.findings import Finding
 from opdiff.report.published import CREDIT, TPUS, worse_on_tpu
-from opdiff.report.review import Review
+from opdiff.report.review import Review, provenance_rows
 from opdiff.report.schema import Row, rows_of
 from opdiff.report.tables import all_findings
 
@@ -51,7 +51,7 @@ def _lines(reviews: Sequence[Review]) -> Iterator[str]:
                 filter(None, [finding.culprit, finding.row["source"] and f"at {finding.row['source']}"])
             ),
             finding.fault["cause"],
-            finding.summary,
+            finding.summary + f". Remedy: {finding.cells.get('remedy')}" * ("remedy" in finding.cells),
             finding.row["coverage"],
             finding.cases,
             finding.row["case_id"],
@@ -102,7 +102,7 @@ def _lines(reviews: Sequence[Review]) -> Iterator[str]:
     yield from _table("Cases", ["status", *labels], [row for row in counts if any(row[1:])])
     yield from _table("Side by side" if jobs else "Ops", ["op", "dtype", *labels], _by_op(reviews))
     yield from _table("Not judged", ["reason", "cases"], _not_judged(reviews).most_common())
-    yield from _table("Provenance", ["", *(one.job or "value" for one in reviews)], _provenance(reviews))
+    yield from _table("Provenance", ["", *(one.job or "value" for one in reviews)], provenance_rows(reviews))
 
 
 def _by_op(reviews: Sequence[Review]) -> Iterator[list[str]]:
@@ -135,17 +135,3 @@ class _Cell:
 def _not_judged(reviews: Sequence[Review]) -> Counter[str]:
     rows = (row for one in reviews for row in rows_of(one.table, ("status", "notes")))
     return Counter(row["notes"] for row in rows if row["status"] == Status.UNSUPPORTED)
-
-
-def _provenance(reviews: Sequence[Review]) -> Iterator[list[str]]:
-    flat = [
-        {
-            f"{key} {name}".strip(): str(value)
-            for key, item in one.provenance.items()
-            for name, value in (item.items() if isinstance(item, dict) else [("", item)])
-        }
-        for one in reviews
-    ]
-    for key in dict.fromkeys(key for one in flat for key in one):
-        if any(values := [one.get(key, "") for one in flat]):
-            yield [key, *values]

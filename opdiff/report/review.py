@@ -1,7 +1,7 @@
 """A job's results in the light of the known differences."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -39,6 +39,7 @@ class Review:
     stale: list[Known]
     counts: Counter[str]
     provenance: Mapping[str, Any]
+    entries: Sequence[Known]
     files: dict[str, str] = field(default_factory=dict)
     """What the findings refer to, by its path in the report folder."""
 
@@ -90,8 +91,28 @@ def review(job: str, table: pa.Table, known: Sequence[Known], provenance: Mappin
         statuses.append(_status(row, covers))
     stale = [one for one in entries if one in tested - needed]
     return Review(
-        job, with_column(table, "status", statuses), findings.ranked(), stale, Counter(statuses), provenance
+        job,
+        with_column(table, "status", statuses),
+        findings.ranked(),
+        stale,
+        Counter(statuses),
+        provenance,
+        known,
     )
+
+
+def provenance_rows(reviews: Sequence[Review]) -> Iterator[list[str]]:
+    flat = [
+        {
+            f"{key} {name}".strip(): str(value)
+            for key, item in one.provenance.items()
+            for name, value in (item.items() if isinstance(item, dict) else [("", item)])
+        }
+        for one in reviews
+    ]
+    for key in dict.fromkeys(key for one in flat for key in one):
+        if any(values := [one.get(key, "") for one in flat]):
+            yield [key, *values]
 
 
 def versions_of(provenance: Mapping[str, Any]) -> Versions:

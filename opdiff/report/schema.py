@@ -26,8 +26,8 @@ def _columns(kind: Any, *names: str) -> list[tuple[str, Any]]:
 FAULT = pa.struct(
     [
         *_columns(_TEXT, "cause", "blame"),
-        *_columns(_COUNT, "elements"),
-        *_columns(_NUMBER, "excess", "ulp", "bits_kept"),
+        *_columns(_COUNT, "elements", "output", "place", "batch"),
+        *_columns(_NUMBER, "excess", "ulp", "bits_kept", "slack"),
         *_columns(_TEXT, "worst_input", "subject_value", "baseline_value", "true_value", "detail", "verdict"),
     ]
 )
@@ -37,6 +37,10 @@ PROFILE = pa.struct(
         ("histogram", pa.list_(_COUNT)),
         ("binades", pa.list_(pa.struct([("ulp", _NUMBER), ("input_bits", _COUNT)]))),
     ]
+)
+
+CURVE = pa.struct(
+    [("histogram", pa.list_(pa.int32())), ("inputs", pa.list_(_NUMBER)), ("ulp", pa.list_(pa.float32()))]
 )
 
 # jax-op-diff's 17 columns come first, in its order.
@@ -57,6 +61,7 @@ RESULTS = pa.schema(
         *_columns(_TEXT, "baseline_device", "baseline_resource", "baseline_node"),
         ("faults", pa.list_(FAULT)),
         *_columns(PROFILE, "subject_profile", "baseline_profile"),
+        *_columns(CURVE, "subject_curve", "baseline_curve"),
     ]
 )
 

@@ -11,11 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from opdiff.report.findings import Finding
+from opdiff.report.known_file import accepting
 from opdiff.report.review import Review
 from opdiff.report.schema import RESULTS, Row, rows_of
 
 _RESULT_COLUMNS = [field.name for field in RESULTS if not pa.types.is_nested(field.type)]
-INVESTIGATED = ("evidence",)
+PROVENANCE_KEY, INVESTIGATIONS_KEY, KNOWN_KEY = b"opdiff", b"opdiff.investigations", b"opdiff.known"
+INVESTIGATED = ("repro", "reproduces", "remedy", "evidence")
 _FINDING_COLUMNS = (
     *("op_name", "variant", "dtype", "transform", "cause", "blame", "known", "cases", "case_id"),
     *("worst_input", "subject_value", "baseline_value", "true_value"),
@@ -45,8 +47,16 @@ def write_results_csv(path: Path, reviews: Sequence[Review]) -> None:
 
 
 def write_parquet(path: Path, reviews: Sequence[Review]) -> None:
-    provenance = json.dumps({one.job: one.provenance for one in reviews})
-    with pq.ParquetWriter(path, RESULTS.with_metadata({"opdiff": provenance})) as writer:
+    """With all else that `mode=report` needs in its metadata."""
+    metadata = {
+        PROVENANCE_KEY: {one.job: one.provenance for one in reviews},
+        INVESTIGATIONS_KEY: {finding.key: finding.cells for one in reviews for finding in one.findings},
+        KNOWN_KEY: {
+            one.job: accepting([], [entry for entry in one.entries if not entry.shipped]) for one in reviews
+        },
+    }
+    schema = RESULTS.with_metadata({key: json.dumps(value) for key, value in metadata.items()})
+    with pq.ParquetWriter(path, schema, write_page_checksum=True) as writer:
         for one in reviews:
             writer.write_table(one.table, row_group_size=1 << 14)
 

@@ -42,10 +42,9 @@ def _load(stored: bytes) -> Any:
     digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     if hashlib.sha256(data).digest() != digest:
         raise ValueError("it does not match its checksum")
-    devices, *executable = pickle.loads(data)
-    return serialize_executable.deserialize_and_load(
-        *executable, execution_devices=jax.local_devices()[:devices]
-    )
+    count, program, inputs, outputs = pickle.loads(data)
+    devices = jax.local_devices()[:count]
+    return serialize_executable.deserialize_and_load(program, inputs, outputs, execution_devices=devices)
 
 
 def _store(path: Path, compiled: Any) -> None:

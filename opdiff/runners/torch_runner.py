@@ -84,16 +84,19 @@ class TorchRunner(Runner):
             "torch_cudnn_tf32": str(torch.backends.cudnn.allow_tf32),
         }
 
-    def program(self, op: Op, case: Case) -> Function:
-        """It takes one draw: PyTorch runs a `vmap` case row by row."""
+    def twin(self, op: Op, case: Case) -> Function:
         if op.torch is None:
             raise NotImplementedError(f"PyTorch has no twin of {op.name}")
+        return (
+            attrgetter(op.torch)(torch)
+            if isinstance(op.torch, str)
+            else partial(op.bind(op.torch, case), torch)
+        )
+
+    def program(self, op: Op, case: Case) -> Function:
+        """It takes one draw: PyTorch runs a `vmap` case row by row."""
         if self._last is None or self._last[0] != case.program:
-            twin = (
-                attrgetter(op.torch)(torch)
-                if isinstance(op.torch, str)
-                else partial(op.bind(op.torch, case), torch)
-            )
+            twin = self.twin(op, case)
             if self._compiles:
                 # Otherwise it runs eagerly in silence, at a graph break and after a few programs.
                 torch.compiler.reset()

@@ -4,7 +4,7 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -113,14 +113,13 @@ def decode(lines: Iterable[bytes]) -> Iterator[Entry]:
             raise ValueError(f"{case.id} with status {status} is not a stored case")
         where = site(*_texts(line, "runner", "device", "resource", "node"))
         inputs, outputs = refs(line["inputs"]), refs(line["outputs"])
-        equation = (
-            (*_texts(line, "equation"), refs(line["program"]), refs(line["references"]))
-            if "equation" in line
-            else ()
-        )
-        yield Entry(
-            case, category, params, int(line["revision"]), where, status, reason, inputs, outputs, *equation
-        )
+        entry = Entry(case, category, params, int(line["revision"]), where, status, reason, inputs, outputs)
+        if "equation" in line:
+            (facts,) = _texts(line, "equation")
+            entry = replace(
+                entry, facts=facts, program=refs(line["program"]), references=refs(line["references"])
+            )
+        yield entry
 
 
 def _texts(line: dict[str, Any], *keys: str) -> list[str]:

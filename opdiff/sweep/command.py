@@ -26,6 +26,7 @@ from opdiff.sweep.jobs import Job, group_jobs
 from opdiff.sweep.lowering import LoweringRun
 from opdiff.sweep.plan import check_names
 from opdiff.sweep.run import JobRun
+from opdiff.sweep.stored_report import stored_reviews
 from opdiff.sweep.workload import open_workload
 from opdiff.work.watch import redirected_output
 from opdiff.work.worker import require
@@ -41,7 +42,7 @@ class _Command:
     def __init__(self, jobs: Sequence[Job], terminal: Terminal, stack: ExitStack) -> None:
         self._jobs, self._terminal, self._stack = jobs, terminal, stack
         self._shared = jobs[0].settings
-        self._finished: list[tuple[Job, Review, JobRun | LoweringRun]] = []
+        self._finished: list[tuple[Job, Review, JobRun | LoweringRun | None]] = []
         self._codes = [ExitCode.FINISHED]
         self._hire: Hire | None = None
         self._session = stack.enter_context(ExitStack())
@@ -78,6 +79,10 @@ class _Command:
 
     def _run(self, job: Job) -> None:
         settings = job.settings
+        if settings.mode is Mode.REPORT:
+            reviews = stored_reviews(settings.report_dir, self._known[settings.known], not settings.known)
+            self._finished += [(job, review, None) for review in reviews]
+            return
         runners = [settings.subject, *([settings.baseline] if settings.baseline else [])]
         check_local_devices(settings.cluster, [runner.backend for runner in runners])
         if settings.cluster.name != "attach":
@@ -118,10 +123,10 @@ class _Command:
         if self._shared.accept and self._finished:
             self._accept(self._shared.accept)
         for _, review, run in self._finished:
-            if ExitCode.UNFINISHED not in self._codes:
+            if run and ExitCode.UNFINISHED not in self._codes:
                 run.forget_progress()
             self._terminal.summarise(review)
-            for product in run.products:
+            for product in run.products if run else ():
                 self._terminal.say(product)
         for folder in by_folder:
             self._terminal.say(f"reports: {folder}")

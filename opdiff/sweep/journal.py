@@ -10,7 +10,8 @@ from typing import Any
 import pyarrow as pa
 
 from opdiff.report.schema import from_bytes
-from opdiff.store.reader import Dump, Unreadable
+from opdiff.store.hdf5 import Unreadable
+from opdiff.store.reader import Dump
 from opdiff.sweep.folders import remove_if_empty
 
 FOLDER_NAME = "unfinished"

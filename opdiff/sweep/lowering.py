@@ -96,7 +96,7 @@ class LoweringRun:
         else:
             status = Status.EXACT if compared else Status.RECORDED
         notes = [f"refused by {name}: {reason}" for name, reason in refusals.items()]
-        figures = {"all_close": not faults} if compared else {}
+        figures: Row = {"all_close": not faults} if compared else {}
         row = result_row(
             case, op.category, Verdict(status, tuple(faults), figures, "; ".join(notes)), lowered.site, None
         )

@@ -68,7 +68,7 @@ def _fold(case_id: str, rows: list[Row]) -> Row:
     parts = [
         Verdict(
             Status(row["status"]),
-            tuple(Fault(**fault) for fault in row["faults"]),
+            tuple(map(Fault.from_cell, row["faults"])),
             {name: row[name] for name in _FIGURES if row[name] is not None},
             row["notes"],
         )

@@ -20,7 +20,7 @@ def skipped_rows(
     entries = [entry for entry in known if entry.action is Action.SKIP]
     ops, rows = catalogue(settings.plugins), []
     subject = Site(settings.subject.label, "", "", "")
-    live = settings.baseline and Site(settings.baseline.label, "", "", "")
+    live = Site(settings.baseline.label, "", "", "") if settings.baseline else None
     for case in workload.cases if entries else ():
         stored = workload.entries.get(case)
         category, baseline = (stored.category, stored.site) if stored else (ops[case.op].category, live)

@@ -11,10 +11,11 @@ from opdiff.cases.ranges import Range
 from opdiff.errors import Refusal
 from opdiff.ops.catalogue import catalogue
 from opdiff.ops.transforms.transformed import op_of, rows_per_call
-from opdiff.settings import Mode, Selection, Settings
+from opdiff.settings import Limits, Mode, Selection, Settings
 from opdiff.store.index import Entry
 from opdiff.store.reader import Dump, find_dump
 from opdiff.store.record import Record
+from opdiff.sweep.jax_op_diff import in_our_format
 from opdiff.sweep.jobs import Job
 from opdiff.sweep.plan import NothingSelected, narrow, plan, too_many_cases
 from opdiff.sweep.ranges import asks_for_ranges, plan_ranges
@@ -58,7 +59,8 @@ def open_workload(job: Job, captured: Path | None = None) -> Iterator[Workload]:
         )
         return
     with ExitStack() as stack:
-        dump = stack.enter_context(Dump(captured or find_dump(settings.from_dumps)))
+        path = captured or stack.enter_context(in_our_format(find_dump(settings.from_dumps)))
+        dump = stack.enter_context(Dump(path))
         entries = {entry.case: entry for entry in dump.entries()}
         cases, empty = _union(
             job,
@@ -72,17 +74,20 @@ def open_workload(job: Job, captured: Path | None = None) -> Iterator[Workload]:
                 "If you trust it, add trust_programs=true."
             )
         for case in cases:
-            limit = "model_bytes" if entries[case].facts else "case_bytes"
-            # The limit is on one draw, as it was when the case was planned.
-            if (size := sum(ref.size // max(ref.shape[0], 1) for ref in entries[case].inputs)) > getattr(
-                limits, limit
-            ):
-                raise Refusal(
-                    f"{case.id} in the dump has {size} bytes of operands, more than {getattr(limits, limit)}. "
-                    f"Filter it out or raise limits.{limit}."
-                )
+            _check_size(entries[case], limits)
         dump.verify()
         yield Workload(cases, lambda case: entries[case].size, empty, dump, entries)
+
+
+def _check_size(entry: Entry, limits: Limits) -> None:
+    """The limit is on one draw, as it was when the case was planned."""
+    key = "model_bytes" if entry.facts else "case_bytes"
+    size, limit = sum(ref.size // max(ref.shape[0], 1) for ref in entry.inputs), getattr(limits, key)
+    if size > limit:
+        raise Refusal(
+            f"{entry.case.id} in the dump has {size} bytes of operands, more than {limit}. "
+            f"Filter it out or raise limits.{key}."
+        )
 
 
 def _planned(settings: Settings, selection: Selection) -> list[Case]:

@@ -14,6 +14,7 @@ from opdiff.cases.ranges import Range
 from opdiff.errors import first_line
 from opdiff.judge.stability import instability
 from opdiff.judge.verdict import Blame, Cause, Fault, Status, Verdict
+from opdiff.ops.jax_op_diff import UNDESCRIBED
 from opdiff.ops.record import Op
 from opdiff.ops.transforms.transformed import op_of
 from opdiff.report.schema import Row, to_bytes, to_table
@@ -47,6 +48,8 @@ def run_batch(batch: Batch, stored: Sequence[Record], stem: Path, node: str, wat
 def _why_not_comparable(op: Op | None, record: Record) -> str:
     """An edit to the catalogue must never look like a change in JAX."""
     case = record.case
+    if record.revision == UNDESCRIBED:
+        return f"jax-op-diff ran {case.op} through a wrapper that its dump does not describe"
     if op is None or case.variant not in [variant.name for variant in op.variants]:
         return f"this catalogue has no {case.id}; name its plugin or upgrade opdiff"
     if op.revision != record.revision:
@@ -87,13 +90,15 @@ class _BatchRun:
         if isinstance(case, Range):
             verdict, profiles = self._sweep(op, case, live, peers)
             return {**result_row(case, op.category, verdict, site, baseline_site), **profiles}
-        judge_ = partial(
-            equation.judge if equation else partial(judge_case, op, case),
-            tolerance=self._post.tolerance,
-            peers=peers,
-        )
-        verdict = self._verdict(op, case, stored, live, judge_ if self._post.tolerance else None)
-        if equation and self._post.tolerance:
+        judge_, tolerance = None, self._post.tolerance
+        if tolerance:
+            judge_ = partial(
+                equation.judge if equation else partial(judge_case, op, case),
+                tolerance=tolerance,
+                peers=peers,
+            )
+        verdict = self._verdict(op, case, stored, live, judge_)
+        if equation and tolerance:
             verdict = equation.with_captured_faults(verdict)
         row = result_row(case, op.category, verdict, site, baseline_site)
         if row["coverage"] and case.inputs == "exhaustive" and _holds_every_input(op, case):

@@ -95,5 +95,5 @@ class Bench:
         for draws, how in repeats.items() if first.status is Status.RECORDED else ():
             again = self.run(case, who, [array[:draws] for array in inputs])
             if fault := instability(inputs, first.outputs, again.outputs, Blame(who.side), how):
-                return fault
+                return replace(fault, batch=draws if rows else None)
         return None

@@ -11,7 +11,7 @@ from opdiff.cases.dtypes import DTYPES, Array, dtype_of, widen
 from opdiff.cases.inputs import Operand
 from opdiff.cases.values import Values
 from opdiff.errors import first_line
-from opdiff.judge.case import Standard, judge
+from opdiff.judge.case import Standard
 from opdiff.judge.distance import distance
 from opdiff.judge.truth import Rule
 from opdiff.judge.verdict import Fault, Status, Verdict
@@ -25,6 +25,7 @@ from opdiff.report.schema import Row
 from opdiff.runners import jax_export
 from opdiff.settings import Tolerance
 from opdiff.store.record import Record
+from opdiff.work.verdict import charted
 
 # Past this many elements an operand is a weight, which the judge must not widen whole.
 _LARGE = 1 << 22
@@ -90,7 +91,7 @@ class StoredEquation:
                 with np.errstate(all="ignore"):
                     truth = standard.truth(*operands)
                 standard, inputs = replace(standard, truth=lambda: truth), []
-        verdict = judge(standard, inputs, results, tolerance, peers)
+        verdict = charted(standard, inputs, results, tolerance, peers)
         faults = tuple(replace(fault, verdict="kernel") for fault in verdict.faults)
         return replace(verdict, faults=faults, note=verdict.note or note)
 
@@ -124,7 +125,7 @@ class StoredEquation:
 
     def with_captured_faults(self, verdict: Verdict) -> Verdict:
         """They hold whether or not the program ran here."""
-        faults = tuple(Fault(**fault) for fault in self._facts.faults)
+        faults = tuple(map(Fault.from_cell, self._facts.faults))
         note = "; ".join(filter(None, [verdict.note, self._facts.note]))
         if faults and verdict.status in (Status.ERROR, Status.CRASH, Status.TIMEOUT):
             return replace(verdict, faults=(*verdict.faults, *faults), note=note)

@@ -11,6 +11,7 @@ def verdict_cells(verdict: Verdict) -> Row:
     return {
         "torch_missing": False,
         **verdict.figures,
+        **dict(zip(("subject_curve", "baseline_curve"), verdict.curves, strict=False)),
         "error_msg": "; ".join(fault.detail for fault in verdict.faults if fault.cause in FAILURES),
         "notes": verdict.note,
         "status": verdict.status,

@@ -7,7 +7,8 @@ import numpy as np
 
 from opdiff.cases.case import Case
 from opdiff.cases.dtypes import Array, widen
-from opdiff.judge.case import judge
+from opdiff.judge.case import Standard, judge
+from opdiff.judge.curve import error_curve
 from opdiff.judge.oracle import summary
 from opdiff.judge.verdict import Blame, Cause, Fault, Status, Verdict
 from opdiff.ops.record import Op
@@ -28,9 +29,34 @@ def judge_case(
     peers: bool,
 ) -> Verdict:
     try:
-        return judge(op.standard(case), inputs, results, tolerance, peers)
+        return charted(op.standard(case), inputs, results, tolerance, peers)
     except NotImplementedError as error:
         return Verdict(Status.UNSUPPORTED, note=f"no truth: {error}")
+
+
+def charted(
+    standard: Standard,
+    inputs: Sequence[Array],
+    results: Sequence[Sequence[Array]],
+    tolerance: Tolerance,
+    peers: bool,
+) -> Verdict:
+    verdict = judge(standard, inputs, results, tolerance, peers, keep_errors=True)
+    if "subject_ulp" not in verdict.figures:
+        return replace(verdict, errors=())
+    count = len(verdict.errors[0])
+    candidates = [*(inputs if standard.pointwise else ()), results[0][0]]
+    sizes = next((one for one in candidates if one.size == count), np.zeros(count))
+    curves = [error_curve(verdict.errors[0], sizes)]
+    for errors in verdict.errors[1:]:
+        curves.append(
+            curves[0]
+            if errors is verdict.errors[0]
+            else error_curve(errors, sizes)
+            if len(errors) == count
+            else None
+        )
+    return replace(verdict, errors=(), curves=tuple(curves))
 
 
 def decide(

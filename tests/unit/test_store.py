@@ -9,8 +9,9 @@ import pytest
 from opdiff.cases.case import Case
 from opdiff.cases.dtypes import DTYPES
 from opdiff.judge.verdict import Status
+from opdiff.store.hdf5 import Unreadable
 from opdiff.store.merge import install, merge
-from opdiff.store.reader import Dump, Unreadable
+from opdiff.store.reader import Dump
 from opdiff.store.record import Outcome, Record, Site
 from opdiff.store.writer import ShardWriter
 

@@ -90,7 +90,7 @@ OPS = (
         operands=_factors,
         dtypes=WIDE_FLOATS,
         shapes=Shapes(("33x7",), ("4099", "2x1x3x2x5x19")),
-        variants=(Variant(params={"axis": -1}), *map(_at_high_rank, (0, 3, 6))),
+        variants=(Variant(params={"axis": -1}), *map(_at_high_rank, range(7))),
         **_CHAIN,
     ),
 )

@@ -41,7 +41,9 @@ class WeightedTruth:
             # The entries of such a Jacobian cancel within themselves, so errors are measured by its norm.
             scale = np.full_like(scale, scale.max(initial=0))
         terms = np.maximum(np.count_nonzero(matrix, axis=1), 1) * (1 if self.reverse else len(self.moving))
-        columns = [_split(one, shapes[0]) for one in (matrix @ seed, scale, terms, kinks.any(axis=1))]
+        columns = [
+            _split(np.asarray(one), shapes[0]) for one in (matrix @ seed, scale, terms, kinks.any(axis=1))
+        ]
         return [
             Truth(
                 value,

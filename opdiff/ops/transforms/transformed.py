@@ -13,6 +13,7 @@ from opdiff.cases.inputs import Operand, make_inputs
 from opdiff.cases.values import Values
 from opdiff.judge.case import Standard
 from opdiff.judge.truth import Rule
+from opdiff.ops import jax_op_diff
 from opdiff.ops.record import Function, Op, Variant
 from opdiff.ops.shapes import Shapes, one_array
 from opdiff.ops.transforms.calculus import WEIGHTS, Calculus, Derivative
@@ -44,9 +45,9 @@ class Transformed(Op):
         if self.derivative is None:
             return function
         derive = self.derivative.of_elements if self.pointwise else self.derivative.weighted
-        return derive(calculus, function, self._moving(case))
+        return derive(calculus, function, self.moving(case))
 
-    def _moving(self, case: Case) -> list[int]:
+    def moving(self, case: Case) -> list[int]:
         return [at for at, one in enumerate(self.plain.operands_of(case)) if one.dtype.is_inexact]
 
     def _weights(self, case: Case) -> list[Operand]:
@@ -77,7 +78,7 @@ class Transformed(Op):
         return tuple(np.concatenate(column)[:count] for column in zip(first, *more, strict=True))
 
     def standard(self, case: Case) -> Standard:
-        plain, moving = self.plain.standard(case), self._moving(case)
+        plain, moving = self.plain.standard(case), self.moving(case)
         if self.derivative is None:
             return plain
         assert plain.truth is not None
@@ -99,6 +100,8 @@ def row_by_row(case: Case) -> Case | None:
 
 
 def op_of(ops: Mapping[str, Op], case: Case) -> Op | None:
+    if case.variant == jax_op_diff.VARIANT:
+        return jax_op_diff.PARTS.get(case.op)
     return transformed(ops[case.op], case.transform) if case.op in ops else None
 
 
@@ -113,7 +116,8 @@ def transformed(op: Op, transform: str) -> Op | None:
     variants = _differentiable(op, derivative) if derivative else op.variants
     if not (variants and op.operands_of(_first_case(op, op.variants[0]))):
         return None
-    record = {field.name: getattr(op, field.name) for field in fields(Op)} | {"variants": variants}
+    record = {field.name: getattr(op, field.name) for field in fields(Op)}
+    record["variants"] = variants
     return Transformed(**record, plain=op, derivative=derivative, batched=transform in _ROW_BY_ROW)
 
 

@@ -1,0 +1,94 @@
+"""Running a sweep and reading a dump from Python."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from opdiff.cases.dtypes import Array
+from opdiff.cli.compose import compose_points
+from opdiff.cli.convert import to_settings
+from opdiff.errors import ExitCode, Refusal, Unfinished
+from opdiff.report.files import RESULTS_NAME
+from opdiff.store.reader import Dump, find_dump
+
+
+def run(*arguments: str, **settings: object) -> pa.Table:
+    """Run a sweep as the command line does, and return its results, with a row for each case.
+
+    A list is a list key's value, and a dict gives the fields of a key: `tolerance={"ulp32": 4}`.
+    The sweep has a process of its own, so the caller's JAX and Ray stay as they are.
+    """
+    typed = [*arguments, *_as_arguments(settings)]
+    points = [to_settings(point, typed) for point in compose_points(typed)]
+    if any(point.mode == "list" for point in points):
+        raise Refusal("mode=list has no results to return.")
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    ended = subprocess.run(
+        [sys.executable, "-m", "opdiff", *typed],
+        env={**os.environ, "PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if ended.returncode not in (ExitCode.FINISHED, ExitCode.FINDINGS):
+        line = ["", *ended.stderr.splitlines()][-1].removeprefix("opdiff: ")
+        raise (Refusal if ended.returncode == ExitCode.REFUSED else Unfinished)(line)
+    folders = dict.fromkeys(point.report_dir for point in points)
+    return pa.concat_tables(pq.read_table(folder / RESULTS_NAME) for folder in folders)
+
+
+def _as_arguments(settings: Mapping[str, object], prefix: str = "") -> Iterator[str]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _as_arguments(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}=" + (
+                f"[{','.join(map(str, value))}]" if isinstance(value, list | tuple) else str(value)
+            )
+
+
+@dataclass(frozen=True)
+class StoredCase:
+    """The first axis of each array counts the calls that the case made."""
+
+    inputs: tuple[Array, ...]
+    outputs: tuple[Array, ...]
+    runner: str
+    status: str
+    reason: str
+
+
+class StoredCases(Mapping[str, StoredCase]):
+    """By case id. Arrays are read, and checked, when their case is asked for."""
+
+    def __init__(self, dump: Dump) -> None:
+        self._dump, self._entries = dump, {entry.case.id: entry for entry in dump.entries()}
+        self.provenance: dict[str, Any] = dump.provenance
+
+    def __getitem__(self, case_id: str) -> StoredCase:
+        (record,) = self._dump.records([self._entries[case_id]])
+        outcome = record.outcome
+        return StoredCase(
+            record.inputs, outcome.outputs, record.site.runner, str(outcome.status), outcome.reason
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+@contextmanager
+def open_dump(path: str | os.PathLike[str]) -> Iterator[StoredCases]:
+    """`path` is a dump, or the folder that holds `dump.h5`. No stored program is run."""
+    with Dump(find_dump(Path(path))) as dump:
+        yield StoredCases(dump)

@@ -1,0 +1,59 @@
+"""The calls that a twin makes to PyTorch, as the source of a function `f`. Import it only where PyTorch runs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, resolve_name
+
+from opdiff.ops.record import Function
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, operands: Sequence[Any]) -> None:
+        super().__init__()
+        # With the tensor, which keeps its id its own.
+        self._names = {id(tensor): (f"x{at}", tensor) for at, tensor in enumerate(operands)}
+        self.lines: list[tuple[str, str]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        many = isinstance(result, tuple | list)
+        tensors = {
+            at: one for at, one in enumerate(result if many else [result]) if isinstance(one, torch.Tensor)
+        }
+        name = resolve_name(func) or f"torch.{func.__name__}"
+        if tensors or name.endswith("__setitem__"):
+            arguments = [
+                *map(self.code, args),
+                *(f"{key}={self.code(one)}" for key, one in (kwargs or {}).items()),
+            ]
+            variable = f"v{len(self.lines)}"
+            self.lines.append((variable, f"{name}({', '.join(arguments)})"))
+            self._names |= {id(one): (variable + f"[{at}]" * many, one) for at, one in tensors.items()}
+        return result
+
+    def code(self, value: Any) -> str:
+        if isinstance(value, torch.Tensor):
+            return (
+                self._names[id(value)][0]
+                if id(value) in self._names
+                else f"torch.tensor({value.tolist()}, dtype={value.dtype})"
+            )
+        if isinstance(value, tuple | list):
+            items = ", ".join(map(self.code, value))
+            return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        return repr(str(value) if isinstance(value, torch.device) else value)
+
+
+def recorded_calls(twin: Function, operands: Sequence[Any]) -> list[str]:
+    with _Recorder(operands) as recorder:
+        outputs = twin(*operands)
+    result = recorder.code(outputs)
+    if recorder.lines and recorder.lines[-1][0] == result:
+        result = recorder.lines.pop()[1]
+    body = [*(f"{name} = {call}" for name, call in recorder.lines), f"return {result}"]
+    return [
+        f"def f({', '.join(f'x{at}' for at in range(len(operands)))}):",
+        *(f"    {line}" for line in body),
+    ]

@@ -1,0 +1,67 @@
+"""Opening an HDF5 file as untrusted data."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import h5py
+
+from opdiff.errors import Refusal, first_line
+
+# jax-op-diff compresses its arrays, which are random.
+_MOST_GAIN = 8
+
+
+class Unreadable(Refusal):
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(f"the dump {path} {problem}.")
+
+
+class Hdf5File:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self.reading():
+            if not h5py.is_hdf5(path):
+                raise Unreadable(path, "is not an HDF5 file, or its first bytes are damaged")
+            self.file = h5py.File(path, "r", locking=False)
+            try:
+                name = self.file.attrs.get("format")
+                self.format = name.decode() if isinstance(name, bytes) else str(name)
+                self.check()
+            except BaseException:
+                self.file.close()
+                raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.file.close()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except PermissionError as error:
+            raise Unreadable(self.path, f"cannot be read: {error.strerror}") from error
+        except (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError) as error:
+            state = "truncated" if "truncated" in str(error) else f"damaged ({first_line(error)})"
+            raise Unreadable(self.path, f"is {state}. Copy or record it again") from error
+
+    def damage(self, where: str) -> Unreadable:
+        return Unreadable(self.path, f"is damaged: {where}. Copy or record it again")
+
+    def check(self) -> None:
+        """That it holds all that it claims to."""
+        links: dict[str, Any] = {}
+        self.file.visititems_links(links.__setitem__)
+        size = self.path.stat().st_size
+        for name, link in links.items():
+            item = self.file[name] if isinstance(link, h5py.HardLink) else None
+            if item is None or (isinstance(item, h5py.Dataset) and (item.external or item.is_virtual)):
+                raise Unreadable(self.path, f"links out of itself at {name!r}, which opdiff never follows")
+            if isinstance(item, h5py.Dataset) and item.nbytes > size * (
+                _MOST_GAIN if item.compression else 1
+            ):
+                raise self.damage(f"{name!r} claims {item.nbytes} bytes, more than the file holds")

@@ -1,0 +1,55 @@
+"""opdiff's judge as an assertion, for tests of your own kernels."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from opdiff.cases.dtypes import dtype_of
+from opdiff.judge.case import Standard, judge
+from opdiff.judge.truth import Rule, Truth
+from opdiff.judge.verdict import Fault
+from opdiff.settings import Tolerance
+
+__all__ = ["assert_close"]
+
+
+def assert_close(
+    actual: ArrayLike, expected: ArrayLike, *, inputs: Sequence[ArrayLike] = (), max_ulp: float | None = None
+) -> None:
+    """Raise AssertionError unless each element of `actual` is within `max_ulp` of `expected`.
+
+    `expected` is taken as the truth, so give it in float64 if you can. ULP are those of `actual`'s dtype, and
+    the default is an elementwise op's tolerance. `inputs` are the operands, to name the worst of them.
+    """
+    __tracebackhide__ = True
+    result, truth = np.asarray(actual), np.asarray(expected)
+    if max_ulp is not None and not max_ulp >= 0:
+        raise ValueError(f"max_ulp cannot be {max_ulp}. It takes a number of at least 0.")
+    if result.shape != truth.shape:
+        raise AssertionError(f"shape: {result.shape}, should be {truth.shape}")
+    dtype = dtype_of(result)
+    if not dtype.is_inexact and (dtype_of(truth).is_inexact or not np.array_equal(dtype.round(truth), truth)):
+        # The judge would round or wrap the truth into the integer format, and hide that difference.
+        result, dtype, max_ulp = result.astype(np.float64), dtype_of(np.empty(0)), 0
+    operands = [np.broadcast_to(np.asarray(one), truth.shape)[None] for one in (*inputs, truth)]
+    standard = Standard(
+        dtype, Rule.ELEMENTWISE, lambda *arrays: Truth(arrays[-1], any_dtype=True), pointwise=True
+    )
+    tolerance = Tolerance() if max_ulp is None else Tolerance(max_ulp, max_ulp, max_ulp)
+    if faults := judge(standard, operands, [[result[None]]], tolerance).faults:
+        named = (replace(one, worst_input=one.worst_input.rpartition(", ")[0]) for one in faults)
+        raise AssertionError("\n".join(_describe(one, result.shape) for one in named))
+
+
+def _describe(fault: Fault, shape: tuple[int, ...]) -> str:
+    if fault.place is None:
+        return f"{fault.cause}: {fault.subject_value}, should be {fault.true_value}"
+    index = list(map(int, np.unravel_index(fault.place, shape)))
+    size = f", up to {fault.ulp:.3g} ULP" if fault.ulp else ""
+    given = f", input {fault.worst_input}" if fault.worst_input else ""
+    return (
+        f"{fault.cause}: {fault.elements} of {int(np.prod(shape))} elements{size}. "
+        f"Worst at index {index}{given}: {fault.subject_value}, should be {fault.true_value}"
+    )
