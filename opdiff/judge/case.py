@@ -282,6 +282,12 @@ class _CaseJudge:
         return np.asarray(index[np.unique(bits, axis=1, return_index=True)[1]])
 
     def _conclude(self, faults: list[Fault]) -> Verdict:
+        if self._standard.observe and len({_layout(outputs) for outputs in self._wide}) < len(self._wide):
+            # Two residuals near zero are far apart in ULP, however close the outputs are.
+            outputs = zip(*self._wide, self._results[0], strict=True)
+            self._pairs = [
+                (ours.reshape(-1), theirs.reshape(-1), dtype_of(raw)) for ours, theirs, raw in outputs
+            ]
         figures = {**distance(self._pairs), **self._figures, "all_close": not faults}
         for column, outputs in zip(_NAN_COLUMNS, self._wide, strict=False):
             figures[column] = any(np.isnan(output).any() for output in outputs)

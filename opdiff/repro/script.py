@@ -1,6 +1,7 @@
 """The text of a script: what it claims, its inputs, its calls and its check."""
 
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ _IMPORTS = {
     r"\blax\.": "from jax import lax",
     r"\b(inf|nan)\b": "from numpy import inf, nan",
 }
-_DATA = re.compile(r'"[A-Za-z0-9+/=]{40,}"')
+_TEXT = re.compile(r'"[^"\n]*"')
 
 
 def parsed(text: str) -> Any:
@@ -121,10 +122,15 @@ def script(
     """`claim` and `seen_with` may be any text."""
     body = [f"jax.config.update({key!r}, {value!r})" for key, value in options.items()]
     body += [line for at, operand in enumerate(operands) for line in assignment(f"x{at}", operand)]
-    code = _DATA.sub("", "\n".join([*body, *lines]))
+    code = _TEXT.sub("", "\n".join([*body, *lines]))
     imports = [statement for pattern, statement in _IMPORTS.items() if re.search(pattern, code)]
     if ".Mesh(" in code:
         imports = ["import os", 'os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")', *imports]
-    return "\n".join(
-        [f"({claim!a}", f" {' Seen with ' + seen_with + '.'!a})", *imports, "", *body, *lines, ""]
-    )
+    # Escaped, and below the two lines in which a comment can set the file's encoding.
+    comments = [
+        f"# {line}"
+        for text in (claim, f"Seen with {seen_with}.")
+        for line in textwrap.wrap(ascii(text)[1:-1], 100)
+    ]
+    header = ['"""Exits with an error for as long as the defect is there."""', "", *comments]
+    return "\n".join([*header, *imports, "", *body, *lines, ""])

@@ -83,7 +83,7 @@ class JaxRunner(Runner):
         self._path = spec.path
         self._executables = Executables(None)
         self._programs: dict[tuple[Any, ...], Any] = {}
-        self._no_kernel: dict[tuple[str, ...], Exception] = {}
+        self._no_kernel: dict[tuple[Any, ...], Exception] = {}
 
     def provenance(self) -> dict[str, str]:
         return {
@@ -160,8 +160,9 @@ class JaxRunner(Runner):
             return str(traced.lower(lowering_platforms=platforms).as_text(debug_info=True))
 
     def _outputs(self, op: Op, case: Case, inputs: Sequence[Array]) -> tuple[Array, ...]:
-        if case.program in self._no_kernel:
-            raise self._no_kernel[case.program]
+        key = (case.program, *(array.shape[1:] for array in inputs))
+        if key in self._no_kernel:
+            raise self._no_kernel[key]
 
         def call(*operands: Array) -> list[Array]:
             return [np.asarray(output) for output in jax.tree.leaves(self._call(op, case, operands))]
@@ -172,7 +173,7 @@ class JaxRunner(Runner):
             except Exception as error:
                 if lacks_kernel(error):
                     # The program's other cases would only compile and fail again.
-                    self._no_kernel[case.program] = error
+                    self._no_kernel[key] = error
                 raise
 
     def _lacks_kernel(self, error: Exception) -> bool:

@@ -1,8 +1,9 @@
-"""The calls that a twin makes to PyTorch, as the source of a function `f`. Import it only where PyTorch runs."""
+"""The calls that a twin makes to PyTorch, as the source of a function `f`."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 
@@ -40,6 +41,8 @@ class _Recorder(TorchFunctionMode):
                 if id(value) in self._names
                 else f"torch.tensor({value.tolist()}, dtype={value.dtype})"
             )
+        if isinstance(value, np.ndarray):
+            return f"np.array({value.tolist()}, np.{value.dtype.name})"
         if isinstance(value, tuple | list):
             items = ", ".join(map(self.code, value))
             return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"

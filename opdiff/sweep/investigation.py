@@ -43,7 +43,7 @@ def investigate(job: Job, workload: Workload, review: Review, crew: Crew, post: 
 
 def _claim(finding: Finding) -> str:
     row = finding.row
-    return f"{row['op_name']} in {row['dtype']}: {finding.culprit} ({finding.fault['cause']}), {finding.summary}."
+    return f"{row['op_name']} in {row['dtype']}: {finding.culprit}, {finding.summary}."
 
 
 def _row_id(case: Case) -> str:

@@ -107,9 +107,9 @@ class Investigate:
         shrinker = Shrinker(trial, failing_call(trial, inputs), fault)
         if has_elements and not equation:
             attempt("shrinking", shrinker.run)
-        if has_elements and fault.blame in (Blame.SUBJECT, Blame.BOTH) and not lead.known:
-            if advice := attempt("remedies", partial(remedy, trial, inputs)):
-                report.remedies[lead.key] = advice
+        is_curable = has_elements and fault.blame in (Blame.SUBJECT, Blame.BOTH) and not lead.known
+        if is_curable and (advice := attempt("remedies", partial(remedy, trial, inputs))):
+            report.remedies[lead.key] = advice
         software = bench.worker.profile.software
         versions = ", ".join(
             f"{name} {software[name]}" for name in ("jax", "jaxlib", "torch") if name in software

@@ -50,7 +50,7 @@ def _candidates(op: Op, case: Case) -> Iterator[tuple[str, Function, dict[str, A
 
 
 def remedy(trial: Trial, inputs: Sequence[Array]) -> str:
-    """The first with which the subject has no fault on any of the case's inputs, but for flushed subnormals."""
+    """The first that leaves no fault on any of the case's inputs, but for flushed subnormals."""
     case, subject = trial.case, trial.sides[0]
     plain = trial.op.plain if isinstance(trial.op, Transformed) else trial.op
     for number, (advice, function, options) in enumerate(_candidates(plain, case)):

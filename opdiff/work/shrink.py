@@ -70,7 +70,7 @@ class Shrinker:
                 return
 
     def _shorten(self, length: int) -> None:
-        """All axes of one length together, since they may have to match. The least length is found by halving."""
+        """All axes of one length together, since they may have to match."""
         original = self.inputs
         for ends in (lambda count: slice(length - count, None), lambda count: slice(count)):
             cut = partial(_cut, original, length, ends)

@@ -87,7 +87,7 @@ function showMap() {
   const labelled = shown.length * columns.length < 6000;
   const trace = { type: "heatmap", z, hovertext, hoverinfo: "text", hoverongaps: false, colorscale, zmin: 0, zmax: 1, showscale: false, xgap: 2, ygap: 2 };
   if (labelled) Object.assign(trace, { text: text.map((line) => line.map((one) => one ?? "")), texttemplate: "%{text}", textfont: { size: 11 } });
-  const layout = { height: 110 + 20 * shown.length, margin: { t: 90, b: 20, l: 160, r: 20 }, xaxis: { ...axis(columns), side: "top" }, yaxis: { ...axis(shown), autorange: "reversed" } };
+  const layout = { height: 110 + 20 * shown.length, margin: { t: 50, b: 20, l: 160, r: 20 }, xaxis: { ...axis(columns), side: "top" }, yaxis: { ...axis(shown), autorange: "reversed" } };
   if (ops.length > shown.length) layout.title = { text: `The worst ${shown.length} of ${ops.length} ops. Search finds the others.`, font: { size: 12 } };
   $("map").style.height = `${layout.height}px`;
   Plotly.newPlot("map", [trace], layout, CHART).then((map) =>
