@@ -7,7 +7,6 @@ import numpy as np
 from opdiff.cases.dtypes import DTYPES, Array, dtype_of, widen
 from opdiff.judge.oracle import show
 from opdiff.judge.output import differing
-from opdiff.judge.truth import magnitudes
 from opdiff.judge.verdict import Blame, Cause, Fault
 from opdiff.model.formula import relative_error
 from opdiff.settings import Tolerance
@@ -16,7 +15,7 @@ from opdiff.settings import Tolerance
 def outputs_apart(
     ours: Sequence[Array], theirs: Sequence[Array], shadows: Sequence[Array], tolerance: Tolerance, what: str
 ) -> Fault | None:
-    """Past what float32 rounding does to an output's largest element. In 16 bits that is any change."""
+    """By norm, past float32's tolerance. In 16 bits that is nearly any change."""
     faults = []
     for at, (left, right, shadow) in enumerate(zip(ours, theirs, shadows, strict=True)):
         dtype, left, right = dtype_of(left), widen(left), widen(right)
@@ -25,14 +24,16 @@ def outputs_apart(
             continue
         with np.errstate(all="ignore"):
             gap = np.where(apart, np.nan_to_num(np.abs(left * 1.0 - right), nan=np.inf, posinf=np.inf), 0)
-            unit = DTYPES["float64" if dtype.real.bits == 64 else "float32"].spacing(magnitudes(right).max())
-        excess = float(gap.max() / (tolerance.ulp32 * unit)) if dtype.is_inexact else np.inf
+        norm, unit = (
+            relative_error(left, right),
+            2 * DTYPES["float64" if dtype.real.bits == 64 else "float32"].roundoff,
+        )
+        excess = norm / (tolerance.ulp32 * unit) if dtype.is_inexact and np.isfinite(gap.max()) else np.inf
         if excess > 1:
             place = gap.argmax()
             values = [show(array.flat[place]) for array in (left, right, widen(shadow))]
             cause = Cause.ACCURACY if np.isfinite(excess) else Cause.NAN if "nan" in values[:2] else Cause.INF
-            share, norm = apart.mean(), relative_error(left, right)
-            detail = f"{what}: {share:.0%} of output {at} differs, by {norm:.2g} of its norm"
+            detail = f"{what}: {apart.mean():.0%} of output {at} differs, by {norm:.2g} of its norm"
             size = excess if np.isfinite(excess) else None
             fault = Fault(
                 cause if dtype.is_inexact else Cause.VALUE,

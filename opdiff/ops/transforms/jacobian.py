@@ -41,9 +41,12 @@ class WeightedTruth:
             # The entries of such a Jacobian cancel within themselves, so errors are measured by its norm.
             scale = np.full_like(scale, scale.max(initial=0))
         terms = np.maximum(np.count_nonzero(matrix, axis=1), 1) * (1 if self.reverse else len(self.moving))
-        columns = [
-            _split(np.asarray(one), shapes[0]) for one in (matrix @ seed, scale, terms, kinks.any(axis=1))
-        ]
+        undefined = kinks.any(axis=1)
+        if not self.reverse:
+            # The middle one of three ties stays put whichever of them moves alone.
+            along = self._along(primals, _split(seed, shapes[1]), _flat(outputs))
+            undefined |= ~(np.abs(along - matrix @ seed) <= _KINK * np.abs(matrix @ seed).max(initial=0))
+        columns = [_split(np.asarray(one), shapes[0]) for one in (matrix @ seed, scale, terms, undefined)]
         return [
             Truth(
                 value,
@@ -62,14 +65,14 @@ class WeightedTruth:
             one for one in as_truths(self.truth(*primals)) if widen(np.asarray(one.value)).dtype.kind in "fc"
         ]
 
+    def _along(self, primals: Sequence[Array], tangents: Sequence[Array], middle: Array) -> Array:
+        steps = dict(zip(self.moving, tangents, strict=True))
+        moved = [one + _STEP * steps[at] if at in steps else one for at, one in enumerate(primals)]
+        return np.asarray((_flat(self._outputs(moved)) - middle) / _STEP)
+
     def _jacobian(self, primals: list[Array], outputs: Sequence[Truth]) -> tuple[Array, Array, Array]:
         """With a row for each output element: the slopes, where they do not exist, and their error."""
-
-        def flat(truths: Sequence[Truth], name: str = "value") -> Array:
-            arrays = [np.broadcast_to(getattr(one, name), np.shape(one.value)) for one in truths]
-            return np.concatenate([array.reshape(-1) for array in arrays])
-
-        middle, steps, sides = flat(outputs), [], []
+        middle, steps, sides = _flat(outputs), [], []
         for at in self.moving:
             for place, value in np.ndenumerate(primals[at]):
                 steps.append(_STEP * 2.0 ** max(np.frexp(value)[1], -2))
@@ -77,14 +80,19 @@ class WeightedTruth:
                     moved = primals[at].copy()
                     moved[place] += step
                     sides.append(
-                        (flat(self._outputs([*primals[:at], moved, *primals[at + 1 :]])) - middle) / step
+                        (_flat(self._outputs([*primals[:at], moved, *primals[at + 1 :]])) - middle) / step
                     )
         left, right = np.array(sides[::2]).T, np.array(sides[1::2]).T
         matrix = np.nan_to_num((left + right) / 2, posinf=0, neginf=0)
         kinks = ~(np.abs(left - right) <= _KINK * np.abs(matrix).max(initial=0))
         sizes = np.abs(middle[np.isfinite(middle)])
         noise = np.broadcast_to(2.0**-50 * sizes.max(initial=0) / np.array(steps), matrix.shape)
-        return matrix, kinks | flat(outputs, "undefined")[:, None], noise
+        return matrix, kinks | _flat(outputs, "undefined")[:, None], noise
+
+
+def _flat(truths: Sequence[Truth], name: str = "value") -> Array:
+    arrays = [np.broadcast_to(getattr(one, name), np.shape(one.value)) for one in truths]
+    return np.concatenate([array.reshape(-1) for array in arrays])
 
 
 def _split(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
