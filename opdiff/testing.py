@@ -30,6 +30,8 @@ def assert_close(
     if result.shape != truth.shape:
         raise AssertionError(f"shape: {result.shape}, should be {truth.shape}")
     dtype = dtype_of(result)
+    if dtype_of(truth).is_complex and not dtype.is_complex:
+        raise AssertionError(f"dtype: {dtype.name}, should be complex")
     if not dtype.is_inexact and (dtype_of(truth).is_inexact or not np.array_equal(dtype.round(truth), truth)):
         # The judge would round or wrap the truth into the integer format, and hide that difference.
         result, dtype, max_ulp = result.astype(np.float64), dtype_of(np.empty(0)), 0

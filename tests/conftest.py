@@ -22,7 +22,7 @@ def opdiff(tmp_path, monkeypatch, capfd):
 
     def run(*arguments):
         capfd.readouterr()
-        code = main(["cluster=inline", *arguments])
+        code = main(["cluster=inline", "investigate=0", *arguments])
         return Run(code, *capfd.readouterr(), tmp_path)
 
     return run

@@ -1,11 +1,13 @@
 """Ops with faults put in on purpose, as a plugin."""
 
 import ctypes
+import itertools
 import os
 import signal
 import time
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -71,6 +73,38 @@ def slowly(x):
     return jnp.negative(x)
 
 
+_calls = itertools.count(1)
+
+
+def wobbling(x):
+    """One step off in every second call."""
+    return off_by(next(_calls) % 2)(jnp.asarray(x))
+
+
+@jax.custom_jvp
+def wrong_slope(x):
+    return -x
+
+
+wrong_slope.defjvp(lambda primals, tangents: (-primals[0], -1.001 * tangents[0]))
+
+
+@jax.custom_batching.custom_vmap
+def batch_dependent(x):
+    return -x
+
+
+batch_dependent.def_vmap(lambda size, batched, x: (off_by(int(size > 3))(x), True))
+
+
+@jax.custom_batching.custom_vmap
+def wrong_in_a_batch(x):
+    return -x
+
+
+wrong_in_a_batch.def_vmap(lambda size, batched, x: (off_by(40)(x), True))
+
+
 def no_kernel(*_):
     raise NotImplementedError("no kernel for this")
 
@@ -90,6 +124,11 @@ OPS = (
     planted("no_subject", no_kernel),
     planted("raises", fail),
     planted("broken_truth", lax.neg, truth=fail),
+    planted("wobbles", wobbling, stages_itself=True),
+    planted("wrong_slope", lambda x: wrong_slope(x)),
+    planted("batch_dependent", lambda x: batch_dependent(x)),
+    planted("wrong_in_a_batch", lambda x: wrong_in_a_batch(x)),
+    planted("embeds", lambda x: -x + (np.arange(512.0, dtype=np.float32) * x[0]).min() * 0),
     planted("hangs", hang),
     planted("segfaults", on_host(lambda: ctypes.string_at(0)), stages_itself=True),
     planted("exits", on_host(lambda: os._exit(1)), stages_itself=True),

@@ -9,6 +9,8 @@ from opdiff.cases.dtypes import DTYPES, DType
 Dims = tuple[int, ...]
 
 NO_TRANSFORM = "none"
+WHOLE_MODEL = "model"
+"""The op of the case that runs all of a model in one program."""
 _SHAPE_PART = r"(scalar|\d+(x\d+)*)"
 _SHAPE = re.compile(rf"{_SHAPE_PART}(__{_SHAPE_PART})*", re.ASCII)
 

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from opdiff.cases.case import Case, shape_label
+from opdiff.cases.case import WHOLE_MODEL, Case, shape_label
 from opdiff.cases.dtypes import Array, dtype_of
 from opdiff.errors import Refusal
 from opdiff.judge.verdict import Cause, Status
 from opdiff.model import jaxprs, truths
 from opdiff.model.equation import export_or_reason, is_storable, stored_form
-from opdiff.model.facts import WHOLE_MODEL, Facts
+from opdiff.model.facts import Facts
 from opdiff.model.formula import Value
 from opdiff.model.fusion import outputs_apart
 from opdiff.model.source import ModelSource, source_of

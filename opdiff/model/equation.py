@@ -17,6 +17,7 @@ from opdiff.judge.truth import as_truths
 from opdiff.model import truths
 from opdiff.model.jaxprs import bind, in_float64, is_key, wide_dtype
 from opdiff.runners.jax_export import serialise
+from opdiff.runners.jax_program import configured
 
 
 def _plain(value: Any) -> Any:
@@ -105,6 +106,8 @@ class Program:
 
 def export_or_reason(function: Any, operands: Sequence[Any]) -> tuple[Array | None, str]:
     try:
-        return np.frombuffer(serialise(function, operands, custom_calls=True), np.uint8), ""
+        # A traceback would put this machine's paths into every program.
+        with configured({"jax_traceback_in_locations_limit": 0}):
+            return np.frombuffer(serialise(function, operands, custom_calls=True), np.uint8), ""
     except Exception as error:
         return None, first_line(error).removeprefix("NotImplementedError: ")

@@ -4,8 +4,6 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-WHOLE_MODEL = "model"
-
 
 @dataclass(frozen=True)
 class Facts:

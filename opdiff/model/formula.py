@@ -14,6 +14,7 @@ from opdiff.model.jaxprs import is_inexact
 
 AMPLIFICATION = 16
 _PIECE = 1 << 20
+_PAST_FLOAT64 = 2.0**43
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,12 @@ def relative_error(values: Array, reference: Array) -> float:
             sizes.append(float(np.linalg.norm(theirs[finite])))
     gap, size = math.hypot(*gaps), math.hypot(*sizes)
     return 0.0 if gap == 0 or math.isinf(size) else gap / size if size else math.inf
+
+
+def error_of(real: Array, shadow: Array) -> float:
+    """0 where float64's result is all rounding error too, as when a sum is mathematically zero."""
+    error = relative_error(real, shadow)
+    return 0.0 if error > dtype_of(real).roundoff * _PAST_FLOAT64 else error
 
 
 def amplified(

@@ -15,7 +15,7 @@ from opdiff.cases.dtypes import widen
 from opdiff.judge.verdict import Fault
 from opdiff.model import formula, jaxprs, truths
 from opdiff.model.equation import Program, is_storable
-from opdiff.model.formula import Value, relative_error
+from opdiff.model.formula import Value, error_of
 from opdiff.model.jaxprs import is_inexact, is_key
 from opdiff.model.source import ModelSource
 
@@ -99,7 +99,7 @@ class Walk:
                 values.append(Value(real, None, inherited, is_victim))
                 continue
             shadow = np.broadcast_to(shadows[at], real.shape)
-            error = relative_error(real, shadow)
+            error = error_of(real, shadow)
             if not self._seen_non_finite and (
                 fault := formula.new_non_finite(operands, real, shadow, pointwise)
             ):
@@ -215,9 +215,7 @@ def _in_one_program(body: Any, arguments: Sequence[Value]) -> list[Value]:
     return [
         Value(real, None, inherited, is_victim)
         if shadow is None or not is_inexact(real)
-        else Value(
-            real, np.asarray(shadow), max(inherited, relative_error(real, np.asarray(shadow))), is_victim
-        )
+        else Value(real, np.asarray(shadow), max(inherited, error_of(real, np.asarray(shadow))), is_victim)
         for real, shadow in zip(reals, shadows, strict=True)
     ]
 

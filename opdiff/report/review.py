@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from opdiff.cases.case import WHOLE_MODEL
 from opdiff.judge.verdict import Status
 from opdiff.names import is_glob
 from opdiff.report.findings import Finding, Findings
@@ -51,8 +52,8 @@ class Review:
         notes, unjudged = [], Counter[str]()
         for row in rows:
             if row["status"] == Status.UNSUPPORTED or "no program was stored" in row["notes"]:
-                unjudged[f"{row['op_name']} at {row['source'] or 'the top'}: {row['notes']}"] += 1
-            elif row["op_name"] == "model" and row["notes"]:
+                unjudged[f"{row['op_name']} at {row['source'] or 'its top level'}: {row['notes']}"] += 1
+            elif row["op_name"] == WHOLE_MODEL and row["notes"]:
                 notes.append(row["notes"])
         return [*notes, *(f"Not judged ({count}): {what}" for what, count in unjudged.items())]
 

@@ -14,9 +14,9 @@ from jax import lax
 from opdiff.cases.case import Case
 from opdiff.cases.dtypes import Array
 from opdiff.model import jaxprs
+from opdiff.model.equation import export_or_reason
 from opdiff.ops.record import Function, Op
 from opdiff.repro.literals import array_code, bytes_code, dtype_code
-from opdiff.runners.jax_export import serialise
 
 _MODULES = {"lax": lax, "lax.linalg": lax.linalg, "jax.nn": jax.nn, "jnp": jax.numpy}
 _MOST_EQUATIONS = 24
@@ -45,8 +45,9 @@ def traced_calls(function: Function, operands: Sequence[Array]) -> Iterator[list
 
 
 def exported_call(function: Function, operands: Sequence[Array]) -> Iterator[list[str]]:
-    with suppress(NotImplementedError):
-        artifact = serialise(function, operands, custom_calls=True)
+    array, _ = export_or_reason(function, operands)
+    if array is not None:
+        artifact = array.tobytes()
         lines = [
             "# The op as an export. print(exported.mlir_module()) shows its StableHLO.",
             f"exported = jax.export.deserialize(bytearray({bytes_code(artifact)}))",

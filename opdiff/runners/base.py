@@ -27,8 +27,7 @@ class Runner(ABC):
             if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(first_line(error)):
                 # A full device says nothing about the op, so the batch is tried again.
                 raise MemoryError(first_line(error)) from error
-            status = Status.UNSUPPORTED if self._lacks_kernel(error) else Status.ERROR
-            return Outcome(status, reason=first_line(error))
+            return failure(error, self._lacks_kernel(error))
 
     @abstractmethod
     def provenance(self) -> dict[str, str]:
@@ -50,6 +49,11 @@ class Runner(ABC):
 
     @abstractmethod
     def _lacks_kernel(self, error: Exception) -> bool: ...
+
+
+def failure(error: Exception, lacks_kernel: bool) -> Outcome:
+    reason = first_line(error).removeprefix("NotImplementedError: ")
+    return Outcome(Status.UNSUPPORTED if lacks_kernel else Status.ERROR, reason=reason)
 
 
 def each_draw(

@@ -6,9 +6,8 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from opdiff.cases.case import Case
+from opdiff.cases.case import WHOLE_MODEL, Case
 from opdiff.cluster.crew import Assignment, Hire
-from opdiff.model.facts import WHOLE_MODEL
 from opdiff.model.source import ModelSource
 from opdiff.sweep.jobs import Job
 from opdiff.sweep.posts import subject_post

@@ -98,8 +98,8 @@ class _BatchRun:
                 peers=peers,
             )
         verdict = self._verdict(op, case, stored, live, judge_)
-        if equation and tolerance:
-            verdict = equation.with_captured_faults(verdict)
+        if equation:
+            verdict = equation.with_captured(verdict, judged=tolerance is not None)
         row = result_row(case, op.category, verdict, site, baseline_site)
         if row["coverage"] and case.inputs == "exhaustive" and _holds_every_input(op, case):
             row["coverage"] = "exhaustive"

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opdiff.cases.case import WHOLE_MODEL
 from opdiff.cases.dtypes import DTYPES, Array, dtype_of, widen
 from opdiff.cases.inputs import Operand
 from opdiff.cases.values import Values
@@ -16,7 +17,7 @@ from opdiff.judge.distance import distance
 from opdiff.judge.truth import Rule
 from opdiff.judge.verdict import Fault, Status, Verdict
 from opdiff.model import truths
-from opdiff.model.facts import WHOLE_MODEL, Facts
+from opdiff.model.facts import Facts
 from opdiff.model.formula import harmful, relative_error
 from opdiff.model.fusion import outputs_apart
 from opdiff.ops.record import Op, Variant
@@ -123,9 +124,9 @@ class StoredEquation:
         status = Status.DIFF if fault else Status.EXACT if _equal(ours, other) else Status.CLOSE
         return Verdict(status, (fault,) if fault else (), figures, note)
 
-    def with_captured_faults(self, verdict: Verdict) -> Verdict:
-        """They hold whether or not the program ran here."""
-        faults = tuple(map(Fault.from_cell, self._facts.faults))
+    def with_captured(self, verdict: Verdict, judged: bool) -> Verdict:
+        """What the capture found holds whether or not the program ran here."""
+        faults = tuple(map(Fault.from_cell, self._facts.faults if judged else ()))
         note = "; ".join(filter(None, [verdict.note, self._facts.note]))
         if faults and verdict.status in (Status.ERROR, Status.CRASH, Status.TIMEOUT):
             return replace(verdict, faults=(*verdict.faults, *faults), note=note)

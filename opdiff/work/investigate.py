@@ -114,7 +114,7 @@ class Investigate:
         versions = ", ".join(
             f"{name} {software[name]}" for name in ("jax", "jaxlib", "torch") if name in software
         )
-        repro = Repro(trial, shrinker.inputs, shrinker.fault, lead.claim, versions)
+        repro = Repro(trial, shrinker.inputs, shrinker.fault, lead.claim, versions, bench.post.timeout / 4)
         if written := attempt("repro", repro.written):
             report.scripts[lead.key] = written
 

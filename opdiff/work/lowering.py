@@ -5,9 +5,8 @@ from functools import partial
 from typing import Any
 
 from opdiff.cases.case import Case
-from opdiff.errors import first_line
-from opdiff.judge.verdict import Status
 from opdiff.ops.transforms.transformed import op_of
+from opdiff.runners.base import failure
 from opdiff.runners.jax_export import own_target
 from opdiff.runners.jax_runner import lacks_kernel
 from opdiff.runners.tpu_compiler import compile_for_tpu
@@ -46,8 +45,7 @@ class Lower:
             try:
                 answer = bench.guarded(case, name.replace(" ", "_"), step)
             except Exception as error:
-                status = Status.UNSUPPORTED if lacks_kernel(error) else Status.ERROR
-                answer = Outcome(status, reason=first_line(error))
+                answer = failure(error, lacks_kernel(error))
             if isinstance(answer, Outcome):
                 lowered.failures[name] = answer
             elif answer:

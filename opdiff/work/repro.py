@@ -22,7 +22,6 @@ from opdiff.work.trial import Trial
 
 # A weight matrix has no place in a bug report.
 _MOST_BYTES = 1 << 20
-_HANG_SECONDS = 20
 _FATAL = (Cause.CRASH, Cause.TIMEOUT)
 
 
@@ -33,6 +32,7 @@ class Repro:
     fault: Fault
     claim: str
     versions: str
+    hang_seconds: float
 
     def written(self) -> tuple[str, bool] | None:
         """The first script that fails as the finding says, or else the first that could be written."""
@@ -71,7 +71,7 @@ class Repro:
         }
         options["jax_default_device"] = who.site.runner.split(":")[1]
         seen_with = f"{self.versions} on {who.site.device} ({who.site.runner})"
-        before = [f"faulthandler.dump_traceback_later({_HANG_SECONDS}, exit=True)"] * (
+        before = [f"faulthandler.dump_traceback_later({self.hang_seconds:g}, exit=True)"] * (
             fault.cause is Cause.TIMEOUT
         )
         for ours in self._calls(who, "result"):

@@ -27,7 +27,9 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def attach(cluster, tmp_path):
-    return lambda *arguments: Command(tmp_path, "cluster=attach", *arguments, environment=cluster.environment)
+    return lambda *arguments: Command(
+        tmp_path, "cluster=attach", "investigate=0", *arguments, environment=cluster.environment
+    )
 
 
 @pytest.fixture
@@ -67,6 +69,20 @@ def test_subject_and_baseline_on_different_nodes(cluster, attach, opdiff):
     in_one_process = opdiff(*FEW).rows
     for column in ("case_id", "status", "subject_ulp", "baseline_ulp"):
         assert [row[column] for row in by_job["torch"]] == [row[column] for row in in_one_process]
+    assert_nodes_are_as_before(cluster)
+
+
+def test_a_model_file_that_only_the_driver_has(cluster, attach, tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import jax, numpy\ndef make():\n    return (lambda x: jax.lax.exp2(x) + 1), (numpy.ones(9, 'f'),)\n"
+    )
+    run = attach("mode=jax-only", "model=net.py:make", "backend=tpu", ON_CPU).finish()
+    assert [(row["op_name"], row["source"]) for row in run.rows] == [
+        ("exp2", "net.py:3"),
+        ("add", "net.py:3"),
+        ("model", ""),
+    ]
+    assert sites(run.rows, "subject") == {("jax:cpu:jit", "TPU", cluster.ids["tpu"])}
     assert_nodes_are_as_before(cluster)
 
 

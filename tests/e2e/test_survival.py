@@ -8,7 +8,9 @@ from tests.runs import PLANTED, Command, dump_arrays, wait_until
 
 
 def test_a_case_that_kills_or_hangs_its_worker_costs_one_row(tmp_path):
-    cases = "cases=[hangs/*,segfaults/*,killed_once/*,div/default/int64/4099/*]"
+    cases = (
+        "cases=[hangs/*,segfaults/*,killed_once/*,div/default/int64/4099/*,sum_of_products/rank_7_axis_2/*]"
+    )
     marker = tmp_path / "killed"
     command = Command(
         tmp_path, PLANTED, cases, "timeout=5", "fail_on=diff", environment={"PLANTED_MARKER": str(marker)}
@@ -17,6 +19,8 @@ def test_a_case_that_kills_or_hangs_its_worker_costs_one_row(tmp_path):
     assert run.code == 1 and marker.exists()
     lost = {row["case_id"]: row for row in run.rows if row["status"] in ("crash", "timeout")}
     sigfpe = lost.pop("div/default/int64/4099/overflowing_quotient", None)
+    fused = lost.pop("sum_of_products/rank_7_axis_2/float32/3x1x2x4x5x9x17/normal", None)
+    assert (fused is not None) == (version("jax") == "0.10.2")
     assert {case: row["status"] for case, row in lost.items()} == {
         "hangs/default/float32/64/special": "timeout",
         "segfaults/default/float32/64/special": "crash",
@@ -27,6 +31,8 @@ def test_a_case_that_kills_or_hangs_its_worker_costs_one_row(tmp_path):
         assert ("div", "crash", "baseline") in run.verdicts
     assert {row["status"] for row in run.rows if row["op_name"] == "killed_once"} == {"exact"}
     assert list(dump_arrays(run.dump)) == [row["case_id"] for row in run.rows]
+    crashes = [one for one in run.findings if one["cause"] == "crash" and one["op_name"] != "segfaults"]
+    assert [one["reproduces"] for one in crashes] == ["True"] * (bool(sigfpe) + bool(fused))
     assert "A worker died" not in run.out + run.err
     assert "Segmentation fault" in (tmp_path / "output/reports/opdiff.log").read_text()
     assert not command.survivors()

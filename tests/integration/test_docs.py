@@ -1,6 +1,7 @@
 """The manual's examples work, and the files that earlier releases stored still open."""
 
 import re
+import shlex
 import shutil
 import sys
 
@@ -8,37 +9,58 @@ import pytest
 
 from opdiff.cli.compose import compose_points
 from opdiff.cli.convert import to_settings
+from opdiff.cli.jax_op_diff import translate
 from tests.runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# An accelerator, a cluster, or what `tests/extras` covers.
+NEEDS_MORE = re.compile(r"gpu|tpu|cluster=attach|baseline=tf|=compile")
 
 
 def block(page, language):
     return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1]
 
 
+def narrowed(arguments):
+    """The same command on a few cases, so that the whole manual runs in a minute."""
+    text = " ".join(arguments)
+    if "inputs=exhaustive" in text:
+        return [*arguments, "cases=exp/default/float32/*/exhaustive@7f"]
+    if re.search(r"model=|cases=|trust_programs|mode=(list|report)", text):
+        return arguments
+    return [*arguments, *["ops=exp2"] * (not re.search(r"ops=|categories=", text)), "inputs=normal"]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_parse_and_links_lead_somewhere(page, monkeypatch):
-    monkeypatch.setenv("RAY_ADDRESS", "auto")
+def test_commands_run_and_links_lead_somewhere(page, opdiff, tmp_path, monkeypatch):
     text = page.read_text()
-    for line in re.findall(r"python -m opdiff ([-a-z][^#`\n]*)", text):
-        if not line.startswith("--"):
-            assert [to_settings(point, []) for point in compose_points(line.split())]
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", text, re.S):
+        (tmp_path / name).write_text(code)
+    for command, line in re.findall(r"^(python -m opdiff|jax-op-diff)\b([^#\n]*)", text, re.M):
+        arguments = translate(shlex.split(line)) if command == "jax-op-diff" else shlex.split(line)
+        if "KEY=VALUE" in arguments:
+            continue
+        with monkeypatch.context() as patch:
+            patch.setenv("RAY_ADDRESS", "auto")
+            assert [to_settings(point, []) for point in compose_points(arguments)]
+        if not NEEDS_MORE.search(" ".join(arguments)):
+            run = opdiff(*narrowed(arguments))
+            assert run.code == 0, line + run.out + run.err
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / link).exists(), link
+
+
+def test_the_python_example_runs(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    exec(block("python-api.md", "python"), {})
+    assert "exp/default/float32/4099/normal" in capfd.readouterr().out
 
 
 def test_a_dump_reads_as_its_page_shows(opdiff, capfd):
     opdiff("mode=jax-only", "cases=add/default/bfloat16/7/normal")
     exec(block("dump-format.md", "python"), {})
     assert capfd.readouterr().out == "add/default/bfloat16/7/normal [(1, 7), (1, 7), (1, 7)]\n"
-
-
-def test_the_example_op_runs(opdiff, tmp_path, monkeypatch):
-    (tmp_path / "my_ops.py").write_text(block("adding-an-op.md", "python"))
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    rows = opdiff("plugins=my_ops", "ops=log10", "dtypes=[f32,f64]", "inputs=normal").rows
-    assert len(rows) == 2 and all(0 < float(row["subject_ulp"]) < 16 for row in rows)
 
 
 def test_the_example_known_file_covers_exp2(opdiff, tmp_path):
@@ -50,3 +72,16 @@ def test_a_dump_and_a_known_file_of_format_1_open(opdiff, tmp_path):
     stored = shutil.copytree(ROOT / "tests/data/format_1", tmp_path / "stored")
     run = opdiff("mode=replay", f"from_dumps={stored}", f"known={stored}/known.yaml")
     assert len(run.rows) == 12 and {row["status"] for row in run.rows} == {"exact"}
+
+
+def test_a_model_s_dump_of_format_1_opens(opdiff):
+    """JAX loads an export for about six months. After that its cases must still be named."""
+    rows = opdiff(
+        "mode=replay", f"from_dumps={ROOT}/tests/data/format_1/model.h5", "trust_programs=true"
+    ).rows
+    assert [(row["op_name"], row["source"]) for row in rows] == [
+        ("cumsum", "net.py:5"),
+        ("gather", "net.py:5"),
+        ("model", ""),
+    ]
+    assert all(row["status"] == "exact" or "cannot be loaded" in row["notes"] for row in rows)

@@ -1,0 +1,47 @@
+"""TensorFlow, torch.compile and the TPU compiler, for real."""
+
+from tests.runs import PLANTED, Command
+
+
+def run(folder, *arguments):
+    return Command(folder, "cluster=inline", "investigate=0", "inputs=normal", *arguments).finish()
+
+
+def test_every_tensorflow_path_with_gradients(tmp_path):
+    paths = ("eager", "graph", "compiled", "saved_model")
+    choice = ("ops=[tanh,dot]", "variants=default", "dtypes=f32", "transforms=[none,grad]")
+    rows = run(tmp_path, "-m", "baseline=tf", f"baseline.path={','.join(paths)}", *choice).rows
+    assert {(row["baseline"], row["op_name"], row["transform"]) for row in rows} == {
+        (f"tf:cpu:{path}", op, transform)
+        for path in paths
+        for op in ("tanh", "dot")
+        for transform in ("none", "grad")
+    }
+    assert all(row["status"] in ("exact", "close") and row["baseline_ulp"] for row in rows)
+
+
+def test_lowering_reads_the_module_that_a_graph_wraps(tmp_path):
+    rows = run(tmp_path, "mode=lowering", "baseline=tf", PLANTED, "ops=embeds", "lowering.targets=cpu").rows
+    assert {(row["subject"], row["constant_bytes"], row["ops_without_source"]) for row in rows} == {
+        ("tf:cpu:eager", "2048", "0"),
+        ("jax:cpu:jit", "2048", "0"),
+    }
+
+
+def test_the_tpu_compiler_takes_and_refuses(tmp_path):
+    choice = ("ops=[exp,psum,eig]", "variants=default", "dtypes=f32", "lowering.targets=cpu")
+    rows = run(tmp_path, "mode=lowering", "lowering.tpu=v5e", *choice).rows
+    assert {row["op_name"]: row["status"] for row in rows} == {
+        "exp": "recorded",
+        "psum": "recorded",
+        "eig": "unsupported",
+    }
+    assert any("refused by the TPU compiler" in row["notes"] for row in rows)
+
+
+def test_torch_compile(tmp_path):
+    result = run(tmp_path, "baseline.path=compile", PLANTED, "ops=[healthy,wrong_twin]")
+    assert {(row["baseline"], row["torch_missing"]) for row in result.rows} == {
+        ("torch:cpu:compile", "False")
+    }
+    assert result.verdicts == {("wrong_twin", "accuracy", "baseline")}

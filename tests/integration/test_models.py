@@ -1,0 +1,134 @@
+"""A user's model: its equations, its three verdicts, and its dump."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from opdiff.examples import transformer
+
+EXAMPLE = "model=opdiff.examples.transformer"
+HEADER = """import jax, jax.numpy as jnp, numpy as np
+from jax import lax
+X = np.linspace(-2, 2, 24, dtype="f").reshape(4, 6)
+def make():
+"""
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    """The body of `make`, whose first line is line 5 of the file."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def write(*lines):
+        text = HEADER + "".join(f"    {line}\n" for line in lines)
+        (tmp_path / "my net.py").write_text(text, "utf-8-sig", newline="\r\n")
+        return "model=my net.py:make"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict", "op"),
+    [
+        ("bad_kernel", "kernel", "fast_tanh"),
+        ("one_pass_variance", "formula", "sub"),
+        ("overflowing_softmax", "formula", "exp"),
+    ],
+)
+def test_a_planted_fault_ranks_first_with_its_line(opdiff, fault, verdict, op):
+    lines = Path(transformer.__file__).read_text().splitlines()
+    line = 1 + next(at for at, text in enumerate(lines) if text.endswith(f"# fault: {fault}"))
+    first, *others = (
+        one for one in opdiff("mode=accuracy", f"{EXAMPLE}:{fault}").findings if one["known"] == "False"
+    )
+    assert (first["verdict"], first["op_name"], Path(first["source"]).name) == (
+        verdict,
+        op,
+        f"transformer.py:{line}",
+    )
+    assert {one["verdict"] for one in others} == ({"fusion"} if fault == "one_pass_variance" else set())
+
+
+def test_the_clean_block_and_its_gradient_have_no_finding(opdiff, model):
+    gradient = model(
+        "from opdiff.examples.transformer import clean",
+        "f, args = clean()",
+        "return jax.value_and_grad(lambda w, x: (f(w, x) ** 2).mean()), args",
+    )
+    run = opdiff("mode=accuracy", gradient)
+    assert not run.findings and {row["status"] for row in run.rows} == {"exact", "close"}
+    assert sorted(int(row["equation"]) for row in run.rows) == list(range(1, len(run.rows) + 1))
+    assert "from float64" in run.out
+
+
+def test_a_dump_replays_without_its_source_once_it_is_trusted(opdiff, model, tmp_path):
+    choice = model(
+        "def f(p, key):",
+        "    x, sums = lax.scan(jax.checkpoint(lambda x, w: (jnp.tanh(x * w), x.sum())), X, p['w'])",
+        "    x = lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] / 2), (0, x))[1]",
+        "    return lax.cond(sums[1] > 9, jnp.sin, jax.nn.relu, x) + jax.random.uniform(key, x.shape)",
+        "return f, ({'w': np.full(40, 1.5, 'f')}, jax.random.key(0))",
+    )
+    recorded = opdiff("mode=jax-only", choice)
+    assert "was sampled: 15 of 40 rounds" in recorded.out
+    sources = {(row["op_name"], row["source"]) for row in recorded.rows}
+    assert {("tanh", "my net.py:6"), ("div", "my net.py:7"), ("max", "my net.py:8")} <= sources
+    assert "sin" not in {op for op, _ in sources}
+    (tmp_path / "my net.py").unlink()
+    opdiff("mode=replay").refused("trust_programs=true", "code")
+    count = len(recorded.rows)
+    assert [row["status"] for row in opdiff("mode=replay", "trust_programs=true").rows] == ["exact"] * count
+
+
+def test_the_first_overflow_is_found_in_a_round_that_is_not_sampled(opdiff, model):
+    (finding,) = opdiff(
+        "mode=accuracy", model("return (lambda x: lax.fori_loop(0, 300, lambda _, x: x * 2, x)), (X,)")
+    ).findings
+    assert (finding["verdict"], finding["cause"], finding["op_name"]) == ("formula", "inf", "mul")
+    assert finding["stack"].endswith("in round 126")
+
+
+def test_what_cannot_be_exported_is_named(opdiff, model):
+    choice = model(
+        "return (lambda x: jax.pure_callback(np.cos, jax.ShapeDtypeStruct(x.shape, x.dtype), x) + 1), (X,)"
+    )
+    run = opdiff("baseline=jax", choice)
+    assert {row["op_name"]: row["status"] for row in run.rows} == {
+        "pure_callback": "unsupported",
+        "add": "exact",
+        "model": "unsupported",
+    }
+    assert "Not judged (1): pure_callback at my net.py:5" in run.out
+
+
+def test_a_kernel_that_differs_between_two_runners_is_named(opdiff, model):
+    run = opdiff(
+        "baseline=jax",
+        "baseline.path=constant",
+        model("return (lambda x: lax.log(x) + 1), (np.full(9, 1e-40, 'f'),)"),
+    )
+    assert {row["op_name"]: row["verdict"] for row in run.rows}["log"].startswith("kernel")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("import nowhere", ("my net.py:5", "No module named 'nowhere'")),
+        ("return (lambda x: x @ x), (X,)", ("cannot be traced", "my net.py:5", "contracting dimensions")),
+        ("return lax.exp", ("returned function", "(fn, args)")),
+        ("return lax.exp, X", ("must be a tuple",)),
+        ("raise SystemExit('no weights')", ("no weights",)),
+        ("return (", ("cannot be imported", "SyntaxError")),
+    ],
+)
+def test_a_broken_model_is_refused_with_its_own_error(opdiff, model, tmp_path, line, words):
+    opdiff("mode=accuracy", model(line)).refused(*words)
+    assert not (tmp_path / "output").exists()
+
+
+def test_a_model_needs_a_mode_that_can_judge_it(opdiff):
+    opdiff(f"{EXAMPLE}:clean").refused("baseline=jax")
+    opdiff("mode=accuracy", "model=net.py").refused("file.py:function")
+    opdiff("mode=accuracy", "model=net.py:make").refused("cannot be read")
+    opdiff("mode=accuracy", f"{EXAMPLE}:clean", "limits.model_bytes=99").refused("limits.model_bytes")

@@ -1,0 +1,80 @@
+"""Scripts and remedies."""
+
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from opdiff.repro.script import script
+from tests.runs import PLANTED
+
+# With None in its place, importing opdiff fails.
+WITHOUT_OPDIFF = "import runpy, sys; sys.modules['opdiff'] = None; runpy.run_path(sys.argv[1])"
+ON_0_10 = pytest.mark.skipif(jax.__version__ != "0.10.2", reason="JAX 0.10.2 has this defect")
+
+
+def only_script(run, cause):
+    (finding,) = (one for one in run.findings if one["cause"] == cause and one["known"] == "False")
+    assert finding["reproduces"] == "True"
+    return finding, run.folder / "output/reports" / finding["repro"]
+
+
+@ON_0_10
+def test_a_script_fails_alone_and_passes_once_the_defect_is_gone(opdiff):
+    finding, path = only_script(
+        opdiff("cases=exp2/default/float32/4099/uniform", "investigate=60"), "accuracy"
+    )
+    assert finding["remedy"].startswith("compute in float64: 0.5")
+    ended = subprocess.run([sys.executable, "-c", WITHOUT_OPDIFF, path], capture_output=True, text=True)
+    assert ended.returncode == 1 and ended.stderr.startswith(
+        f"accuracy: {finding['subject_value']}, should be"
+    )
+    text = path.read_text()
+    assert len(text.splitlines()) <= 22 and "np.full((1,)" in text and jax.__version__ in text
+    mended = {}
+    exec(text.replace("jax.jit(f)(x0)", "np.exp2(x0)").replace("jax.config.update", "print"), mended)
+    assert mended["got"] == pytest.approx(mended["right"])
+
+
+@ON_0_10
+def test_a_length_that_matters_is_kept(opdiff):
+    _, path = only_script(opdiff("cases=reduce_max/default/float32/4099/structured", "investigate=60"), "nan")
+    assert "x0 = np.full((4096,), 1.0, np.float32)\nx0.flat[4095] = nan\n" in path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("case", "cause", "word"),
+    [
+        ("wrong_twin/default/float32/64/normal", "accuracy", "torch.Tensor.neg"),
+        ("flipped_zero/default/float32/64/special", "zero_sign", "np.signbit"),
+        ("one_nan/default/float32/64/normal", "nan", "jax.jit"),
+    ],
+)
+def test_each_kind_of_fault_gets_a_script_that_was_run(opdiff, case, cause, word):
+    _, path = only_script(opdiff(PLANTED, f"cases={case}", "investigate=60"), cause)
+    assert word in path.read_text()
+
+
+def test_a_form_that_does_not_fail_gives_way_to_one_that_does(opdiff):
+    """Transcribing the op and differentiating that would lose its custom rule."""
+    (finding,) = opdiff(
+        PLANTED, "cases=wrong_slope/default/float32/67/normal/grad", "investigate=60"
+    ).findings
+    path = opdiff("mode=report").folder / "output/reports" / finding["repro"]
+    assert finding["reproduces"] == "True" and "1.001" in path.read_text() and not finding["remedy"]
+
+
+def test_a_script_that_does_not_fail_is_not_said_to(opdiff):
+    """No form of the op can carry its planted rule for other batch sizes."""
+    (finding,) = opdiff(PLANTED, "cases=batch_dependent/default/float32/64/normal/vmap", "investigate=60").findings
+    assert finding["repro"] and finding["reproduces"] == "False"
+
+
+def test_text_stays_in_its_comment():
+    text = script(
+        'coding: utf-7 """\nraise ValueError\r\x0c\u2028', "\nraise ValueError", {}, [], ["done = True"]
+    )
+    variables = {}
+    exec(compile(text.encode(), "script", "exec"), variables)
+    assert variables["done"]
