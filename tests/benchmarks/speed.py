@@ -17,6 +17,7 @@ CATEGORIES = ("basic", "exp_trig", "activation", "comparison", "rounding")
 OPS = [op.name for op in BUILT_IN.values() if op.category in CATEGORIES and op.shapes.grid] + ["logistic"]
 TWO = ["float32", "bfloat16"]
 FOUR = [*TWO, "float8_e4m3fn", "float8_e5m2"]
+WORK = (("compare", TWO), ("jax-only", FOUR), ("replay", FOUR))
 
 
 def yardstick(options, mode, dtypes):
@@ -56,9 +57,11 @@ def main():
     print_header("work", "cases", other, "opdiff, cold", "opdiff, warm", "largest process", "dump")
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
-        for mode, dtypes in (("compare", TWO), ("jax-only", FOUR), ("replay", FOUR)):
-            their_folder, our_folder = root / "theirs" / mode, root / "ours" / mode
-            theirs = measure(yardstick(options, mode, dtypes), their_folder)
+        yardsticks = {
+            mode: measure(yardstick(options, mode, dtypes), root / "theirs" / mode) for mode, dtypes in WORK
+        }
+        for mode, dtypes in WORK:
+            their_folder, our_folder, theirs = root / "theirs" / mode, root / "ours" / mode, yardsticks[mode]
             cold, warm = (
                 measure(ours(options, mode, dtypes, root / f"{mode}-cache"), our_folder) for _ in range(2)
             )

@@ -67,7 +67,9 @@ def test_a_form_that_does_not_fail_gives_way_to_one_that_does(opdiff):
 
 def test_a_script_that_does_not_fail_is_not_said_to(opdiff):
     """No form of the op can carry its planted rule for other batch sizes."""
-    (finding,) = opdiff(PLANTED, "cases=batch_dependent/default/float32/64/normal/vmap", "investigate=60").findings
+    (finding,) = opdiff(
+        PLANTED, "cases=batch_dependent/default/float32/64/normal/vmap", "investigate=60"
+    ).findings
     assert finding["repro"] and finding["reproduces"] == "False"
 
 
