@@ -8,6 +8,7 @@ known:
 
   - reason: Without precision=, JAX on a GPU cuts float32 operands of dots and convolutions to TF32.
     op: &products [dot, "dot_*", "ragged_dot*", batch_matmul, conv, "conv_*", symmetric_product]
+    category: "!model" # In a model, the line that it happens on is the answer.
     variant: &default_precision ["!precision_*", "!algorithm_*"]
     dtype: [float32, complex64]
     runner: jax:gpu:*
@@ -16,6 +17,7 @@ known:
     once: true
   - reason: Without precision=, JAX on a TPU cuts float32 operands of dots and convolutions to bfloat16.
     op: *products
+    category: "!model"
     variant: *default_precision
     dtype: [float32, complex64]
     runner: jax:tpu:*

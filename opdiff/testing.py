@@ -21,7 +21,7 @@ def assert_close(
     """Raise AssertionError unless each element of `actual` is within `max_ulp` of `expected`.
 
     `expected` is taken as the truth, so give it in float64 if you can. ULP are those of `actual`'s dtype, and
-    the default is an elementwise op's tolerance. `inputs` are the operands, to name the worst of them.
+    the default is an elementwise op's tolerance. `inputs` of the result's shape are named with the worst.
     """
     __tracebackhide__ = True
     result, truth = np.asarray(actual), np.asarray(expected)
@@ -35,7 +35,8 @@ def assert_close(
     if not dtype.is_inexact and (dtype_of(truth).is_inexact or not np.array_equal(dtype.round(truth), truth)):
         # The judge would round or wrap the truth into the integer format, and hide that difference.
         result, dtype, max_ulp = result.astype(np.float64), dtype_of(np.empty(0)), 0
-    operands = [np.broadcast_to(np.asarray(one), truth.shape)[None] for one in (*inputs, truth)]
+    aligned = [np.asarray(one) for one in inputs if np.shape(one) in (truth.shape, ())]
+    operands = [np.broadcast_to(one, truth.shape)[None] for one in (*aligned, truth)]
     standard = Standard(
         dtype, Rule.ELEMENTWISE, lambda *arrays: Truth(arrays[-1], any_dtype=True), pointwise=True
     )

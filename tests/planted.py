@@ -129,6 +129,7 @@ OPS = (
     planted("batch_dependent", lambda x: batch_dependent(x)),
     planted("wrong_in_a_batch", lambda x: wrong_in_a_batch(x)),
     planted("embeds", lambda x: -x + (np.arange(512.0, dtype=np.float32) * x[0]).min() * 0),
+    planted("broken_inputs", lax.neg, prepare=fail),
     planted("hangs", hang),
     planted("segfaults", on_host(lambda: ctypes.string_at(0)), stages_itself=True),
     planted("exits", on_host(lambda: os._exit(1)), stages_itself=True),

@@ -284,9 +284,9 @@ class _CaseJudge:
     def _conclude(self, faults: list[Fault]) -> Verdict:
         if self._standard.observe and len({_layout(outputs) for outputs in self._wide}) < len(self._wide):
             # Two residuals near zero are far apart in ULP, however close the outputs are.
-            outputs = zip(*self._wide, self._results[0], strict=True)
+            triples = zip(*self._wide, self._results[0], strict=True)
             self._pairs = [
-                (ours.reshape(-1), theirs.reshape(-1), dtype_of(raw)) for ours, theirs, raw in outputs
+                (ours.reshape(-1), theirs.reshape(-1), dtype_of(raw)) for ours, theirs, raw in triples
             ]
         figures = {**distance(self._pairs), **self._figures, "all_close": not faults}
         for column, outputs in zip(_NAN_COLUMNS, self._wide, strict=False):

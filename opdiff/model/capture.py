@@ -1,7 +1,7 @@
 """From a model to records: one for each equation, and one for the whole."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from opdiff.model import jaxprs, truths
 from opdiff.model.equation import export_or_reason, is_storable, stored_form
 from opdiff.model.facts import Facts
 from opdiff.model.formula import Value
-from opdiff.model.fusion import outputs_apart
+from opdiff.model.fusion import largest_error, outputs_apart
 from opdiff.model.source import ModelSource, source_of
 from opdiff.model.walk import Step, Walk
 from opdiff.runners.jax_program import configured
@@ -32,7 +32,7 @@ class Capture:
     ) -> None:
         self._source, self._tolerance, self._limits, self._add = source, tolerance, limits, add
         self._count = 0
-        self._non_finite: Record | None = None
+        self._origins: list[Step] = []
 
     def run(self) -> None:
         # The model may turn x64 on, which must not outlast it.
@@ -76,48 +76,29 @@ class Capture:
             for line, (taken, ran) in walk.sampled_loops.items()
             if taken < ran
         ]
-        self._whole(jaxpr, values, outputs, "; ".join(loops))
+        notes = [f"the float64 run starts anew after {name}" for name in sorted(walk.unshadowed)]
+        self._name_origins({*walk.harmful_origins, *(one.history.origin or 0 for one in outputs)})
+        self._whole(jaxpr, values, outputs, [*loops, *notes])
 
     def _keep(self, step: Step) -> None:
-        self._count += 1
+        self._count = step.number
         if self._count > self._limits.cases:
             raise Refusal(f"the model has more than {self._limits.cases} equations. Raise limits.cases.")
-        faults = [vars(fault) for fault in step.faults]
-        facts = Facts(
-            step.primitive,
-            self._count,
-            source_of(step.stack),
-            step.stack,
-            list(step.rounds),
-            faults=faults,
-            harm=step.harm,
-        )
-        if (program := step.program) is None:
-            self._add(
-                _record(
-                    replace(facts, unexported="it has an effect or works on what is no array"),
-                    "default",
-                    [],
-                    [],
-                    None,
-                    [],
-                )
-            )
-            return
-        artifact, reason = program.exported
-        outputs, references = list(map(stored_form, step.outputs)), []
-        if program.standard(step.operands) is None and truths.has_unique_result(step.primitive):
-            references = program.in_float64(step.operands, step.operands) or []
-        facts = replace(facts, params=program.params, x64=program.x64, unexported=reason)
-        record = _record(
-            facts, program.name, list(map(stored_form, step.operands)), outputs, artifact, references
-        )
         if any(fault.cause in (Cause.NAN, Cause.INF) for fault in step.faults):
-            self._non_finite = record  # Its harm is known once the model's outputs are.
+            self._origins.append(step)  # Its harm is known once the model's outputs are.
         else:
-            self._add(record)
+            self._add(_equation_record(step))
 
-    def _whole(self, jaxpr: Any, values: Sequence[Any], stepwise: Sequence[Value], note: str) -> None:
+    def _name_origins(self, harmful: Collection[int]) -> None:
+        """The first is named even if a mask removes its NaN or infinity. Of the others, those that matter."""
+        for step in self._origins:
+            if step.number in harmful:
+                step.harm = 1.0
+            elif step is not self._origins[0]:
+                step.faults.clear()
+            self._add(_equation_record(step))
+
+    def _whole(self, jaxpr: Any, values: Sequence[Any], stepwise: Sequence[Value], notes: list[str]) -> None:
         """Constants become operands, so that the program does not hold the weights again."""
         generators = [jax.random.key_impl(one) if jaxprs.is_key(one) else None for one in values]
         count = len(values) - len(jaxpr.invars)
@@ -143,6 +124,8 @@ class Capture:
         fault = outputs_apart(
             fused, steps, shadows, self._tolerance, "the jitted model against its op-by-op run"
         )
+        if artifact is None:
+            notes.append(f"as captured, its outputs are {largest_error(fused, shadows):.2g} from float64")
         faults = [vars(replace(fault, verdict="fusion"))] if fault else []
         facts = Facts(
             WHOLE_MODEL,
@@ -150,13 +133,32 @@ class Capture:
             x64=jax.config.values["jax_enable_x64"],
             unexported=reason,
             faults=faults,
-            note=note,
+            note="; ".join(notes),
         )
         self._add(_record(facts, "default", inputs, fused, artifact, shadows))
-        if (record := self._non_finite) and record.equation:
-            reaches_outputs = not all(np.isfinite(one).all() for one in steps)
-            facts = replace(Facts.from_json(record.equation.facts), harm=float(reaches_outputs))
-            self._add(replace(record, equation=replace(record.equation, facts=facts.as_json())))
+
+
+def _equation_record(step: Step) -> Record:
+    faults = [vars(fault) for fault in step.faults]
+    facts = Facts(
+        step.primitive,
+        step.number,
+        source_of(step.stack),
+        step.stack,
+        list(step.rounds),
+        faults=faults,
+        harm=step.harm,
+    )
+    if (program := step.program) is None:
+        facts = replace(facts, unexported="it has an effect or works on what is no array")
+        return _record(facts, "default", [], [], None, [])
+    artifact, reason = program.exported
+    references = []
+    if program.standard(step.operands) is None and truths.has_unique_result(step.primitive):
+        references = program.in_float64(step.operands, step.operands) or []
+    facts = replace(facts, params=program.params, x64=program.x64, unexported=reason)
+    inputs, outputs = (list(map(stored_form, arrays)) for arrays in (step.operands, step.outputs))
+    return _record(facts, program.name, inputs, outputs, artifact, references)
 
 
 def _record(

@@ -4,6 +4,9 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+from opdiff.cases.dtypes import DTYPES
+from opdiff.judge.verdict import Fault
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -29,4 +32,10 @@ class Facts:
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        return cls(**json.loads(text))
+        """Raises KeyError, TypeError or ValueError on text that is not an equation's."""
+        facts = cls(**json.loads(text))
+        for fault in facts.faults:
+            Fault.from_cell(fault)
+        if unknown := set(facts.outputs) - set(DTYPES):
+            raise ValueError(f"there is no dtype {unknown.pop()!r}")
+        return facts

@@ -18,14 +18,37 @@ _PAST_FLOAT64 = 2.0**43
 
 
 @dataclass(frozen=True)
+class History:
+    """What has happened on the way to a value."""
+
+    error: float = 0.0
+    """The largest relative one. A huge mask hides a value's own, which returns later."""
+    is_victim: bool = False
+    """It depends on an equation that has been named."""
+    origin: int | None = None
+    """The number of the equation that made its NaN or infinities."""
+
+    @classmethod
+    def of(cls, values: Sequence["Value"]) -> "History":
+        histories = [value.history for value in values]
+        return cls(
+            max((one.error for one in histories), default=0.0),
+            any(one.is_victim for one in histories),
+            min((one.origin for one in histories if one.origin), default=None),
+        )
+
+    def then(self, real: Any, error: float = 0.0) -> "History":
+        """For a result. Infinities that it does not hold are forgotten."""
+        holds = self.origin and is_inexact(real) and not np.isfinite(real).all()
+        return History(max(self.error, error), self.is_victim, self.origin if holds else None)
+
+
+@dataclass(frozen=True)
 class Value:
     real: Any
     shadow: Any = None
     """What float64 gives, or None if that is `real` itself."""
-    inherited: float = 0.0
-    """The largest relative error on the way here. A huge mask hides a value's own, which returns later."""
-    is_victim: bool = False
-    """It depends on an equation that has been named."""
+    history: History = History()
 
     @property
     def best(self) -> Any:
@@ -51,17 +74,25 @@ def relative_error(values: Array, reference: Array) -> float:
     return 0.0 if gap == 0 or math.isinf(size) else gap / size if size else math.inf
 
 
+def is_noise(real: Array, shadow: Array, dtype: DType) -> bool:
+    """Whether float64's result is all rounding error too, as where a sum is mathematically zero."""
+    return (
+        dtype.is_inexact
+        and dtype.real.bits < 64
+        and relative_error(real, shadow) > dtype.roundoff * _PAST_FLOAT64
+    )
+
+
 def error_of(real: Array, shadow: Array) -> float:
-    """0 where float64's result is all rounding error too, as when a sum is mathematically zero."""
     error = relative_error(real, shadow)
-    return 0.0 if error > dtype_of(real).roundoff * _PAST_FLOAT64 else error
+    return 0.0 if error > 1 and is_noise(real, shadow, dtype_of(real)) else error
 
 
 def amplified(
     operands: Sequence[Value], real: Array, shadow: Array, error: float, unrounded: Callable[[], Array | None]
 ) -> tuple[Fault, float] | None:
     """`unrounded()` is the exact result on the real operands, which leaves the kernel's own error out."""
-    inherited, limit = max((one.inherited for one in operands), default=0.0), harmful(dtype_of(real))
+    inherited, limit = History.of(operands).error, harmful(dtype_of(real))
     if not (inherited and error >= max(limit, AMPLIFICATION * inherited)) or (exact := unrounded()) is None:
         return None
     passed_on = relative_error(exact, shadow)
@@ -87,7 +118,7 @@ def new_non_finite(operands: Sequence[Value], real: Array, shadow: Array, pointw
     for cause, mask in new.items():
         if mask.any():
             place = np.unravel_index(mask.argmax(), real.shape)
-            return _fault(cause, operands, real, shadow, place, "the model's first that is not finite", None)
+            return _fault(cause, operands, real, shadow, place, "where values stop being finite", None)
     return None
 
 

@@ -8,8 +8,12 @@ from opdiff.cases.dtypes import DTYPES, Array, dtype_of, widen
 from opdiff.judge.oracle import show
 from opdiff.judge.output import differing
 from opdiff.judge.verdict import Blame, Cause, Fault
-from opdiff.model.formula import relative_error
+from opdiff.model.formula import error_of, is_noise, relative_error
 from opdiff.settings import Tolerance
+
+
+def largest_error(outputs: Sequence[Array], references: Sequence[Array]) -> float:
+    return max((error_of(*pair) for pair in zip(outputs, references, strict=True)), default=0.0)
 
 
 def outputs_apart(
@@ -20,7 +24,7 @@ def outputs_apart(
     for at, (left, right, shadow) in enumerate(zip(ours, theirs, shadows, strict=True)):
         dtype, left, right = dtype_of(left), widen(left), widen(right)
         apart = differing(left, right) & (left != right)
-        if not apart.any():
+        if not apart.any() or (is_noise(right, shadow, dtype) and np.isfinite(left).all()):
             continue
         with np.errstate(all="ignore"):
             gap = np.where(apart, np.nan_to_num(np.abs(left * 1.0 - right), nan=np.inf, posinf=np.inf), 0)

@@ -130,12 +130,18 @@ def has_unique_result(primitive: str) -> bool:
     )
 
 
-def from_rerun(references: Sequence[Array], outputs: Sequence[DType]) -> Standard:
+def has_shadow(primitive: str) -> bool:
+    return has_unique_result(primitive) or primitive in ("cholesky", "triangular_solve")
+
+
+def from_rerun(primitive: str, references: Sequence[Array], outputs: Sequence[DType]) -> Standard:
     """How such an op sums is not known, so errors are measured against the largest element."""
-    truths = []
+    truths, selects = [], primitive in BUILT_IN and BUILT_IN[primitive].rule is Rule.EXACT
     for reference, dtype in zip(references, outputs, strict=True):
         value = widen(reference[0, ...])
         sizes = magnitudes(value)
         bounded = Truth(value, sizes + sizes.max(initial=0), terms=64, rule=Rule.COMPOSITE, dtype=dtype.name)
-        truths.append(bounded if dtype.is_inexact else Truth(value, rule=Rule.EXACT, dtype=dtype.name))
+        truths.append(
+            bounded if dtype.is_inexact and not selects else Truth(value, rule=Rule.EXACT, dtype=dtype.name)
+        )
     return Standard(outputs[0], Rule.EXACT, lambda *_: truths)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import count
 from typing import Any
@@ -15,7 +15,7 @@ from opdiff.cases.dtypes import widen
 from opdiff.judge.verdict import Fault
 from opdiff.model import formula, jaxprs, truths
 from opdiff.model.equation import Program, is_storable
-from opdiff.model.formula import Value, error_of
+from opdiff.model.formula import History, Value, error_of
 from opdiff.model.jaxprs import is_inexact, is_key
 from opdiff.model.source import ModelSource
 
@@ -28,6 +28,7 @@ class Step:
     """One equation as it ran."""
 
     primitive: str
+    number: int
     stack: list[str]
     rounds: tuple[int, ...]
     """Of the loops around it."""
@@ -43,7 +44,11 @@ class Walk:
     def __init__(self, source: ModelSource, keep: Callable[[Step], None]) -> None:
         self._source, self._keep = source, keep
         self._programs: dict[Any, Program] = {}
-        self._seen_non_finite = False
+        self._numbers = count(1)
+        self._seen_non_finite: set[Any] = set()
+        self.harmful_origins: set[int] = set()
+        """Equations whose infinities turned into wrong finite values."""
+        self.unshadowed: set[str] = set()
         self.sampled_loops: dict[str, list[int]] = {}
         """By a loop's stack: how many rounds were taken apart, and how many ran."""
 
@@ -71,7 +76,7 @@ class Walk:
             return self.run(equation.params["branches"][int(operands[0].real)], operands[1:], stack, rounds)
         if name in ("scan", "while"):
             return (self._scan if name == "scan" else self._while)(equation, operands, stack, rounds)
-        step, names = Step(name, stack, rounds), (*equation.invars, *equation.outvars)
+        step, names = Step(name, next(self._numbers), stack, rounds), (*equation.invars, *equation.outvars)
         if equation.outvars and all(is_storable(one.aval) for one in names):
             values = self._compute(step, equation, operands)
         else:
@@ -84,34 +89,41 @@ class Walk:
         program = step.program = self._program(equation, reals)
         step.outputs = program.run(reals)
         moves_exact_values = step.primitive in truths.MOVES and all(one.shadow is None for one in operands)
-        follows = any(map(is_inexact, step.outputs)) and truths.has_unique_result(step.primitive)
-        shadows = (
-            None
-            if moves_exact_values or not follows
-            else program.in_float64([one.best for one in operands], reals)
+        follows = any(map(is_inexact, step.outputs)) and not moves_exact_values
+        shadows = None
+        if follows and truths.has_shadow(step.primitive):
+            shadows = program.in_float64([one.best for one in operands], reals)
+        if follows and shadows is None:
+            self.unshadowed.add(step.primitive)
+        history = History.of(operands)
+        # Integers keep their real values, so the shadow takes the same branches and indices.
+        return [
+            self._examined(step, operands, at, np.broadcast_to(shadows[at], real.shape))
+            if shadows and is_inexact(real)
+            else Value(real, None, history.then(real))
+            for at, real in enumerate(step.outputs)
+        ]
+
+    def _examined(self, step: Step, operands: list[Value], at: int, shadow: Any) -> Value:
+        assert step.program is not None
+        real, history = step.outputs[at], History.of(operands)
+        error, pointwise = (
+            error_of(real, shadow),
+            getattr(step.program.standard(step.operands), "pointwise", False),
         )
-        pointwise = getattr(program.standard(reals), "pointwise", False)
-        inherited = max((one.inherited for one in operands), default=0.0)
-        is_victim, values = any(one.is_victim for one in operands), []
-        for at, real in enumerate(step.outputs):
-            # Integers keep their real values, so the shadow takes the same branches and indices.
-            if shadows is None or not is_inexact(real):
-                values.append(Value(real, None, inherited, is_victim))
-                continue
-            shadow = np.broadcast_to(shadows[at], real.shape)
-            error = error_of(real, shadow)
-            if not self._seen_non_finite and (
-                fault := formula.new_non_finite(operands, real, shadow, pointwise)
-            ):
-                self._seen_non_finite = True
-                step.faults.append(fault)
-            elif not is_victim:
-                unrounded = partial(_output_in_float64, program, reals, at)
-                if found := formula.amplified(operands, real, shadow, error, unrounded):
+        if not history.origin and (fault := formula.new_non_finite(operands, real, shadow, pointwise)):
+            step.faults.append(fault)
+            history = replace(history, origin=step.number)
+        elif not history.is_victim:
+            unrounded = partial(_output_in_float64, step.program, step.operands, at)
+            if found := formula.amplified(operands, real, shadow, error, unrounded):
+                if history.origin:
+                    self.harmful_origins.add(history.origin)
+                else:
                     step.faults.append(found[0])
-                    step.harm, is_victim = found[1], True
-            values.append(Value(real, shadow, max(error, inherited), is_victim))
-        return values
+                    step.harm = found[1]
+                history = replace(history, is_victim=True)
+        return Value(real, shadow, history.then(real, error))
 
     def _program(self, equation: Any, operands: Sequence[Any]) -> Program:
         key: Any = (
@@ -183,7 +195,8 @@ class Walk:
         if not (number < SHORT_LOOP or number.bit_count() == 1 or last):
             outputs = _in_one_program(body, arguments)
             # The round that makes the first NaN or infinity is always taken apart.
-            if not self._seen_non_finite and _all_finite(arguments) and not _all_finite(outputs):
+            if body not in self._seen_non_finite and _all_finite(arguments) and not _all_finite(outputs):
+                self._seen_non_finite.add(body)
                 outputs = None
         tally = self.sampled_loops.setdefault(stack[0] if stack else "", [0, 0])
         tally[0], tally[1] = tally[0] + (counts and outputs is None), tally[1] + counts
@@ -210,12 +223,11 @@ def _in_one_program(body: Any, arguments: Sequence[Value]) -> list[Value]:
     shadows: list[Any] = [None] * len(reals)
     with suppress(Exception), jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
         shadows = wide(*(widen(one.best) if is_inexact(one.real) else one.real for one in arguments))
-    inherited = max((one.inherited for one in arguments), default=0.0)
-    is_victim = any(one.is_victim for one in arguments)
+    history = History.of(arguments)
     return [
-        Value(real, None, inherited, is_victim)
+        Value(real, None, history.then(real))
         if shadow is None or not is_inexact(real)
-        else Value(real, np.asarray(shadow), max(inherited, error_of(real, np.asarray(shadow))), is_victim)
+        else Value(real, np.asarray(shadow), history.then(real, error_of(real, np.asarray(shadow))))
         for real, shadow in zip(reals, shadows, strict=True)
     ]
 
@@ -225,12 +237,7 @@ def _all_finite(values: Sequence[Value]) -> bool:
 
 
 def _row(value: Value, at: int) -> Value:
-    return Value(
-        value.real[at, ...],
-        None if value.shadow is None else value.shadow[at, ...],
-        value.inherited,
-        value.is_victim,
-    )
+    return Value(value.real[at, ...], None if value.shadow is None else value.shadow[at, ...], value.history)
 
 
 def _stacked(rows: Sequence[Value]) -> Value:
@@ -238,11 +245,11 @@ def _stacked(rows: Sequence[Value]) -> Value:
     shadow = (
         np.stack([widen(one.best) for one in rows]) if any(one.shadow is not None for one in rows) else None
     )
-    return Value(real, shadow, max(one.inherited for one in rows), any(one.is_victim for one in rows))
+    return Value(real, shadow, History.of(rows))
 
 
 def _where(rows: Any, new: Value, old: Value) -> Value:
     mask = rows.reshape(rows.shape + (1,) * (new.real.ndim - rows.ndim))
     real = (jnp if is_key(new.real) else np).where(mask, new.real, old.real)
     shadow = np.where(mask, widen(new.best), widen(old.best)) if is_inexact(real) else None
-    return Value(real, shadow, new.inherited, new.is_victim)
+    return Value(real, shadow, History.of([new, old]).then(real))

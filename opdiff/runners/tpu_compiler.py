@@ -10,7 +10,7 @@ from jax.experimental import topologies
 
 from opdiff.cases.case import Case
 from opdiff.ops.record import Op
-from opdiff.runners.jax_export import calling, replicated
+from opdiff.runners.jax_export import calling, replicated, serialise
 from opdiff.runners.jax_program import configured, options_of, placeholders, program, require_traceable
 from opdiff.settings import TPU_CHIPS
 
@@ -37,12 +37,12 @@ def compile_for_tpu(op: Op, case: Case, chip: str) -> None:
     require_traceable(op)
     devices, operands = pretended_devices(chip), placeholders(op, case)
     with configured(options_of(op, case)):
-        function = jax.jit(program(op, case))
-        exported = function.trace(*operands).lower(lowering_platforms=("tpu",))
-        if "mhlo.num_partitions = 1 " in exported.as_text():
+        lowered = jax.jit(program(op, case)).trace(*operands).lower(lowering_platforms=("tpu",))
+        if "mhlo.num_partitions = 1 " in lowered.as_text():
             function = jax.jit(program(op, case), out_shardings=replicated(devices[:1]))
         else:
             # A collective names this host's own devices, which an export leaves behind.
-            function = calling(export.export(function, platforms=["tpu"])(*operands), devices)
+            artifact = serialise(program(op, case), operands, custom_calls=True)
+            function = calling(export.deserialize(bytearray(artifact)), devices)
         shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in operands]
         function.lower(*shapes).compile()

@@ -21,7 +21,7 @@ from opdiff.report.schema import Row, to_table
 from opdiff.sweep.errands import evidence_folder, run_errand
 from opdiff.sweep.jobs import Job
 from opdiff.sweep.posts import provenance_of, subject_post
-from opdiff.sweep.shelf import Lowering, shelve
+from opdiff.sweep.shelf import Lowering, lowered_elsewhere, shelve
 from opdiff.sweep.skips import skipped_rows
 from opdiff.sweep.workload import Workload
 from opdiff.work.lowering import TPU_COMPILER, Lower, Lowered
@@ -80,15 +80,28 @@ class LoweringRun:
     def _row(self, case: Case, lowered: Lowered, version: str) -> Row:
         op = self._ops[case.op]
         meaning = f"revision {op.revision}, {op.stored_params(case.variant)}"
+        folder = self._settings.lowering.folder / file_name(case.id)
         faults, compared = list(_failures(lowered)), False
         for target, text in lowered.texts.items():
             ours = Lowering(lowered.host, version, meaning, stablehlo.without_locations(text))
-            others = shelve(self._settings.lowering.folder / file_name(case.id), target, ours)
+            others = shelve(folder, target, ours)
             compared |= bool(others)
             faults += filter(None, (self._difference(case, target, ours, *other) for other in others.items()))
         refusals = {
             name: one.reason for name, one in lowered.failures.items() if one.status is Status.UNSUPPORTED
         }
+        for target in refusals:
+            if other := lowered_elsewhere(folder, target, Lowering(lowered.host, version, meaning, "")):
+                detail = f"for {target} with JAX {version}, against {other.host} with JAX {other.jax}"
+                faults.append(
+                    Fault(
+                        Cause.VALUE,
+                        Blame.UNKNOWN,
+                        subject_value="refused",
+                        baseline_value="lowered",
+                        detail=detail,
+                    )
+                )
         if faults:
             status = Status.DIFF if faults[0].cause is Cause.VALUE else Status(faults[0].cause)
         elif not lowered.texts or TPU_COMPILER in refusals:

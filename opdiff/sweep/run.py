@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from opdiff.cases.case import Case
 from opdiff.cases.ranges import Range
 from opdiff.cluster.crew import Assignment, Crew, Hire
-from opdiff.errors import Refusal
+from opdiff.errors import Refusal, Unfinished
 from opdiff.identity import digest_of
 from opdiff.report.console import Terminal
 from opdiff.report.known import Known
@@ -78,14 +78,16 @@ class JobRun:
                 provenance["machines"] = {
                     one["node"]: f"{one['device']}; {one['cpu']}" for one in self.journal.machines
                 }
-                result = review(
-                    self._job.label, fold_ranges(self._in_plan_order(skipped)), self._known, provenance
-                )
-                investigate(self._job, self._workload, result, crew, self._posts[-1])
-            if self._writes_dump and not self.journal.merged:
-                merge(sorted(self.journal.shards), self.journal.inbox / "merged.h5", provenance)
-                install(self.journal.inbox / "merged.h5", self._job.dump_dir)
-                self.journal.mark_merged()
+                if self._writes_dump and not self.journal.merged:
+                    merge(sorted(self.journal.shards), self.journal.inbox / "merged.h5", provenance)
+                    install(self.journal.inbox / "merged.h5", self._job.dump_dir)
+                    self.journal.mark_merged()
+                table = fold_ranges(self._in_plan_order(skipped))
+                result = review(self._job.label, table, self._known, provenance)
+                try:
+                    investigate(self._job, self._workload, result, crew, self._posts[-1])
+                except Unfinished as problem:
+                    self._terminal.notice(f"the findings have no scripts or evidence: {problem}")
         finally:
             self.journal.close_inbox()
         return result

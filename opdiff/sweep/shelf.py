@@ -3,7 +3,7 @@
 import json
 import re
 import uuid
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from opdiff.errors import Refusal
@@ -45,6 +45,12 @@ def shelve(folder: Path, target: str, ours: Lowering) -> dict[str, Lowering]:
     draft.replace(path)
     of_version(ours.jax).unlink(missing_ok=True)
     return {name: other for name, other in others.items() if ours.is_comparable(other)}
+
+
+def lowered_elsewhere(folder: Path, target: str, ours: Lowering) -> Lowering | None:
+    """For a target that refuses the case here."""
+    others = (_read(path, ours) for path in sorted(folder.glob(f"for_{target}_on_*.mlir")))
+    return next((other for other in others if replace(ours, text=other.text).is_comparable(other)), None)
 
 
 def _read(path: Path, ours: Lowering) -> Lowering:

@@ -9,6 +9,7 @@ from pathlib import Path
 from opdiff.cases.case import Case
 from opdiff.cases.ranges import Range
 from opdiff.errors import Refusal
+from opdiff.model.facts import Facts
 from opdiff.ops.catalogue import catalogue
 from opdiff.ops.transforms.transformed import op_of, rows_per_call
 from opdiff.settings import Limits, Mode, Selection, Settings
@@ -75,6 +76,9 @@ def open_workload(job: Job, captured: Path | None = None) -> Iterator[Workload]:
             )
         for case in cases:
             _check_size(entries[case], limits)
+            if entries[case].facts:
+                with dump.reading():
+                    Facts.from_json(entries[case].facts)
         dump.verify()
         yield Workload(cases, lambda case: entries[case].size, empty, dump, entries)
 

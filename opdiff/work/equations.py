@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+from jax import lax
 
 from opdiff.cases.case import WHOLE_MODEL
 from opdiff.cases.dtypes import DTYPES, Array, dtype_of, widen
@@ -15,11 +16,12 @@ from opdiff.errors import first_line
 from opdiff.judge.case import Standard
 from opdiff.judge.distance import distance
 from opdiff.judge.truth import Rule
-from opdiff.judge.verdict import Fault, Status, Verdict
+from opdiff.judge.verdict import Cause, Fault, Status, Verdict
 from opdiff.model import truths
 from opdiff.model.facts import Facts
 from opdiff.model.formula import harmful, relative_error
-from opdiff.model.fusion import outputs_apart
+from opdiff.model.fusion import largest_error, outputs_apart
+from opdiff.ops.catalogue import BUILT_IN
 from opdiff.ops.record import Op, Variant
 from opdiff.ops.shapes import Shapes
 from opdiff.report.schema import Row
@@ -30,6 +32,7 @@ from opdiff.work.verdict import charted
 
 # Past this many elements an operand is a weight, which the judge must not widen whole.
 _LARGE = 1 << 22
+_GROSS = (Cause.NAN, Cause.INF, Cause.VALUE, Cause.SHAPE, Cause.DTYPE)
 
 
 @lru_cache(maxsize=64)
@@ -65,6 +68,23 @@ class StoredEquation:
             variants=(Variant(case.variant, jax_config={"jax_enable_x64": facts.x64}),),
         )
 
+    def spelt_out(self) -> Op | None:
+        """The op as a call to `lax`, which unlike a stored program can be shrunk, amended and read."""
+        facts, known = self._facts, BUILT_IN.get(self._facts.primitive)
+        if facts.primitive == "dot_general" and "precision" not in facts.params:
+            numbers: Any = tuple(tuple(map(tuple, pair)) for pair in facts.params["dimension_numbers"])
+            result = DTYPES[facts.outputs[0]].numpy
+            return replace(
+                self.op, jax=lambda x, y: lax.dot_general(x, y, numbers, preferred_element_type=result)
+            )
+        if known and known.pointwise and not (facts.params or self._equation.references):
+            return (
+                replace(self.op, jax=getattr(lax, facts.primitive), pointwise=True)
+                if hasattr(lax, facts.primitive)
+                else None
+            )
+        return None
+
     def judge(
         self, inputs: Sequence[Array], results: Sequence[Sequence[Array]], tolerance: Tolerance, peers: bool
     ) -> Verdict:
@@ -74,7 +94,7 @@ class StoredEquation:
         dtypes, note = [DTYPES[name] for name in facts.outputs], ""
         if self._equation.references:
             standard, note = (
-                truths.from_rerun(self._equation.references, dtypes),
+                truths.from_rerun(facts.primitive, self._equation.references, dtypes),
                 "judged by a rerun in float64",
             )
         elif not truths.has_unique_result(facts.primitive):
@@ -112,10 +132,10 @@ class StoredEquation:
         with np.errstate(all="ignore"):
             figures = {**distance(pairs), "all_close": fault is None}
         distances = [
-            f"the {side}'s are {_largest_error(outputs, shadows):.2g} from float64"
+            f"the {side}'s are {largest_error(outputs, shadows):.2g} from float64"
             for side, outputs in zip(("subject", "baseline"), results, strict=False)
         ]
-        distances += [f"they are {_largest_error(ours, other):.2g} apart"] * (len(results) == 2)
+        distances += [f"they are {max(map(relative_error, ours, other)):.2g} apart"] * (len(results) == 2)
         lost = sum(int((~np.isfinite(one)).sum()) for one in ours)
         note = (
             f"Outputs, by relative norm: {'; '.join(distances)}"
@@ -134,7 +154,7 @@ class StoredEquation:
 
     def cells(self, verdict: Verdict) -> Row:
         facts, kinds = self._facts, [fault.verdict for fault in verdict.faults]
-        sized = all(fault.ulp is not None for fault in verdict.faults if fault.verdict == "kernel")
+        sized = not any(fault.cause in _GROSS for fault in verdict.faults if fault.verdict == "kernel")
         own = verdict.figures.get("matrix_rel_fro_error", 0.0) if sized else 1.0
         inexact = [DTYPES[name] for name in facts.outputs if DTYPES[name].is_inexact]
         harm = max(facts.harm, own if "kernel" in kinds else 0.0)
@@ -154,10 +174,6 @@ def _by_bits_alone(results: Sequence[Sequence[Array]]) -> Verdict:
     return Verdict(
         Status.UNSUPPORTED, note="its result is not unique; the catalogue judges it by its residual"
     )
-
-
-def _largest_error(outputs: Sequence[Array], references: Sequence[Array]) -> float:
-    return max(map(relative_error, outputs, references), default=0.0)
 
 
 def _equal(left: Sequence[Array], right: Sequence[Array]) -> bool:

@@ -39,7 +39,7 @@ class Lead:
 
 @dataclass
 class Report:
-    programs: dict[str, str]
+    programs: dict[str, str] = field(default_factory=dict)
     scripts: dict[str, tuple[str, bool]] = field(default_factory=dict)
     """By lead: the text, and whether it was seen to fail."""
     remedies: dict[str, str] = field(default_factory=dict)
@@ -54,17 +54,27 @@ class Investigate:
     """What quick findings have left for the slow ones of this batch."""
 
     def __call__(self, bench: Bench, case: Case, stored: Record | None) -> Report:
+        report = Report()
+        try:
+            self._fill(report, bench, case, stored)
+        except Exception:
+            traceback.print_exc()  # A finding stands whatever becomes of its investigation.
+        return report
+
+    def _fill(self, report: Report, bench: Bench, case: Case, stored: Record | None) -> None:
         equation = StoredEquation(stored) if stored and stored.equation else None
         op, leads = equation.op if equation else op_of(bench.worker.ops, case), self.leads[case.id]
         assert op is not None
-        report = Report(programs_of(bench, op, case, stored))
+        report.programs = programs_of(bench, op, case, stored)
+        if equation and (spelt_out := equation.spelt_out()):
+            bench.worker.forget_programs()  # It has the stored program's name.
+            op = spelt_out
         for lead in leads if self.seconds_each else ():
             if equation and lead.fault.verdict != "kernel" and lead.fault.cause not in FAILURES:
                 continue
             deadline = time.monotonic() + self._saved + self.seconds_each
             self._follow(bench, op, case, stored, equation, lead, deadline, report)
             self._saved = max(deadline - time.monotonic(), 0)
-        return report
 
     def _follow(
         self,
@@ -92,7 +102,6 @@ class Investigate:
         )
 
         def attempt(stage: str, action: Callable[[], Any]) -> Any:
-            """A finding stands whatever becomes of its investigation."""
             try:
                 answer = bench.guarded(case, stage, action)
             except Exception:
@@ -105,7 +114,7 @@ class Investigate:
             trial.fault = fault = replace(fault, place=0)
         has_elements = fault.place is not None and fault.cause is not Cause.UNSTABLE
         shrinker = Shrinker(trial, failing_call(trial, inputs), fault)
-        if has_elements and not equation:
+        if has_elements and not (equation and op is equation.op):
             attempt("shrinking", shrinker.run)
         is_curable = has_elements and fault.blame in (Blame.SUBJECT, Blame.BOTH) and not lead.known
         if is_curable and (advice := attempt("remedies", partial(remedy, trial, inputs))):

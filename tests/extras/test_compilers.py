@@ -29,11 +29,17 @@ def test_lowering_reads_the_module_that_a_graph_wraps(tmp_path):
 
 
 def test_the_tpu_compiler_takes_and_refuses(tmp_path):
-    choice = ("ops=[exp,psum,eig]", "variants=default", "dtypes=f32", "lowering.targets=cpu")
+    choice = (
+        "ops=[exp,psum,ragged_all_to_all,eig]",
+        "variants=default",
+        "dtypes=f32",
+        "lowering.targets=cpu",
+    )
     rows = run(tmp_path, "mode=lowering", "lowering.tpu=v5e", *choice).rows
     assert {row["op_name"]: row["status"] for row in rows} == {
         "exp": "recorded",
         "psum": "recorded",
+        "ragged_all_to_all": "recorded",
         "eig": "unsupported",
     }
     assert any("refused by the TPU compiler" in row["notes"] for row in rows)

@@ -43,7 +43,7 @@ def test_assert_close_names_cause_error_and_input():
         match=r"accuracy: 1 of 3 elements, up to (39|40).* ULP. Worst at index \[1\], input 2.0",
     ):
         assert_close(wrong, truth, inputs=[x])
-    assert_close(wrong, truth, max_ulp=41)
+    assert_close(wrong, truth, max_ulp=41, inputs=[np.ones((3, 2))])
 
 
 @pytest.mark.parametrize(

@@ -84,3 +84,9 @@ def test_file_names_are_safe_and_distinct():
         name.isascii() and name.isprintable() and len(name) < 200 and "/" not in name and name[0] != "."
         for name in names
     )
+
+
+def test_a_target_that_stopped_lowering_is_a_finding(opdiff, exp_for_tpu):
+    for_cpu = next(exp_for_tpu.parents[1].glob("eig-default-*/for_cpu_on_cpu.mlir"))
+    for_cpu.with_name("for_tpu_on_tpu.mlir").write_text(for_cpu.read_text())
+    assert [(one["op_name"], one["subject_value"]) for one in opdiff(*LOWER).findings] == [("eig", "refused")]

@@ -3,9 +3,15 @@
 import sys
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
+from opdiff.cases.dtypes import DTYPES
 from opdiff.examples import transformer
+from opdiff.judge.case import judge
+from opdiff.model import truths
+from opdiff.settings import Tolerance
 
 EXAMPLE = "model=opdiff.examples.transformer"
 HEADER = """import jax, jax.numpy as jnp, numpy as np
@@ -65,7 +71,7 @@ def test_the_clean_block_and_its_gradient_have_no_finding(opdiff, model):
 def test_a_dump_replays_without_its_source_once_it_is_trusted(opdiff, model, tmp_path):
     choice = model(
         "def f(p, key):",
-        "    x, sums = lax.scan(jax.checkpoint(lambda x, w: (jnp.tanh(x * w), x.sum())), X, p['w'])",
+        "    x, sums = lax.scan(jax.checkpoint(lambda x, w: (jnp.tanh(x * w), x.max())), X, p['w'])",
         "    x = lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] / 2), (0, x))[1]",
         "    return lax.cond(sums[1] > 9, jnp.sin, jax.nn.relu, x) + jax.random.uniform(key, x.shape)",
         "return f, ({'w': np.full(40, 1.5, 'f')}, jax.random.key(0))",
@@ -87,6 +93,41 @@ def test_the_first_overflow_is_found_in_a_round_that_is_not_sampled(opdiff, mode
     ).findings
     assert (finding["verdict"], finding["cause"], finding["op_name"]) == ("formula", "inf", "mul")
     assert finding["stack"].endswith("in round 126")
+
+
+def test_a_masked_infinity_does_not_hide_the_overflow_that_matters(opdiff, model):
+    choice = model(
+        "def f(x):",
+        "    entropy = jnp.where(x > 0, lax.log(lax.max(x, 0.0)), 0)",
+        "    weights = lax.exp(x * 60)",
+        "    return entropy, weights / weights.sum()",
+        "return f, (X,)",
+    )
+    findings = [one for one in opdiff("mode=accuracy", choice).findings if one["verdict"] == "formula"]
+    assert [(one["op_name"], one["source"]) for one in findings] == [
+        ("exp", "my net.py:7"),
+        ("log", "my net.py:6"),
+    ]
+
+
+def test_an_output_that_is_mathematically_zero_is_no_finding(opdiff, model):
+    run = opdiff(
+        "mode=accuracy", model("return jax.grad(lambda b: (jax.nn.softmax(X / 3 + b) * X).sum()), (0.3,)")
+    )
+    assert not run.findings
+
+
+@pytest.mark.skipif(jax.__version__ != "0.10.2", reason="JAX 0.10.2 has this defect")
+def test_a_kernel_of_a_model_gets_a_script_and_a_remedy(opdiff, model):
+    run = opdiff("mode=accuracy", model("return (lambda x: lax.exp2(x) / 2), (X * 50,)"), "investigate=60")
+    (finding,) = (one for one in run.findings if one["verdict"] == "kernel")
+    assert finding["reproduces"] == "True" and finding["remedy"].startswith("compute in float64")
+    assert "lax.exp2(x0)" in (run.folder / "output/reports" / finding["repro"]).read_text()
+
+
+def test_a_move_is_exact_beside_a_mask():
+    standard = truths.from_rerun("gather", [np.array([[-1e9, 1, 2]])], [DTYPES["float32"]])
+    assert judge(standard, [], [[np.float32([[-1e9, 7, 2]])]], Tolerance()).faults[0].cause == "value"
 
 
 def test_what_cannot_be_exported_is_named(opdiff, model):

@@ -80,3 +80,8 @@ def test_text_stays_in_its_comment():
     variables = {}
     exec(compile(text.encode(), "script", "exec"), variables)
     assert variables["done"]
+
+
+def test_a_case_that_cannot_be_investigated_costs_nothing(opdiff):
+    run = opdiff(PLANTED, "ops=[broken_inputs,healthy]", "inputs=normal", "investigate=60")
+    assert [row["status"] for row in run.rows] == ["exact", "error"] and run.dump.exists()
