@@ -13,6 +13,16 @@ PATHS = {
 TARGETS = ("cpu", "cuda", "rocm", "tpu")
 TPU_CHIPS = {"v2": "2x2", "v3": "2x2", "v4": "2x2x1", "v5e": "2x2", "v5p": "2x2x1", "v6e": "2x2"}
 """For each kind of TPU, the topology of one host."""
+# Without these, libtpu and Ray ask Google's metadata address which TPU this is, with no timeout.
+PRETENDED_TPU = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_NAME": "pretended",
+    "TPU_WORKER_ID": "0",
+    "TPU_TOPOLOGY": "2x2",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_LOG_DIR": "disabled",
+}
 
 
 class Mode(StrEnum):

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,29 +28,31 @@ class Executables:
         """`name` stands for the program, if one fixes it. Otherwise its lowered text does."""
         if self.folder is None:
             return lower().compile()
-        lowered = lower() if name is None else None
-        key = repr((name or lowered.as_text(), jax.config.values))  # type: ignore[union-attr]
+        lower = cache(lower)
+        key = repr((name or lower().as_text(), jax.config.values))
         path = self.folder / f"{hashlib.sha256(key.encode()).hexdigest()}-cache"
         with suppress(Exception):  # One that is missing or damaged is compiled again.
-            return _load(path.read_bytes())
-        compiled = (lowered or lower()).compile()
+            return _load(path.read_bytes(), lower)
+        compiled = lower().compile()
         with suppress(Exception):  # Nor may a full disk, or a program with callbacks, fail the case.
-            _store(path, compiled)
+            _store(path, compiled, "custom_call" in lower().as_text())
         return compiled
 
 
-def _load(stored: bytes) -> Any:
+def _load(stored: bytes, lower: Callable[[], Any]) -> Any:
     digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     if hashlib.sha256(data).digest() != digest:
         raise ValueError("it does not match its checksum")
-    count, program, inputs, outputs = pickle.loads(data)
+    count, calls_a_library, program, inputs, outputs = pickle.loads(data)
+    if calls_a_library:
+        lower()  # This is what loads LAPACK and its like, without which the program would crash.
     devices = jax.local_devices()[:count]
     return serialize_executable.deserialize_and_load(program, inputs, outputs, execution_devices=devices)
 
 
-def _store(path: Path, compiled: Any) -> None:
+def _store(path: Path, compiled: Any, calls_a_library: bool) -> None:
     devices = len(compiled.runtime_executable().local_devices())
-    data = pickle.dumps((devices, *serialize_executable.serialize(compiled)))
+    data = pickle.dumps((devices, calls_a_library, *serialize_executable.serialize(compiled)))
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{uuid.uuid4().hex}-cache")
     draft.write_bytes(hashlib.sha256(data).digest() + data)

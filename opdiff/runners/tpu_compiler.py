@@ -12,18 +12,7 @@ from opdiff.cases.case import Case
 from opdiff.ops.record import Op
 from opdiff.runners.jax_export import calling, replicated, serialise
 from opdiff.runners.jax_program import configured, options_of, placeholders, program, require_traceable
-from opdiff.settings import TPU_CHIPS
-
-# Without these, libtpu asks Google's metadata address which TPU it is on, and waits with no timeout.
-PRETENDED_TPU = {
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-    "TPU_NAME": "pretended",
-    "TPU_WORKER_ID": "0",
-    "TPU_TOPOLOGY": "2x2",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "TPU_LOG_DIR": "disabled",
-}
+from opdiff.settings import PRETENDED_TPU, TPU_CHIPS
 
 
 @cache

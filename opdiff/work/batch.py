@@ -12,19 +12,18 @@ from opdiff.cases.dtypes import Array
 from opdiff.cases.inputs import families_of
 from opdiff.cases.ranges import Range
 from opdiff.errors import first_line
-from opdiff.judge.stability import instability
-from opdiff.judge.verdict import Blame, Cause, Fault, Status, Verdict
+from opdiff.judge.verdict import Status, Verdict
 from opdiff.ops.jax_op_diff import UNDESCRIBED
 from opdiff.ops.record import Op
 from opdiff.ops.transforms.transformed import op_of
 from opdiff.report.schema import Row, to_bytes, to_table
 from opdiff.store.record import NOWHERE, Outcome, Record
-from opdiff.work.bench import ENGINE_TIMEOUT, Bench, Contender
+from opdiff.work.bench import Bench, Contender
 from opdiff.work.equations import StoredEquation
-from opdiff.work.exhaustive import RangeSweep
-from opdiff.work.order import BASELINE, ENGINE, SUBJECT, Batch, Yield
+from opdiff.work.exhaustive import judge_range
+from opdiff.work.order import ENGINE, Batch, Yield
 from opdiff.work.rows import result_row
-from opdiff.work.verdict import Judge, decide, judge_case
+from opdiff.work.verdict import Judge, decide, judge_case, own_failure
 from opdiff.work.watch import Watch, take_evidence
 
 
@@ -66,11 +65,6 @@ def _holds_every_input(op: Op, case: Case) -> bool:
     return alike and all("exhaustive" in families_of([operand]) for operand in operands)
 
 
-def _own_failure(status: Status, reason: str) -> Verdict:
-    fault = Fault(Cause(status), Blame.UNKNOWN, detail=f"the op's record or opdiff itself: {reason}")
-    return Verdict(status, (fault,))
-
-
 class _BatchRun:
     def __init__(self, bench: Bench) -> None:
         self._bench, self._batch, self._post, self._watch = bench, bench.batch, bench.post, bench.watch
@@ -88,7 +82,7 @@ class _BatchRun:
         baseline_site = live.site if live else stored.site if stored else None
         peers = bool(baseline_site and baseline_site.is_jax)
         if isinstance(case, Range):
-            verdict, profiles = self._sweep(op, case, live, peers)
+            verdict, profiles = judge_range(self._bench, op, case, live, peers)
             return {**result_row(case, op.category, verdict, site, baseline_site), **profiles}
         judge_, tolerance = None, self._post.tolerance
         if tolerance:
@@ -122,35 +116,6 @@ class _BatchRun:
         with self._watch.running("", "", self._post.timeout * (1 + len(programs) / threads)):
             self.worker.runners[0].compile_ahead(list(programs.values()), threads)
 
-    def _sweep(self, op: Op, case: Range, live: Contender | None, peers: bool) -> tuple[Verdict, Row]:
-        def run(side: str, inputs: Sequence[Array]) -> Outcome:
-            if casualty := self._batch.casualties.get((case.id, side)):
-                return casualty
-            self._watch.mark(case.id, side)
-            outcome = (live.runner if live and side == BASELINE else self.worker.runners[0]).run(
-                op, case.whole, inputs
-            )
-            self._watch.mark(case.id, ENGINE)
-            return outcome
-
-        assert self._post.tolerance is not None
-        if death := self._batch.casualties.get((case.id, ENGINE)):
-            return _own_failure(death.status, death.reason), {}
-        sides = (SUBJECT, BASELINE)[: 2 if live else 1]
-        try:
-            with self._watch.running(case.id, ENGINE, max(self._post.timeout, ENGINE_TIMEOUT)):
-                sweep = RangeSweep(
-                    op, case, [partial(run, side) for side in sides], self._post.tolerance, peers
-                )
-                verdict = sweep.verdict()
-        except MemoryError:
-            raise
-        except Exception as error:
-            traceback.print_exc()
-            return _own_failure(Status.ERROR, first_line(error)), {}
-        profiles = zip(sides, sweep.profiles, strict=False) if "all_close" in verdict.figures else ()
-        return verdict, {f"{side}_profile": profile.as_cell() for side, profile in profiles}
-
     def _verdict(
         self, op: Op, case: Case, stored: Record | None, live: Contender | None, judge_: Judge | None
     ) -> Verdict:
@@ -159,7 +124,7 @@ class _BatchRun:
         subject = None
         try:
             if death := self._batch.casualties.get((case.id, ENGINE)):
-                verdict = _own_failure(death.status, death.reason)
+                verdict = own_failure(death.status, death.reason)
             else:
                 with bench.engine(case):
                     inputs = bench.inputs(op, case, stored)
@@ -171,37 +136,19 @@ class _BatchRun:
                     verdict = decide(op, case, inputs, subject, baseline, judge_)
                 if "all_close" in verdict.figures:
                     verdict = verdict.with_faults(
-                        self._instabilities(op, case, inputs, subject, live, baseline)
+                        bench.instabilities(op, case, inputs, subject, live, baseline)
                     )
                     verdict = replace(verdict, note=verdict.note or (live.note if live else ""))
         except MemoryError:
             raise
         except Exception as error:
             traceback.print_exc()
-            verdict = _own_failure(Status.ERROR, first_line(error))
+            verdict = own_failure(Status.ERROR, first_line(error))
         subject = subject or Outcome(verdict.status, reason=verdict.faults[0].detail)
         params = op.stored_params(case.variant)
         site, equation = self.worker.sites[0], stored.equation if stored else None
         self._keep(Record(case, op.category, params, op.revision, site, inputs, subject, equation))
         return verdict
-
-    def _instabilities(
-        self,
-        op: Op,
-        case: Case,
-        inputs: Sequence[Array],
-        subject: Outcome,
-        live: Contender | None,
-        baseline: Outcome | None,
-    ) -> list[Fault]:
-        ours = self._bench.subject(op, case)
-        faults = [self._bench.instability(case, ours, inputs, subject)]
-        if live and baseline and (live.site, live.case) == (ours.site, case):
-            again = instability(inputs, subject.outputs, baseline.outputs, Blame.SUBJECT, "in a second run")
-            faults[0] = again or faults[0]
-        elif live and baseline:
-            faults.append(self._bench.instability(case, live, inputs, baseline))
-        return [fault for fault in faults if fault]
 
     def _keep(self, record: Record) -> None:
         if self._post.keeps_arrays:

@@ -20,7 +20,7 @@ from opdiff.work.watch import Watch
 from opdiff.work.worker import worker_for
 
 # `timeout` is for kernels. Making inputs and judging on MPFR may rightly take longer.
-ENGINE_TIMEOUT = 900.0
+_ENGINE_TIMEOUT = 900.0
 _SMALLER_BATCHES = (1, 3)
 T = TypeVar("T")
 
@@ -82,12 +82,28 @@ class Bench:
 
     @contextmanager
     def engine(self, case: Case) -> Iterator[None]:
-        with self.watch.running(case.id, ENGINE, ENGINE_TIMEOUT):
+        with self.watch.running(case.id, ENGINE, max(self.post.timeout, _ENGINE_TIMEOUT)):
             yield
 
-    def instability(
-        self, case: Case, who: Contender, inputs: Sequence[Array], first: Outcome
-    ) -> Fault | None:
+    def instabilities(
+        self,
+        op: Op,
+        case: Case,
+        inputs: Sequence[Array],
+        subject: Outcome,
+        live: Contender | None,
+        baseline: Outcome | None,
+    ) -> list[Fault]:
+        ours = self.subject(op, case)
+        faults = [self._repeated(case, ours, inputs, subject)]
+        if live and baseline and (live.site, live.case) == (ours.site, case):
+            again = instability(inputs, subject.outputs, baseline.outputs, Blame.SUBJECT, "in a second run")
+            faults[0] = again or faults[0]
+        elif live and baseline:
+            faults.append(self._repeated(case, live, inputs, baseline))
+        return [fault for fault in faults if fault]
+
+    def _repeated(self, case: Case, who: Contender, inputs: Sequence[Array], first: Outcome) -> Fault | None:
         """Run the first call again. Under `vmap`, also run its first rows in smaller batches."""
         rows = rows_per_call(who.op) if who.site.is_jax else 0
         repeats = {rows or 1: "in a second run"}

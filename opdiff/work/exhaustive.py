@@ -1,13 +1,16 @@
 """One range of an exhaustive float32 sweep, in constant memory."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from opdiff.cases.dtypes import Array
 from opdiff.cases.points import special_values
 from opdiff.cases.ranges import BINADE_PATTERNS, DEVICE_BLOCK, HOST_BLOCK, Range
+from opdiff.errors import first_line
 from opdiff.judge.case import judge
 from opdiff.judge.combine import combine
 from opdiff.judge.profile import ErrorProfile
@@ -15,16 +18,49 @@ from opdiff.judge.screen import FLOAT32, MARGIN, safe_ulp, screen
 from opdiff.judge.truth import Truth
 from opdiff.judge.verdict import Status, Verdict
 from opdiff.ops.record import Op
+from opdiff.report.schema import Row
 from opdiff.runners.device_screen import DeviceScreen
 from opdiff.settings import Tolerance
 from opdiff.store.record import Outcome
-from opdiff.work.verdict import decide
+from opdiff.work.bench import Bench, Contender
+from opdiff.work.order import ENGINE
+from opdiff.work.verdict import decide, own_failure
 
 Run = Callable[[Sequence[Array]], Outcome]
 _OFFSETS = np.arange(HOST_BLOCK, dtype=np.uint32)
 
 
-class RangeSweep:
+def judge_range(
+    bench: Bench, op: Op, case: Range, live: Contender | None, peers: bool
+) -> tuple[Verdict, Row]:
+    """The verdict, and the cells with each side's profile."""
+
+    def run(who: Contender, inputs: Sequence[Array]) -> Outcome:
+        if casualty := bench.batch.casualties.get((case.id, who.side)):
+            return casualty
+        bench.watch.mark(case.id, who.side)
+        outcome = who.runner.run(op, case.whole, inputs)
+        bench.watch.mark(case.id, ENGINE)
+        return outcome
+
+    assert bench.post.tolerance is not None
+    if death := bench.batch.casualties.get((case.id, ENGINE)):
+        return own_failure(death.status, death.reason), {}
+    sides = [bench.subject(op, case), *([live] if live else [])]
+    try:
+        with bench.engine(case):
+            sweep = _RangeSweep(op, case, [partial(run, who) for who in sides], bench.post.tolerance, peers)
+            verdict = sweep.verdict()
+    except MemoryError:
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        return own_failure(Status.ERROR, first_line(error)), {}
+    profiles = zip(sides, sweep.profiles, strict=False) if "all_close" in verdict.figures else ()
+    return verdict, {f"{who.side}_profile": profile.as_cell() for who, profile in profiles}
+
+
+class _RangeSweep:
     """`runs` calls the subject, and then the baseline if there is one."""
 
     def __init__(self, op: Op, case: Range, runs: Sequence[Run], tolerance: Tolerance, peers: bool) -> None:

@@ -91,6 +91,11 @@ def decide(
     )
 
 
+def own_failure(status: Status, reason: str) -> Verdict:
+    fault = Fault(Cause(status), Blame.UNKNOWN, detail=f"the op's record or opdiff itself: {reason}")
+    return Verdict(status, (fault,))
+
+
 def _failures(
     op: Op, case: Case, inputs: Sequence[Array], subject: Outcome, baseline: Outcome | None
 ) -> list[Fault]:

@@ -12,17 +12,8 @@ import tempfile
 from pathlib import Path
 
 from opdiff.cluster import loopback
+from opdiff.settings import PRETENDED_TPU
 
-# Without these, a node with a TPU resource asks Google's metadata address about itself.
-PRETENDED_TPU = {
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-    "TPU_NAME": "pretended",
-    "TPU_WORKER_ID": "0",
-    "TPU_TOPOLOGY": "2x2",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "TPU_LOG_DIR": "disabled",
-}
 QUICK_TO_NOTICE_A_LOSS = {
     "health_check_initial_delay_ms": 0,
     "health_check_period_ms": 500,

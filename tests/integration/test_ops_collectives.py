@@ -10,7 +10,7 @@ from opdiff.cases.case import Case
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.runners.jax_runner import JaxRunner
 from opdiff.settings import RunnerSpec, Tolerance
-from opdiff.work.verdict import decide
+from tests.verdicts import decide
 
 COLLECTIVES = [name for name, op in BUILT_IN.items() if op.category == "collective"]
 

@@ -20,7 +20,7 @@ from opdiff.ops.families import activation, basic, exp_trig, half_turns, mixed_o
 from opdiff.runners.jax_runner import JaxRunner
 from opdiff.settings import RunnerSpec, Tolerance
 from opdiff.store.record import Outcome
-from opdiff.work.verdict import decide
+from tests.verdicts import decide
 
 WITH_EXACT = [
     op

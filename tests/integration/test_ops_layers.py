@@ -13,7 +13,7 @@ from opdiff.judge.case import judge
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.runners.jax_runner import JaxRunner
 from opdiff.settings import RunnerSpec, Tolerance
-from opdiff.work.verdict import decide
+from tests.verdicts import decide
 
 LAYERS = [op for op in BUILT_IN.values() if op.category == "nn"]
 

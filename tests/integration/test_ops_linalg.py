@@ -15,7 +15,7 @@ from opdiff.ops.families import convolutions, dots, grouped_dots
 from opdiff.runners.jax_runner import JaxRunner
 from opdiff.settings import RunnerSpec, Tolerance
 from opdiff.store.record import Outcome
-from opdiff.work.verdict import decide
+from tests.verdicts import decide
 
 SHORT, LONG = "33x7__7x19", "32x1024__1024x16"
 

@@ -16,7 +16,7 @@ from opdiff.ops.threefry import threefry
 from opdiff.runners.jax_runner import JaxRunner
 from opdiff.settings import RunnerSpec, Tolerance
 from opdiff.store.record import Outcome
-from opdiff.work.verdict import decide
+from tests.verdicts import decide
 
 INF, NAN = math.inf, math.nan
 

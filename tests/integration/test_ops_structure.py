@@ -11,7 +11,7 @@ from opdiff.ops.catalogue import BUILT_IN
 from opdiff.runners.jax_runner import JaxRunner
 from opdiff.settings import RunnerSpec, Tolerance
 from opdiff.store.record import Outcome
-from opdiff.work.verdict import decide
+from tests.verdicts import decide
 
 NAN, INF = np.nan, np.inf
 TENS = [10.0, 20.0, 30.0, 40.0]

@@ -9,6 +9,7 @@ import pytest
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.store.reader import Dump
 from opdiff.work.cache import cache_folder, prune
+from tests.runs import Command
 
 SELECTION = ("mode=jax-only", "ops=[exp2,erf,div,tanh,reduce_sum,dot]", "dtypes=[f32,bf16,f64]")
 COMPILED = "/jax/core/compile/backend_compile_duration"
@@ -51,6 +52,13 @@ def test_cold_threaded_and_cached_runs_have_the_bits_of_a_plain_jit(opdiff, comp
         with jax.enable_x64(case.dtype_name == "float64"):
             outputs = [function(*draw) for draw in zip(*record.inputs, strict=True)]
         assert np.stack(outputs).tobytes() == record.outcome.outputs[0].tobytes(), case.id
+
+
+def test_a_new_process_runs_a_cached_program_that_calls_lapack(opdiff, tmp_path):
+    choice = ("mode=jax-only", "cases=cholesky/default/float32/3x7x7/normal", "cache_dir=cache")
+    cold = bits(recorded(opdiff(*choice)))
+    warm = Command(tmp_path, "cluster=inline", *choice).finish()
+    assert warm.code == 0 and bits(recorded(warm)) == cold and len([*tmp_path.glob("cache/*/*")]) == 1
 
 
 def test_a_damaged_program_is_compiled_again(opdiff, tmp_path):
