@@ -1,9 +1,12 @@
 import os
+import signal
 
 import pytest
 
 # JAX fixes its devices once per process, so this comes before any test module imports it.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
+# A shell's background job ignores Ctrl-C, and would hand that on to the runs that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

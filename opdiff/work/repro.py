@@ -56,7 +56,9 @@ class Repro:
     def _calls(self, who: Contender, name: str) -> Iterator[list[str]]:
         framework, _, path = who.site.runner.split(":")
         observed = who.op.observe is not None
-        arguments = (who.op, who.case, path, self._operands(who), 0 if observed else self.fault.output, name)
+        # Writing a call may run it, so it is not given the values that kill a process.
+        operands = [np.ones_like(one) if self.fault.cause in FAILURES else one for one in self._operands(who)]
+        arguments = (who.op, who.case, path, operands, 0 if observed else self.fault.output, name)
         if framework != "tf":
             yield from jax_calls(*arguments) if framework == "jax" else torch_calls(who.runner, *arguments)
 

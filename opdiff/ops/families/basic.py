@@ -79,8 +79,13 @@ def _sign(x: Array) -> Truth:
     return Truth(np.where(x == 0, x, np.sign(x)), rule=Rule.EXACT)
 
 
-def _lexicographic(pick: Function) -> Function:
-    return lambda x, y: pick(x, y, key=lambda value: (value.real, value.imag))
+def _exact_choice(pick: Function) -> Function:
+    """In the order of `maximum`: a NaN wins, and -0 is below +0."""
+
+    def place(value: Any) -> tuple[Any, ...]:
+        return value.real, value.imag, not gmpy2.is_signed(value.real)
+
+    return lambda x, y: next((one for one in (x, y) if gmpy2.is_nan(one)), pick(x, y, key=place))
 
 
 def _power(name: str, y: int, dtypes: tuple[str, ...] = NUMBERS) -> Variant:
@@ -149,7 +154,7 @@ OPS = (
         lax.max,
         torch="maximum",
         truth=lambda x, y: chosen(maximum(x, y), x, y),
-        exact=_lexicographic(max),
+        exact=_exact_choice(max),
         rule=Rule.EXACT,
         dtypes=EVERY_DTYPE,
     ),
@@ -158,7 +163,7 @@ OPS = (
         lax.min,
         torch="minimum",
         truth=lambda x, y: chosen(minimum(x, y), x, y),
-        exact=_lexicographic(min),
+        exact=_exact_choice(min),
         rule=Rule.EXACT,
         dtypes=EVERY_DTYPE,
     ),
