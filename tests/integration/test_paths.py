@@ -60,6 +60,11 @@ def test_a_finding_keeps_its_programs_until_the_next_run(opdiff):
     assert not folder.exists()
 
 
+def test_a_dtype_that_a_kernel_lacks_is_no_error(opdiff):
+    (row,) = opdiff("ops=top_k", "variants=default", "dtypes=int4", "shapes=33x7", "inputs=normal").rows
+    assert row["status"] in ("unsupported", "exact")
+
+
 def test_a_path_that_a_framework_lacks_is_refused(opdiff):
     opdiff("baseline.path=export").refused("eager, compile")
     opdiff("mode=lowering", "path=eager").refused("path=eager")
