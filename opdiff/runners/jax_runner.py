@@ -36,7 +36,8 @@ from opdiff.settings import RunnerSpec
 
 HOST_DEVICES = 4
 _NO_KERNEL = re.compile(
-    r"failed to legalize operation|does not support custom element sizes|Reverse-mode differentiation does not work|"
+    r"failed to legalize operation|does not support custom element sizes|"
+    r"Reverse-mode differentiation does not work|"
     r"UNIMPLEMENTED|[Uu]nsupported|not (yet )?(supported|implemented)|does not (accept|support) (dtype|type)"
 )
 _PRECISION_OPTIONS = ("jax_default_matmul_precision", "jax_threefry_partitionable", "jax_default_prng_impl")
