@@ -18,7 +18,8 @@ def error_curve(errors: Array, inputs: Array) -> dict[str, Any] | None:
     index = index[~np.isnan(errors[index])]
     if not index.size:
         return None
-    ulp, sizes = np.minimum(errors[index], 1e38), np.abs(widen(inputs.reshape(-1)[index]) * 1.0)
+    with np.errstate(invalid="ignore"):  # A complex infinity, which is left out below.
+        ulp, sizes = np.minimum(errors[index], 1e38), np.abs(widen(inputs.reshape(-1)[index]) * 1.0)
     histogram = np.trim_zeros(np.bincount(np.searchsorted(BIN_EDGES, ulp)), "b")
     shown = np.isfinite(sizes) & (sizes > 0)
     ulp, sizes = ulp[shown], sizes[shown]

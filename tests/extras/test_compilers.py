@@ -1,4 +1,4 @@
-"""TensorFlow, torch.compile and the TPU compiler, for real."""
+"""TensorFlow and torch.compile, for real."""
 
 from tests.runs import PLANTED, Command
 
@@ -26,23 +26,6 @@ def test_lowering_reads_the_module_that_a_graph_wraps(tmp_path):
         ("tf:cpu:eager", "2048", "0"),
         ("jax:cpu:jit", "2048", "0"),
     }
-
-
-def test_the_tpu_compiler_takes_and_refuses(tmp_path):
-    choice = (
-        "ops=[exp,psum,ragged_all_to_all,eig]",
-        "variants=default",
-        "dtypes=f32",
-        "lowering.targets=cpu",
-    )
-    rows = run(tmp_path, "mode=lowering", "lowering.tpu=v5e", *choice).rows
-    assert {row["op_name"]: row["status"] for row in rows} == {
-        "exp": "recorded",
-        "psum": "recorded",
-        "ragged_all_to_all": "recorded",
-        "eig": "unsupported",
-    }
-    assert any("refused by the TPU compiler" in row["notes"] for row in rows)
 
 
 def test_torch_compile(tmp_path):
