@@ -131,6 +131,7 @@ OPS = (
     planted("embeds", lambda x: -x + (np.arange(512.0, dtype=np.float32) * x[0]).min() * 0),
     planted("broken_inputs", lax.neg, prepare=fail),
     planted("hangs", hang),
+    planted("dawdles", on_host(lambda: time.sleep(2.5)), stages_itself=True, shapes=Shapes(("7",))),
     planted("segfaults", on_host(lambda: ctypes.string_at(0)), stages_itself=True),
     planted("exits", on_host(lambda: os._exit(1)), stages_itself=True),
     planted("killed_once", on_host(killed_once), stages_itself=True),

@@ -17,6 +17,8 @@ from opdiff.loading import uncollected
 from opdiff.work.cache import prune
 
 _PIECE = 1 << 23
+# Ray ends a worker that has been idle for a second, unless it owns an object. A new one costs many seconds.
+_anchor: list[Any] = []
 
 
 def _node_name() -> str:
@@ -45,7 +47,12 @@ def make_probe() -> Callable[[str, bytes], Any]:
     return probe
 
 
+def _stay() -> None:
+    _anchor[:] = _anchor or [ray.put(None)]
+
+
 def open_post(pickled_post: bytes) -> Any:
+    _stay()
     try:
         with uncollected():
             from opdiff.work.worker import worker_for
@@ -58,6 +65,7 @@ def open_post(pickled_post: bytes) -> Any:
 def run(batch: Any, stored: Any, folder: str, name: str) -> Any:
     from opdiff.work.batch import run_batch
 
+    _stay()
     _scratch(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
     return run_batch(batch, stored, _scratch(folder) / name, _node_name(), watched=True)
 
@@ -83,5 +91,6 @@ def tidy(folder: str, cache_dir: str | None, cache_bytes: int) -> None:
 
 def retire() -> None:
     """An idle worker would keep its device, although Ray counts the device as free. This task is its last."""
+    _anchor.clear()
     # Unloading JAX in good order takes seconds, in which the next job would find the device busy.
     atexit.register(os._exit, 0)

@@ -9,7 +9,10 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from opdiff.cluster import loopback
 from opdiff.settings import PRETENDED_TPU
@@ -58,6 +61,15 @@ class FakeCluster:
 
     def free(self):
         return self._ask(free=True)
+
+    def workers_with_jax(self):
+        """The ids of the processes that would hold a device."""
+        found = set()
+        for process in psutil.Process(self._process.pid).children(recursive=True):
+            with suppress(psutil.Error, OSError):
+                if "jaxlib" in Path(f"/proc/{process.pid}/maps").read_text():
+                    found.add(process.pid)
+        return found
 
     def close(self):
         self._process.communicate(timeout=120)

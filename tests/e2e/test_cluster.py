@@ -45,6 +45,7 @@ def sites(rows, side):
 def assert_nodes_are_as_before(cluster):
     assert not [*cluster.folder.glob("[gt]pu/opdiff-shards-*")]
     wait_until(lambda: {"GPU", "TPU"} <= cluster.free().keys(), "the devices are free")
+    wait_until(lambda: not cluster.workers_with_jax(), "no worker holds a device")
 
 
 def test_record_on_gpu_then_replay_on_tpu(cluster, attach):
@@ -123,6 +124,17 @@ def test_a_node_killed_mid_run_costs_nothing(cluster, attach, undisturbed):
         cluster.ids["preempted"],
     }
     assert dump_arrays(run.dump) == undisturbed
+
+
+def test_a_worker_lasts_while_it_has_nothing_to_do(cluster, attach):
+    wait_until(lambda: not cluster.workers_with_jax(), "earlier workers have ended")
+    both = ("baseline=jax", "baseline.backend=gpu", "baseline.backend.platform=cpu", "backend=tpu", ON_CPU)
+    command, seen = attach(PLANTED, "ops=dawdles", "inputs=special", *both), set()
+    while command.process.poll() is None:
+        seen |= cluster.workers_with_jax()
+        time.sleep(0.1)
+    assert {row["status"] for row in command.finish().rows} == {"exact"}
+    assert len(seen) == 2
 
 
 def test_a_driver_killed_at_random_points_goes_on(cluster, attach, opdiff, undisturbed):
