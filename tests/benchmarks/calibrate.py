@@ -88,7 +88,7 @@ def main():
                 op,
                 f"{expected:g}",
                 f"{ulp:.4f}",
-                row["worst_input_hex"],
+                float(row["worst_input"]).hex(),
                 f"{check:.4f}",
                 equal,
                 f"{times[op]:.0f}",
