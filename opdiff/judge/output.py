@@ -193,7 +193,8 @@ class OutputJudge:
             # This kernel does return subnormals, so one that loses the least of them has misrounded it.
             flushed &= np.abs(truth.value) >= dtype.smallest
         yield Cause.SUBNORMAL, flushed
-        passed_on = _passed_on(Side(values, dtype), elements, oracle)
+        # A complex result that has the right value is wrong only in the sign of its other, zero part.
+        passed_on = _passed_on(Side(values, dtype), elements, oracle) & (values != truth.value)
         for cause, misread in oracle.misread(elements):
             if cause is Cause.SUBNORMAL:
                 changed = differing(np.asarray(misread.value), truth.value) | misread.undefined

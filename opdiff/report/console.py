@@ -127,6 +127,7 @@ def _grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
             finding.row["source"],
             finding.row["op_name"],
             finding.row["transform"],
+            finding.fault["verdict"],
             finding.fault["cause"],
             finding.fault["blame"],
         ].append(finding)

@@ -40,18 +40,22 @@ def element(variable: str, place: int) -> str:
 def against_truth(fault: Fault, dtype: DType, variable: str, place: int) -> list[str]:
     """Lines that exit while the element is wrong."""
     right = parsed(fault.true_value)
+    seen = parsed(fault.baseline_value if fault.blame is Blame.BASELINE else fault.subject_value)
     with np.errstate(all="ignore"):
         nearest = dtype.round(np.array(right))[()] if dtype.is_inexact else right
     if not dtype.is_inexact:
         condition = "got == right"
     elif not np.isfinite(nearest):
-        right, condition = nearest, "np.isinf(got)" if dtype.is_complex else "got == right"
+        # Any complex infinity will do, unless the fault is that it was another one.
+        any_infinity = dtype.is_complex and not np.isinf(seen)
+        right, condition = nearest, "np.isinf(got)" if any_infinity else "got == right"
         condition = condition if np.isinf(nearest) else "np.isnan(got)"
     elif fault.cause is Cause.ZERO_SIGN and not dtype.is_complex:
         condition = "np.signbit(got) == np.signbit(right)"
+    elif fault.cause is Cause.ZERO_SIGN and seen == nearest:
+        condition = "all(np.signbit([got.real, got.imag]) == np.signbit([right.real, right.imag]))"
     elif fault.cause is Cause.RANGE:
-        above = parsed(fault.baseline_value if fault.blame is Blame.BASELINE else fault.subject_value) > right
-        condition = f"{'got - right' if above else 'right - got'} <= {fault.slack!r}"
+        condition = f"{'got - right' if seen > right else 'right - got'} <= {fault.slack!r}"
     else:
         condition = f"abs(got - right) <= {fault.slack!r}"
     return [
@@ -62,6 +66,8 @@ def against_truth(fault: Fault, dtype: DType, variable: str, place: int) -> list
 
 def against_other(fault: Fault, place: int, other: str) -> list[str]:
     same = "got == other or (got != got and other != other)"
+    if fault.subject_value.endswith("j"):
+        same = "got == other or (got != got and other != other and np.isinf(got) == np.isinf(other))"
     if fault.cause is Cause.ZERO_SIGN:
         same = "repr(got) == repr(other)"
     return [

@@ -56,6 +56,21 @@ def test_each_kind_of_fault_gets_a_script_that_was_run(opdiff, case, cause, word
     assert word in path.read_text()
 
 
+@ON_0_10
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ("neg/default/complex64/4099/special", "zero_sign"),
+        ("reduce_max/default/complex64/33x7/special", "inf"),
+        ("integer_pow/default/complex64/4099/special", "nan"),
+    ],
+)
+def test_a_fault_in_one_part_of_a_complex_value_gets_a_script_that_fails(opdiff, case, cause):
+    fresh = [one for one in opdiff(f"cases={case}", "investigate=60").findings if one["known"] == "False"]
+    assert {one["reproduces"] for one in fresh if one["cause"] == cause} == {"True"}
+    assert "subnormal" not in {one["cause"] for one in fresh}
+
+
 def test_a_form_that_does_not_fail_gives_way_to_one_that_does(opdiff):
     """Transcribing the op and differentiating that would lose its custom rule."""
     (finding,) = opdiff(
