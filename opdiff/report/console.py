@@ -1,5 +1,6 @@
 """What a run says on the terminal."""
 
+import os
 import re
 import time
 from collections import defaultdict
@@ -31,11 +32,18 @@ def plain(text: str) -> str:
     return _CONTROL.sub(" ", text)
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that leaves early, as `head` does, changes neither the run nor its exit code."""
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+
 class Terminal:
     """Results go to `out`. Progress and notices go to `err`."""
 
     def __init__(self, out: TextIO, err: TextIO) -> None:
-        self._out, self._err = (Console(file=file, soft_wrap=True, highlight=False) for file in (out, err))
+        self._out, self._err = (_Console(file=file, soft_wrap=True, highlight=False) for file in (out, err))
 
     def say(self, text: str = "", style: str = "") -> None:
         self._out.print(Text(plain(text), style))
