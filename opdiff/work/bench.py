@@ -70,11 +70,13 @@ class Bench:
                 return replace(own, site=site, runner=runner, note="the baseline runs step by step")
         return None if stored else Contender(BASELINE, sites[1], self.worker.runners[1], op, case)
 
-    def guarded(self, case: Case, stage: str, action: Callable[[], T]) -> T | Outcome:
+    def guarded(
+        self, case: Case, stage: str, action: Callable[[], T], extra_seconds: float = 0
+    ) -> T | Outcome:
         """An `Outcome` in place of the answer if this very stage ended an earlier attempt at the batch."""
         if casualty := self.batch.casualties.get((case.id, stage)):
             return casualty
-        with self.watch.running(case.id, stage, self.post.timeout):
+        with self.watch.running(case.id, stage, self.post.timeout + extra_seconds):
             return action()
 
     def run(self, case: Case, who: Contender, inputs: Sequence[Array]) -> Outcome:

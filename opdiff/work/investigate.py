@@ -26,6 +26,9 @@ from opdiff.work.shrink import Shrinker, failing_call
 from opdiff.work.trial import Trial
 from opdiff.work.verdict import judge_case
 
+# `timeout` is for kernels. The script of a crash or a hang also starts Python and loads its framework.
+_SCRIPT_START_SECONDS = 60.0
+
 
 @dataclass(frozen=True)
 class Lead:
@@ -101,9 +104,9 @@ class Investigate:
             op, plain, sides, partial(judge, tolerance=bench.post.tolerance, peers=peers), fault, deadline
         )
 
-        def attempt(stage: str, action: Callable[[], Any]) -> Any:
+        def attempt(stage: str, action: Callable[[], Any], extra_seconds: float = 0) -> Any:
             try:
-                answer = bench.guarded(case, stage, action)
+                answer = bench.guarded(case, stage, action, extra_seconds)
             except Exception:
                 traceback.print_exc()
                 return None
@@ -124,7 +127,7 @@ class Investigate:
             f"{name} {software[name]}" for name in ("jax", "jaxlib", "torch") if name in software
         )
         repro = Repro(trial, shrinker.inputs, shrinker.fault, lead.claim, versions, bench.post.timeout / 4)
-        if written := attempt("repro", repro.written):
+        if written := attempt("repro", repro.written, _SCRIPT_START_SECONDS):
             report.scripts[lead.key] = written
 
 
