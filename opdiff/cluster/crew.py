@@ -5,11 +5,11 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from opdiff.runners.jax_runner import adopt_environment
-from opdiff.store.record import Record
+from opdiff.store.excerpt import Excerpt
 from opdiff.work.batch import run_batch
 from opdiff.work.cache import prune
 from opdiff.work.order import Batch, Post, Profile, Yield
@@ -19,8 +19,7 @@ from opdiff.work.worker import worker_for
 @dataclass
 class Assignment:
     batch: Batch
-    stored: Callable[[], Sequence[Record]] = tuple
-    """Loads the batch's records for each attempt, so that waiting batches hold no arrays."""
+    stored: Excerpt = field(default_factory=Excerpt)
     failures: int = 0
     suspect: tuple[str, str] | None = None
     """The case and side that were running at the last `strikes` deaths, which nothing else explains."""
@@ -72,7 +71,7 @@ class InlineCrew(Crew):
         assignment = next(queue for queue in self.waiting.values() if queue).popleft()
         stem = self.inbox / uuid.uuid4().hex
         batch = assignment.batch
-        return batch, run_batch(batch, assignment.stored(), stem, socket.gethostname(), watched=False)
+        return batch, run_batch(batch, assignment.stored, stem, socket.gethostname(), watched=False)
 
     def close(self) -> None:
         if cache_dir := self.posts[0].cache_dir:

@@ -83,7 +83,8 @@ class RayCrew(Crew):
         for slot in self._slots:
             if slot.ready and slot not in busy and self.waiting[slot.post]:
                 assignment, name = self.waiting[slot.post].popleft(), uuid.uuid4().hex
-                task = slot.submit(tasks.run, assignment.batch, assignment.stored(), self._scratch, name)
+                stored = assignment.stored if self._shares_disk else assignment.stored.loaded()
+                task = slot.submit(tasks.run, assignment.batch, stored, self._scratch, name)
                 self._flights[task] = _Flight(slot, assignment, name)
 
     def _step(self) -> tuple[Batch, Yield] | None:
@@ -105,6 +106,8 @@ class RayCrew(Crew):
         except RayError as error:
             self._recover(flight, flight.assignment, error)
             return None
+        if isinstance(result, Refusal):
+            raise result
         if result.log.strip():
             log.info(
                 "From the batch that starts with %s:\n%s", flight.assignment.batch.cases[0].id, result.log

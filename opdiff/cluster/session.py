@@ -21,8 +21,8 @@ from opdiff.errors import Refusal, first_line
 from opdiff.settings import Backend, Cluster
 
 _DEVICE_FILES = {"GPU": ("nvidiactl", "kfd", "dxg"), "TPU": ("accel[0-9]*", "vfio/[0-9]*")}
-# Tasks carry a few batches of arrays at most. Ray's default would claim 30% of the memory.
-_OBJECT_STORE_BYTES = 1 << 30
+# Local workers read arrays from the disk, so only tables travel. Ray's default would claim 30% of the memory.
+_OBJECT_STORE_BYTES = 1 << 28
 _PATIENCE_SECONDS = 10
 
 

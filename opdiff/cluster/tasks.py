@@ -67,6 +67,10 @@ def run(batch: Any, stored: Any, folder: str, name: str) -> Any:
 
     _stay()
     _scratch(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        stored = stored.loaded()
+    except Refusal as refusal:
+        return Refusal(str(refusal))
     return run_batch(batch, stored, _scratch(folder) / name, _node_name(), watched=True)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opdiff.cases.dtypes import DTYPES, Array, DType, dtype_of, widen
+from opdiff.cases.memory import bits_of, identical
 from opdiff.cases.points import special_values
 from opdiff.judge.distance import distance
 from opdiff.judge.oracle import Operands, Oracle, PointwiseOracle, WholeOracle
@@ -319,14 +320,10 @@ def _same_bits(left: Array, right: Array) -> bool:
         return True
     if (left.dtype, left.shape) != (right.dtype, right.shape):
         return False
-    if left.tobytes() == right.tobytes():
+    if identical(left, right):
         return True
-    apart = np.flatnonzero(_bytes(left) != _bytes(right))
+    apart = np.flatnonzero(bits_of(left) != bits_of(right))
     # One unequal pair of numbers settles it, and the first is nearly always one.
     return not any(
         differing(widen(left.flat[some]), widen(right.flat[some])).any() for some in (apart[:1], apart)
     )
-
-
-def _bytes(array: Array) -> Array:
-    return array.view(f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}")

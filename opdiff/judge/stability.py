@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opdiff.cases.dtypes import Array, widen
+from opdiff.cases.memory import identical
 from opdiff.judge.oracle import show, summary
 from opdiff.judge.output import differing
 from opdiff.judge.verdict import Blame, Cause, Fault
@@ -16,7 +17,7 @@ def instability(
     """`again` may hold only the leading draws of `first`. `how` says what was different the second time."""
     for output, (before, after) in enumerate(zip(first, again, strict=False)):
         before = before[: len(after)]
-        if before.shape != after.shape or before.tobytes() == after.tobytes():
+        if before.shape != after.shape or identical(before, after):
             continue
         before, after = widen(before), widen(after)
         if len(apart := np.argwhere(differing(before, after))):

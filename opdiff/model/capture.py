@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from opdiff.cases.case import WHOLE_MODEL, Case, shape_label
-from opdiff.cases.dtypes import Array, dtype_of
+from opdiff.cases.dtypes import DTYPES, Array, dtype_of
+from opdiff.cases.memory import aligned_empty
 from opdiff.errors import Refusal
 from opdiff.judge.verdict import Cause, Status
 from opdiff.model import jaxprs, truths
@@ -39,6 +40,9 @@ class Capture:
         with configured({"jax_enable_x64": False}):
             function, arguments = self._source.load()
             leaves, structure = jax.tree.flatten(arguments)
+            del arguments  # So that each weight is freed as its copy is made.
+            for at in range(len(leaves)):
+                leaves[at] = _aligned(leaves[at])
             traced = [
                 at
                 for at, leaf in enumerate(leaves)
@@ -136,6 +140,14 @@ class Capture:
             note="; ".join(notes),
         )
         self._add(_record(facts, "default", inputs, fused, artifact, shadows))
+
+
+def _aligned(leaf: Any) -> Any:
+    if not isinstance(leaf, np.ndarray) or leaf.dtype.name not in DTYPES:
+        return leaf
+    copy = aligned_empty(leaf.shape, leaf.dtype)
+    copy[...] = leaf
+    return copy
 
 
 def _equation_record(step: Step) -> Record:

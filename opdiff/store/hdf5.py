@@ -1,7 +1,8 @@
 """Opening an HDF5 file as untrusted data."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,25 +20,26 @@ class Unreadable(Refusal):
 
 
 class Hdf5File:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, handle: Path | None = None) -> None:
+        """`handle` is that of an `Hdf5File` that has `path` open."""
         self.path = path
-        with self.reading():
-            if not h5py.is_hdf5(path):
+        with self.reading(), ExitStack() as opened:
+            if not h5py.is_hdf5(handle or path):
                 raise Unreadable(path, "is not an HDF5 file, or its first bytes are damaged")
-            self.file = h5py.File(path, "r", locking=False)
-            try:
-                name = self.file.attrs.get("format")
-                self.format = name.decode() if isinstance(name, bytes) else str(name)
-                self.check()
-            except BaseException:
-                self.file.close()
-                raise
+            # Through a Python file, because HDF5 cannot open one that has lost its name.
+            raw = opened.enter_context((handle or path).open("rb", buffering=0))
+            self.handle = Path(f"/proc/{os.getpid()}/fd/{raw.fileno()}")
+            self.file = opened.enter_context(h5py.File(raw, "r"))
+            name = self.file.attrs.get("format")
+            self.format = name.decode() if isinstance(name, bytes) else str(name)
+            self.check()
+            self._opened = opened.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.file.close()
+        self._opened.close()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -56,7 +58,7 @@ class Hdf5File:
         """That it holds all that it claims to."""
         links: dict[str, Any] = {}
         self.file.visititems_links(links.__setitem__)
-        size = self.path.stat().st_size
+        size = self.handle.stat().st_size
         for name, link in links.items():
             item = self.file[name] if isinstance(link, h5py.HardLink) else None
             if item is None or (isinstance(item, h5py.Dataset) and (item.external or item.is_virtual)):

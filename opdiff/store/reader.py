@@ -3,7 +3,7 @@
 import hashlib
 import io
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from opdiff.cases.dtypes import DTYPES, Array
+from opdiff.cases.memory import aligned_empty
 from opdiff.store.hdf5 import Hdf5File, Unreadable
 from opdiff.store.index import BLOB, FORMAT, FORMAT_VERSION, ArrayRef, Entry, decode
 from opdiff.store.record import Equation, Outcome, Record
 
 DUMP_NAME = "dump.h5"
-_PIECE = 1 << 24
+_PIECE = 1 << 23
 
 
 def find_dump(place: Path) -> Path:
@@ -83,45 +84,62 @@ class Dump(Hdf5File):
         for _ in self.contents(range(len(self.blobs))):
             pass
 
-    def contents(self, blobs: Iterable[int]) -> Iterator[memoryview]:
-        """The checked bytes of these blobs, which are in rising order. Neighbours are read together."""
-        start, piece = 0, memoryview(b"")
+    def contents(self, blobs: Iterable[int]) -> Iterator[Array]:
+        """The bytes of these blobs, which are in rising order, in pieces. Neighbours are read together.
+
+        A blob is checked after its last piece.
+        """
+        start, piece = 0, np.empty(0, np.uint8)
         for offset, size, digest in self.blobs[list(blobs)].tolist():
-            if offset + size > start + len(piece):
-                start, piece = offset, self._read(offset, max(size, _PIECE))
-            yield self._checked(piece[offset - start : offset - start + size], offset, digest)
+            at, seen = offset, hashlib.sha256()
+            while at < offset + size:
+                if at >= start + len(piece):
+                    start, piece = at, self._read(at, _PIECE)
+                part = piece[at - start : offset + size - start]
+                seen.update(part.data)
+                at += len(part)
+                yield part
+            self._check(seen.digest(), digest, offset)
 
-    def _read(self, offset: int, size: int) -> memoryview:
-        with self.reading():
-            return memoryview(self._heap[offset : offset + size])
-
-    def _checked(self, data: memoryview, offset: int, digest: bytes) -> memoryview:
-        if hashlib.sha256(data).digest() != digest:
-            raise self.damage(f"the array at byte {offset} of its heap does not match its checksum")
+    def blob(self, number: int) -> Array:
+        offset, size, digest = self.blobs[number].tolist()
+        data = aligned_empty((size,), np.dtype(np.uint8))
+        for at in range(0, size, _PIECE):
+            data[at : at + _PIECE] = self._read(offset + at, min(size - at, _PIECE))
+        self._check(hashlib.sha256(data.data).digest(), digest, offset)
         return data
 
-    def array(self, ref: ArrayRef) -> Array:
-        offset, size, digest = self.blobs[ref.blob].tolist()
-        data = self._checked(self._read(offset, size), offset, digest)
-        return np.frombuffer(data.toreadonly(), DTYPES[ref.dtype].numpy).reshape(ref.shape)
+    def _read(self, offset: int, size: int) -> Array:
+        with self.reading():
+            return np.asarray(self._heap[offset : offset + size])
+
+    def _check(self, seen: bytes, expected: bytes, offset: int) -> None:
+        if seen != expected:
+            raise self.damage(f"the array at byte {offset} of its heap does not match its checksum")
 
     def records(self, entries: Iterable[Entry]) -> list[Record]:
-        """Records that share an array share one copy of it."""
-        array = cache(self.array)
-        return [
-            Record(
-                entry.case,
-                entry.category,
-                entry.params,
-                entry.revision,
-                entry.site,
-                tuple(map(array, entry.inputs)),
-                Outcome(entry.status, tuple(map(array, entry.outputs)), entry.reason),
-                Equation(
-                    entry.facts, next(map(array, entry.program), None), tuple(map(array, entry.references))
-                )
-                if entry.facts
-                else None,
-            )
-            for entry in entries
-        ]
+        return records_of(entries, cache(self.blob))
+
+
+def records_of(entries: Iterable[Entry], blob: Callable[[int], Array]) -> list[Record]:
+    """Records that share an array share one copy of it, which is read-only."""
+
+    @cache
+    def array(ref: ArrayRef) -> Array:
+        return np.frombuffer(blob(ref.blob).data.toreadonly(), DTYPES[ref.dtype].numpy).reshape(ref.shape)
+
+    return [
+        Record(
+            entry.case,
+            entry.category,
+            entry.params,
+            entry.revision,
+            entry.site,
+            tuple(map(array, entry.inputs)),
+            Outcome(entry.status, tuple(map(array, entry.outputs)), entry.reason),
+            Equation(entry.facts, next(map(array, entry.program), None), tuple(map(array, entry.references)))
+            if entry.facts
+            else None,
+        )
+        for entry in entries
+    ]

@@ -2,19 +2,24 @@
 
 import hashlib
 import json
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import h5py
 import numpy as np
 
 from opdiff.cases.dtypes import Array, dtype_of
+from opdiff.cases.memory import in_pieces
 from opdiff.store.index import BLOB, FORMAT, FORMAT_VERSION, ArrayRef, Entry, encode
 from opdiff.store.record import Record
 
 _PIECE = 1 << 23
+_MOST_IN_MEMORY = 1 << 25
 
 
 class Heap:
@@ -66,22 +71,32 @@ def _gathered(contents: Iterable[bytes | memoryview]) -> Iterator[bytes | bytear
         if len(small) + len(piece) > _PIECE:
             yield small
             small = bytearray()
-        if len(piece) > _PIECE:
+        if len(piece) >= _PIECE:
             yield piece
         else:
             small += piece
     yield small
 
 
-class ShardWriter:
-    """Gathers the records of one batch in memory."""
+def _bytes_of(array: Array) -> Iterator[memoryview]:
+    return (np.ascontiguousarray(piece).view(np.uint8).data for (piece,) in in_pieces(array))
 
-    def __init__(self) -> None:
+
+class ShardWriter:
+    """Gathers the records of one batch. It keeps no array alive, and spills to `folder` what is large."""
+
+    def __init__(self, folder: Path) -> None:
         self._heap = Heap()
-        self._contents: list[memoryview] = []
+        self._contents = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY, dir=str(folder))  # noqa: SIM115
         self._index = bytearray()
-        # Cases share their inputs, which need hashing once. Holding an array keeps its id its own.
-        self._seen: dict[int, tuple[int, Array]] = {}
+        # Cases share their inputs, which need hashing once.
+        self._seen: dict[int, tuple[int, weakref.ref[Array]]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._contents.close()
 
     def add(self, record: Record) -> None:
         outcome = record.outcome
@@ -102,14 +117,17 @@ class ShardWriter:
         return tuple(ArrayRef(self._blob(array), dtype_of(array).name, array.shape) for array in arrays)
 
     def _blob(self, array: Array) -> int:
-        if id(array) not in self._seen:
-            # A view where it can be one, since a model's weights must not be held twice.
-            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-            blob = self._heap.place(hashlib.sha256(data).digest(), len(data))
-            if blob == len(self._contents):
-                self._contents.append(data)
-            self._seen[id(array)] = blob, array
-        return self._seen[id(array)][0]
+        blob, known = self._seen.get(id(array), (0, None))
+        if known and known() is array:
+            return blob
+        digest, count = hashlib.sha256(), len(self._heap)
+        for piece in _bytes_of(array):
+            digest.update(piece)
+        blob = self._heap.place(digest.digest(), array.nbytes)
+        for piece in _bytes_of(array) if blob == count else ():
+            self._contents.write(piece)
+        self._seen[id(array)] = blob, weakref.ref(array)
+        return blob
 
     def write(self, path: Path, provenance: Mapping[str, Any], results: bytes) -> None:
         sections = {
@@ -117,4 +135,5 @@ class ShardWriter:
             "provenance": json.dumps(provenance).encode(),
             "results": results,
         }
-        write_file(path, self._heap, self._contents, sections)
+        self._contents.seek(0)
+        write_file(path, self._heap, iter(partial(self._contents.read, _PIECE), b""), sections)

@@ -1,7 +1,6 @@
 """Work on cases that gives an answer for each, and neither rows nor a shard."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 from opdiff.cases.case import Case
@@ -19,7 +18,7 @@ def run_errand(
 ) -> Iterator[tuple[Case, Any]]:
     batches = list(cut(cases, crew.size(post), workload.size_of))
     for some in batches:
-        crew.assign(Assignment(Batch(post, some, errand=errand), partial(workload.records, some)))
+        crew.assign(Assignment(Batch(post, some, errand=errand), workload.excerpt(some)))
     for _ in batches:
         batch, result = crew.collect()
         yield from zip(batch.cases, result.answers, strict=True)

@@ -40,11 +40,11 @@ def in_our_format(path: Path) -> Iterator[Path]:
         with JaxOpDiffDump(path) as dump:
             records = _records(dump)
             while some := list(islice(records, _CASES_IN_MEMORY)):
-                writer = ShardWriter()
-                for record in some:
-                    writer.add(record)
                 shards.append(Path(folder, f"{len(shards)}.h5"))
-                writer.write(shards[-1], {}, b"")
+                with ShardWriter(Path(folder)) as writer:
+                    for record in some:
+                        writer.add(record)
+                    writer.write(shards[-1], {}, b"")
         merge(shards, Path(folder, "dump.h5"), {"subject": {"written by": "jax-op-diff"}})
         yield Path(folder, "dump.h5")
 

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,9 @@ from opdiff.report.console import Terminal
 from opdiff.report.known import Known
 from opdiff.report.review import Review, review
 from opdiff.report.schema import Row, to_table
+from opdiff.store.excerpt import Excerpt
 from opdiff.store.merge import install, merge
-from opdiff.store.reader import DUMP_NAME, Dump
-from opdiff.store.record import Record
+from opdiff.store.reader import DUMP_NAME
 from opdiff.sweep.batches import cut
 from opdiff.sweep.investigation import investigate
 from opdiff.sweep.jobs import Job
@@ -109,7 +108,7 @@ class JobRun:
         first, last = self._posts[0], self._posts[-1]
         unfinished = 0
         for batch_cases in cut(cases, max(map(crew.size, self._posts)), self._workload.size_of):
-            crew.assign(Assignment(Batch(first, batch_cases), partial(self._workload.records, batch_cases)))
+            crew.assign(Assignment(Batch(first, batch_cases), self._workload.excerpt(batch_cases)))
             unfinished += 1
         baselines: dict[Case, Path] = {}
         while unfinished:
@@ -117,7 +116,7 @@ class JobRun:
             assert result.shard is not None
             if batch.post != last:
                 baselines[batch.cases[0]] = result.shard
-                crew.assign(Assignment(Batch(last, batch.cases), partial(_all_records, result.shard)))
+                crew.assign(Assignment(Batch(last, batch.cases), Excerpt.of_shard(result.shard)))
                 continue
             self.journal.keep(result.shard, result.table, self._position[batch.cases[0].id])
             if batch.cases[0] in baselines:
@@ -129,8 +128,3 @@ class JobRun:
         table = pa.concat_tables([*self.journal.tables, to_table(skipped)])
         self.journal.tables.clear()
         return table.take(pc.index_in(pa.array(list(self._position)), table["case_id"].combine_chunks()))
-
-
-def _all_records(shard: Path) -> list[Record]:
-    with Dump(shard) as opened:
-        return opened.records(opened.entries())

@@ -13,9 +13,9 @@ from opdiff.model.facts import Facts
 from opdiff.ops.catalogue import catalogue
 from opdiff.ops.transforms.transformed import op_of, rows_per_call
 from opdiff.settings import Limits, Mode, Selection, Settings
+from opdiff.store.excerpt import Excerpt
 from opdiff.store.index import Entry
 from opdiff.store.reader import Dump, find_dump
-from opdiff.store.record import Record
 from opdiff.sweep.jax_op_diff import in_our_format
 from opdiff.sweep.jobs import Job
 from opdiff.sweep.plan import NothingSelected, narrow, plan, too_many_cases
@@ -34,8 +34,8 @@ class Workload:
     dump: Dump | None = None
     entries: dict[Case, Entry] = field(default_factory=dict)
 
-    def records(self, cases: Sequence[Case]) -> list[Record]:
-        return self.dump.records(self.entries[case] for case in cases) if self.dump else []
+    def excerpt(self, cases: Sequence[Case]) -> Excerpt:
+        return Excerpt.of_open(self.dump, (self.entries[case] for case in cases)) if self.dump else Excerpt()
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import os
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,9 @@ from opdiff.ops.jax_op_diff import UNDESCRIBED
 from opdiff.ops.record import Op
 from opdiff.ops.transforms.transformed import op_of
 from opdiff.report.schema import Row, to_bytes, to_table
+from opdiff.store.excerpt import Excerpt
 from opdiff.store.record import NOWHERE, Outcome, Record
+from opdiff.store.writer import ShardWriter
 from opdiff.work.bench import Bench, Contender
 from opdiff.work.equations import StoredEquation
 from opdiff.work.exhaustive import judge_range
@@ -27,20 +29,21 @@ from opdiff.work.verdict import Judge, decide, judge_case, own_failure
 from opdiff.work.watch import Watch, take_evidence
 
 
-def run_batch(batch: Batch, stored: Sequence[Record], stem: Path, node: str, watched: bool) -> Yield:
+def run_batch(batch: Batch, stored: Excerpt, stem: Path, node: str, watched: bool) -> Yield:
     """`stored` holds the inputs and the baseline of each case, if they come from a dump."""
-    records = {record.case: record for record in stored}
-    with Watch(stem if watched else None) as watch:
-        bench = Bench(batch, node, watch)
-        run = _BatchRun(bench)
-        if batch.errand is None:
-            run.compile_ahead(records)
-        work = run.row if batch.errand is None else partial(batch.errand, bench)
-        answers = [work(case, records.get(case)) for case in batch.cases]
-        bench.worker.forget_programs()
-    table, shard = to_table([] if batch.errand else answers), None
-    if bench.shard or not batch.errand:
-        bench.shard.write(shard := stem.with_suffix(".h5"), asdict(bench.worker.profile), to_bytes(table))
+    records = {record.case: record for record in stored.records()}
+    with ShardWriter(stem.parent) as writer:
+        with Watch(stem if watched else None) as watch:
+            bench = Bench(batch, node, watch, writer)
+            run = _BatchRun(bench)
+            if batch.errand is None:
+                run.compile_ahead(records)
+            work = run.row if batch.errand is None else partial(batch.errand, bench)
+            answers = [work(case, records.get(case)) for case in batch.cases]
+            bench.worker.forget_programs()
+        table, shard = to_table([] if batch.errand else answers), None
+        if writer or not batch.errand:
+            writer.write(shard := stem.with_suffix(".h5"), asdict(bench.worker.profile), to_bytes(table))
     return Yield(table, shard, take_evidence(stem).log, answers if batch.errand else ())
 
 

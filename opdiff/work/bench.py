@@ -38,10 +38,9 @@ class Contender:
 
 
 class Bench:
-    def __init__(self, batch: Batch, node: str, watch: Watch) -> None:
-        self.batch, self.post, self.watch = batch, batch.post, watch
+    def __init__(self, batch: Batch, node: str, watch: Watch, shard: ShardWriter) -> None:
+        self.batch, self.post, self.watch, self.shard = batch, batch.post, watch, shard
         self.worker = worker_for(batch.post, node)
-        self.shard = ShardWriter()
 
     def inputs(self, op: Op, case: Case, stored: Record | None) -> tuple[Array, ...]:
         return (

@@ -11,6 +11,7 @@ from jax import lax
 from opdiff.cases.case import WHOLE_MODEL
 from opdiff.cases.dtypes import DTYPES, Array, dtype_of, widen
 from opdiff.cases.inputs import Operand
+from opdiff.cases.memory import identical
 from opdiff.cases.values import Values
 from opdiff.errors import first_line
 from opdiff.judge.case import Standard
@@ -177,13 +178,5 @@ def _by_bits_alone(results: Sequence[Sequence[Array]]) -> Verdict:
 
 
 def _equal(left: Sequence[Array], right: Sequence[Array]) -> bool:
-    return all(
-        ours.dtype == theirs.dtype
-        and ours.size == theirs.size
-        and (_bits(ours).reshape(theirs.shape) == _bits(theirs)).all()
-        for ours, theirs in zip(left, right, strict=True)
-    )
-
-
-def _bits(array: Array) -> Array:
-    return array.view(f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}")
+    """Only one of them need have the axis of draws."""
+    return all(identical(ours.squeeze(), theirs.squeeze()) for ours, theirs in zip(left, right, strict=True))

@@ -7,6 +7,7 @@ import numpy as np
 
 from opdiff.cases.case import Case
 from opdiff.cases.dtypes import Array, widen
+from opdiff.cases.memory import in_pieces
 from opdiff.judge.case import Standard, judge
 from opdiff.judge.curve import error_curve
 from opdiff.judge.oracle import summary
@@ -73,7 +74,7 @@ def decide(
         verdict = Verdict(subject.status, note=subject.reason if subject.status is Status.UNSUPPORTED else "")
     elif judge_ is None:
         with np.errstate(invalid="ignore"):
-            has_nan = any(np.isnan(output).any() for output in subject.outputs)
+            has_nan = any(np.isnan(piece).any() for one in subject.outputs for (piece,) in in_pieces(one))
         verdict = Verdict(Status.RECORDED, figures={"jax_has_nan": has_nan})
     else:
         results = [subject.outputs, *([baseline.outputs] if baseline and answered else [])]

@@ -29,10 +29,10 @@ def record(op, dtype="float32", shape=(1, 5), seed=0):
 
 
 def write(path, records):
-    shard = ShardWriter()
-    for one in records:
-        shard.add(one)
-    shard.write(path, {"seed": 1}, b"results")
+    with ShardWriter(path.parent) as shard:
+        for one in records:
+            shard.add(one)
+        shard.write(path, {"seed": 1}, b"results")
     return path
 
 

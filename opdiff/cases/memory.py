@@ -1,0 +1,43 @@
+"""Handling arrays that may be a model's weights, and so must not be copied whole."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opdiff.cases.dtypes import Array
+
+_ALIGNMENT = 64
+_PIECE = 1 << 20
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """XLA on a CPU computes on such an array where it lies, and copies any other."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    return room[start : start + size].view(dtype).reshape(shape)
+
+
+def bits_of(array: Array) -> Array:
+    """A view in which equal elements have equal bits."""
+    return array.view(f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}")
+
+
+def in_pieces(*arrays: Array) -> Iterator[tuple[Array, ...]]:
+    """Matching flat pieces of arrays of one shape, in order and whatever their strides."""
+    shape = arrays[0].shape
+    if arrays[0].size <= _PIECE:
+        yield tuple(one.reshape(-1) for one in arrays)
+        return
+    rows = _PIECE // math.prod(shape[1:])
+    for start in range(0, shape[0], rows or 1):
+        yield from in_pieces(*(one[start : start + rows] if rows else one[start] for one in arrays))
+
+
+def identical(left: Array, right: Array) -> bool:
+    """In dtype, shape and every bit."""
+    return (left.dtype, left.shape) == (right.dtype, right.shape) and all(
+        ours.tobytes() == theirs.tobytes() for ours, theirs in in_pieces(left, right)
+    )
