@@ -53,7 +53,7 @@ class Run:
         assert self.code == 2, self.out + self.err
         assert len(self.err.splitlines()) == 1 and self.err.startswith("opdiff: "), self.err
         for word in words:
-            assert word in self.err
+            assert word in self.err, self.err
 
 
 def dump_arrays(path):

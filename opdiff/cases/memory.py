@@ -1,7 +1,7 @@
 """Handling arrays that may be a model's weights, and so must not be copied whole."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from opdiff.cases.dtypes import Array
 
 _ALIGNMENT = 64
-_PIECE = 1 << 20
+_PIECE = 1 << 18
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -18,6 +18,12 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     room = np.empty(size + _ALIGNMENT, np.uint8)
     start = -room.ctypes.data % _ALIGNMENT
     return room[start : start + size].view(dtype).reshape(shape)
+
+
+def aligned_copy(array: Array, dtype: np.dtype[Any]) -> Array:
+    copy = aligned_empty(array.shape, dtype)
+    copy[...] = array
+    return copy
 
 
 def bits_of(array: Array) -> Array:
@@ -34,6 +40,17 @@ def in_pieces(*arrays: Array) -> Iterator[tuple[Array, ...]]:
     rows = _PIECE // math.prod(shape[1:])
     for start in range(0, shape[0], rows or 1):
         yield from in_pieces(*(one[start : start + rows] if rows else one[start] for one in arrays))
+
+
+def largest(measure: Callable[..., Array], *arrays: Array) -> tuple[float, tuple[Any, ...]]:
+    """The largest value of an elementwise `measure` of arrays that are not empty, and its first index."""
+    best, place, start = -math.inf, 0, 0
+    for pieces in in_pieces(*arrays):
+        values = measure(*pieces)
+        if values.max() > best:
+            best, place = float(values.max()), start + int(values.argmax())
+        start += len(values)
+    return best, np.unravel_index(place, arrays[0].shape)
 
 
 def identical(left: Array, right: Array) -> bool:

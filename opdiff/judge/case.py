@@ -10,7 +10,7 @@ import numpy as np
 from opdiff.cases.dtypes import DTYPES, Array, DType, dtype_of, widen
 from opdiff.cases.memory import bits_of, identical
 from opdiff.cases.points import special_values
-from opdiff.judge.distance import distance
+from opdiff.judge.distance import distance, gaps_between
 from opdiff.judge.oracle import Operands, Oracle, PointwiseOracle, WholeOracle
 from opdiff.judge.output import OutputJudge, Side, differing
 from opdiff.judge.truth import Rule, Truth, as_truths, magnitudes, stack
@@ -52,7 +52,9 @@ def judge(
     with np.errstate(all="ignore"):
         case = _CaseJudge(standard, inputs, results, tolerance, peers and len(results) == 2)
         verdict = case.verdict()
-    return replace(verdict, errors=case.errors()) if keep_errors else verdict
+    errors = case.errors() if keep_errors else ()
+    vars(case).clear()  # Its oracles refer back to it, so its arrays would wait for the garbage collector.
+    return replace(verdict, errors=errors)
 
 
 def _as_tuple(outputs: Any) -> tuple[Any, ...]:
@@ -289,7 +291,8 @@ class _CaseJudge:
             self._pairs = [
                 (ours.reshape(-1), theirs.reshape(-1), dtype_of(raw)) for ours, theirs, raw in triples
             ]
-        figures = {**distance(self._pairs), **self._figures, "all_close": not faults}
+        gaps = list(gaps_between(self._pairs))
+        figures = {**distance(gaps), **self._figures, "all_close": not faults}
         for column, outputs in zip(_NAN_COLUMNS, self._wide, strict=False):
             figures[column] = any(np.isnan(output).any() for output in outputs)
         if any(one.sampled for one in self._judges):
@@ -297,10 +300,10 @@ class _CaseJudge:
         if self._standard.truth is None:
             faults = [replace(fault, blame=Blame.UNKNOWN, true_value="") for fault in faults]
         if faults:
-            return Verdict(Status.DIFF, tuple(faults), figures)
+            return Verdict(Status.DIFF, tuple(faults), figures, gaps=gaps)
         alone = len(self._results) == 1
         exact = all(one.correctly_rounded() for one in self._judges) if alone else self._same_bits
-        return Verdict(Status.EXACT if exact else Status.CLOSE, (), figures)
+        return Verdict(Status.EXACT if exact else Status.CLOSE, (), figures, gaps=gaps)
 
 
 def _can_hold(dtype: DType, truth: Truth, expected: DType) -> bool:

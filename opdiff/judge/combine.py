@@ -14,11 +14,11 @@ WORST_FIRST = (
 
 def combine(parts: Sequence[Verdict]) -> Verdict:
     """The parts' figures must be largest values or flags."""
-    faults: dict[tuple[Cause, Blame], Fault] = {}
+    faults: dict[tuple[Cause, Blame, int], Fault] = {}
     figures: dict[str, Any] = {}
     for part in parts:
         for fault in part.faults:
-            key = fault.cause, fault.blame
+            key = fault.cause, fault.blame, fault.output
             faults[key] = _worse(faults[key], fault) if key in faults else fault
         for name, value in part.figures.items():
             figures[name] = (min if name == "all_close" else max)(figures.get(name, value), value)

@@ -1,5 +1,7 @@
 """A few points that stand for all of a case's errors in a chart."""
 
+from collections.abc import Iterable
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,19 @@ def error_curve(errors: Array, inputs: Array) -> dict[str, Any] | None:
         ulp, sizes = np.minimum(errors[index], 1e38), np.abs(widen(inputs.reshape(-1)[index]) * 1.0)
     histogram = np.trim_zeros(np.bincount(np.searchsorted(BIN_EDGES, ulp)), "b")
     shown = np.isfinite(sizes) & (sizes > 0)
-    ulp, sizes = ulp[shown], sizes[shown]
+    return {"histogram": histogram.tolist(), **_peaks(ulp[shown], sizes[shown])}
+
+
+def joined_curve(curves: Iterable[dict[str, Any] | None]) -> dict[str, Any] | None:
+    """From those of a case's parts."""
+    if not (parts := list(filter(None, curves))):
+        return None
+    histogram = list(map(sum, zip_longest(*(part["histogram"] for part in parts), fillvalue=0)))
+    ulp, sizes = (np.concatenate([part[name] for part in parts]) for name in ("ulp", "inputs"))
+    return {"histogram": histogram, **_peaks(ulp, sizes)}
+
+
+def _peaks(ulp: Array, sizes: Array) -> dict[str, Any]:
     logs = np.log2(sizes)
     ranges = ((logs - logs.min(initial=np.inf)) / (np.ptp(logs) + 1e-9 if logs.size else 1) * _POINTS).astype(
         int
@@ -31,4 +45,4 @@ def error_curve(errors: Array, inputs: Array) -> dict[str, Any] | None:
     np.maximum.at(largest, ranges, ulp)
     peaks = np.flatnonzero(ulp == largest[ranges])
     peaks = peaks[np.unique(ranges[peaks], return_index=True)[1]]
-    return {"histogram": histogram.tolist(), "inputs": sizes[peaks].tolist(), "ulp": ulp[peaks].tolist()}
+    return {"inputs": sizes[peaks].tolist(), "ulp": ulp[peaks].tolist()}

@@ -1,55 +1,63 @@
 """How far two results are from each other, in jax-op-diff's columns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from opdiff.cases.dtypes import Array, DType
 
+# The many temporaries of such a block stay in the CPU's cache.
 _BLOCK = 1 << 14
 _MEASURES = ("abs_error", "rel_error", "ulp_diff")
 
 
-def distance(pairs: list[tuple[Array, Array, DType]]) -> dict[str, float]:
-    """Over the elements of all outputs that are finite on both sides. Empty if there are none."""
-    count = 0
-    largest, total = dict.fromkeys(_MEASURES, 0.0), dict.fromkeys(_MEASURES, 0.0)
-    gap_norms, finite_parts = [], []
-    for left, right, dtype in _blocks(pairs):
-        finite = np.isfinite(left) & np.isfinite(right)
-        if not finite.all():
-            left, right = left[finite], right[finite]
-        count += len(left)
-        finite_parts.append(left)
-        apart = np.flatnonzero(left != right)
-        if not apart.size:
-            continue
-        near, far = left[apart] * 1.0, right[apart] * 1.0
-        gap, size = np.abs(near - far), np.maximum(np.abs(near), np.abs(far))
-        if not dtype.is_inexact:
-            gap = np.maximum(gap, 1)  # Neighbouring 64-bit integers are one float64.
-        measures = (gap, gap / size, gap / dtype.spacing(size) if dtype.is_inexact else gap)
-        for name, values in zip(_MEASURES, measures, strict=True):
-            largest[name] = max(largest[name], float(values.max()))
-            total[name] += float(values.sum())
-        gap_norms.append(_norm(gap))
-    if not count:
-        return {}
-    figures = {f"max_{name}": largest[name] for name in _MEASURES}
-    figures |= {f"mean_{name}": total[name] / count for name in _MEASURES}
-    if not gap_norms:
-        return {**figures, "matrix_rel_fro_error": 0.0}
-    size_norm = _norm(np.array([_norm(np.abs(part * 1.0)) for part in finite_parts]))
-    if 0 < size_norm < np.inf:
-        figures["matrix_rel_fro_error"] = _norm(np.array(gap_norms)) / size_norm
-    return figures
+class Gap(NamedTuple):
+    """Of one block of elements, those that are finite on both sides."""
+
+    elements: int
+    size_norm: float
+    norm: float = 0.0
+    largest: Sequence[float] = (0.0,) * len(_MEASURES)
+    total: Sequence[float] = (0.0,) * len(_MEASURES)
 
 
-def _blocks(pairs: list[tuple[Array, Array, DType]]) -> Iterator[tuple[Array, Array, DType]]:
-    """Pieces whose many temporaries stay in the CPU's cache."""
+def gaps_between(pairs: Iterable[tuple[Array, Array, DType]]) -> Iterator[Gap]:
+    """The arrays are widened and flat."""
     for left, right, dtype in pairs:
         for start in range(0, len(left), _BLOCK):
-            yield left[start : start + _BLOCK], right[start : start + _BLOCK], dtype
+            yield _gap(left[start : start + _BLOCK], right[start : start + _BLOCK], dtype)
+
+
+def _gap(left: Array, right: Array, dtype: DType) -> Gap:
+    finite = np.isfinite(left) & np.isfinite(right)
+    if not finite.all():
+        left, right = left[finite], right[finite]
+    size_norm, apart = _norm(np.abs(left * 1.0)), np.flatnonzero(left != right)
+    if not apart.size:
+        return Gap(len(left), size_norm)
+    near, far = left[apart] * 1.0, right[apart] * 1.0
+    gap, size = np.abs(near - far), np.maximum(np.abs(near), np.abs(far))
+    if not dtype.is_inexact:
+        gap = np.maximum(gap, 1)  # Neighbouring 64-bit integers are one float64.
+    measures = (gap, gap / size, gap / dtype.spacing(size) if dtype.is_inexact else gap)
+    largest, total = ([float(fold(one)) for one in measures] for fold in (np.max, np.sum))
+    return Gap(len(left), size_norm, _norm(gap), largest, total)
+
+
+def distance(gaps: Sequence[Gap]) -> dict[str, float]:
+    """Empty if no element is finite on both sides."""
+    if not (count := sum(gap.elements for gap in gaps)):
+        return {}
+    figures = {}
+    for at, name in enumerate(_MEASURES):
+        figures[f"max_{name}"] = max(0.0, *(gap.largest[at] for gap in gaps))
+        figures[f"mean_{name}"] = sum(gap.total[at] for gap in gaps) / count
+    if not (norm := _norm(np.array([gap.norm for gap in gaps]))):
+        figures["matrix_rel_fro_error"] = 0.0
+    elif 0 < (size_norm := _norm(np.array([gap.size_norm for gap in gaps]))) < np.inf:
+        figures["matrix_rel_fro_error"] = norm / size_norm
+    return figures
 
 
 def _norm(sizes: Array) -> float:

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from opdiff.cases.dtypes import Array
+from opdiff.judge.distance import Gap
 
 
 class Status(StrEnum):
@@ -87,9 +88,10 @@ class Verdict:
     note: str = ""
     errors: tuple[Array, ...] = field(default=(), compare=False, repr=False)
     """On request, for each side: the first output's flat errors in ULP, NaN where flushed or of no size."""
-
     curves: tuple[dict[str, Any] | None, ...] = field(default=(), compare=False, repr=False)
     """For each side, what a chart shows of those errors."""
+    gaps: Sequence[Gap] = field(default=(), compare=False, repr=False)
+    """What the figures of distance were made from, for a verdict that is part of a larger one."""
 
     def with_faults(self, faults: Sequence[Fault]) -> "Verdict":
         """For a verdict that was judged."""

@@ -1,5 +1,7 @@
 """From a model to records: one for each equation, and one for the whole."""
 
+import ctypes
+import gc
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -10,7 +12,7 @@ import numpy as np
 
 from opdiff.cases.case import WHOLE_MODEL, Case, shape_label
 from opdiff.cases.dtypes import DTYPES, Array, dtype_of
-from opdiff.cases.memory import aligned_empty
+from opdiff.cases.memory import aligned_copy
 from opdiff.errors import Refusal
 from opdiff.judge.verdict import Cause, Status
 from opdiff.model import jaxprs, truths
@@ -70,9 +72,14 @@ class Capture:
                 f"the model has {size} bytes of arrays, more than {self._limits.model_bytes}. "
                 "Raise limits.model_bytes."
             )
+        outputs, notes = self._step_by_step(closed, values[len(constants) :])
+        _free_memory()
+        self._whole(jaxpr, values, outputs, notes)
+
+    def _step_by_step(self, closed: Any, arguments: Sequence[Any]) -> tuple[list[Value], list[str]]:
         walk = Walk(self._source, self._keep)
         with self._source.blamed("cannot be run"):
-            outputs = walk.run(closed, list(map(Value, values[len(constants) :])))
+            outputs = walk.run(closed, list(map(Value, arguments)))
         if not (self._count and outputs):
             raise Refusal("the model computes nothing from its arguments, so it has no equation to check.")
         loops = [
@@ -82,7 +89,7 @@ class Capture:
         ]
         notes = [f"the float64 run starts anew after {name}" for name in sorted(walk.unshadowed)]
         self._name_origins({*walk.harmful_origins, *(one.history.origin or 0 for one in outputs)})
-        self._whole(jaxpr, values, outputs, [*loops, *notes])
+        return outputs, [*loops, *notes]
 
     def _keep(self, step: Step) -> None:
         self._count = step.number
@@ -143,11 +150,16 @@ class Capture:
 
 
 def _aligned(leaf: Any) -> Any:
-    if not isinstance(leaf, np.ndarray) or leaf.dtype.name not in DTYPES:
-        return leaf
-    copy = aligned_empty(leaf.shape, leaf.dtype)
-    copy[...] = leaf
-    return copy
+    return (
+        aligned_copy(leaf, leaf.dtype) if isinstance(leaf, np.ndarray) and leaf.dtype.name in DTYPES else leaf
+    )
+
+
+def _free_memory() -> None:
+    """Before the whole model, which takes the most and needs none of its equations' programs."""
+    jax.clear_caches()
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _equation_record(step: Step) -> Record:

@@ -1,7 +1,7 @@
 """One equation of a model as a program of its own."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -12,10 +12,12 @@ import numpy as np
 from jax import lax
 
 from opdiff.cases.dtypes import DTYPES, Array, dtype_of, widen
+from opdiff.cases.memory import aligned_copy
 from opdiff.errors import first_line
 from opdiff.judge.truth import as_truths
 from opdiff.model import truths
 from opdiff.model.jaxprs import bind, in_float64, is_key, wide_dtype
+from opdiff.model.slabs import slabs
 from opdiff.runners.jax_export import serialise
 from opdiff.runners.jax_program import configured
 
@@ -92,16 +94,27 @@ class Program:
                 return truths.moved(
                     self.primitive, self.params, operands if alike else list(map(widen, operands))
                 )
-            if self.primitive == "dot_general":
-                return [truths.dot(operands[0], operands[1], self.params["dimension_numbers"]).value]
             if standard := self.standard(narrow):
-                return [np.asarray(one.value) for one in as_truths(standard.truth(*map(widen, operands)))]
+                return [self._true_value(standard.truth, operands)]
         with suppress(Exception), jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
             # Moving elements needs no wider ones, and an embedding table is large.
             keep = self.primitive in ("gather", "dynamic_slice")
-            wide = [one if keep or is_key(one) else one.astype(wide_dtype(one.dtype)) for one in operands]
+            wide = [one if keep or is_key(one) else _widened(one) for one in operands]
             return [stored_form(one) for one in self._jitted_wide(*wide)]
         return None
+
+    def _true_value(self, truth: Callable[..., Any], operands: Sequence[Array]) -> Array:
+        result = self.equation.outvars[0].aval
+        whole = np.empty(result.shape, widen(np.empty(0, result.dtype)).dtype)
+        for box, parts in slabs(
+            result.shape, operands, truths.axes_of(self.primitive, self.params, operands)
+        ):
+            whole[box] = as_truths(truth(*map(widen, parts)))[0].value
+        return whole
+
+
+def _widened(array: Array) -> Array:
+    return array if array.dtype == wide_dtype(array.dtype) else aligned_copy(array, wide_dtype(array.dtype))
 
 
 def export_or_reason(function: Any, operands: Sequence[Any]) -> tuple[Array | None, str]:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from opdiff.cases.dtypes import Array, DType, dtype_of, widen
+from opdiff.cases.memory import in_pieces, largest
 from opdiff.judge.oracle import show
 from opdiff.judge.verdict import Blame, Cause, Fault
 from opdiff.model.jaxprs import is_inexact
 
 AMPLIFICATION = 16
-_PIECE = 1 << 20
 _PAST_FLOAT64 = 2.0**43
 
 
@@ -63,10 +63,9 @@ def harmful(dtype: DType) -> float:
 def relative_error(values: Array, reference: Array) -> float:
     """By norm, over the elements that are finite in both."""
     gaps, sizes = [0.0], [0.0]
-    flat, exact = values.reshape(-1), reference.reshape(-1)
     with np.errstate(all="ignore"):
-        for at in range(0, len(flat), _PIECE):
-            ours, theirs = (widen(one[at : at + _PIECE]) * 1.0 for one in (flat, exact))
+        for pieces in in_pieces(values, reference):
+            ours, theirs = (widen(one) * 1.0 for one in pieces)
             finite = np.isfinite(ours) & np.isfinite(theirs)
             gaps.append(float(np.linalg.norm((ours - theirs)[finite])))
             sizes.append(float(np.linalg.norm(theirs[finite])))
@@ -99,8 +98,8 @@ def amplified(
     if passed_on < max(limit, AMPLIFICATION * inherited):
         return None
     with np.errstate(all="ignore"):
-        place = np.unravel_index(
-            np.nan_to_num(np.abs(widen(exact) - widen(shadow)), posinf=0).argmax(), real.shape
+        _, place = largest(
+            lambda ours, true: np.nan_to_num(np.abs(widen(ours) - widen(true)), posinf=0), exact, shadow
         )
     factor = passed_on / inherited
     detail = f"turns a relative error of {inherited:.2g} into {passed_on:.2g}, {factor:.0f} times as much"

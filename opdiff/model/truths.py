@@ -3,20 +3,21 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from opdiff.cases.case import Case
 from opdiff.cases.dtypes import DTYPES, Array, DType, dtype_of, widen
+from opdiff.cases.memory import in_pieces
 from opdiff.judge.case import Standard
 from opdiff.judge.truth import Rule, Truth, magnitudes
+from opdiff.model.slabs import Axes
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.ops.folds import along, greatest, least, product, running, total
 
 Params = Mapping[str, Any]
-# A weight matrix is widened in pieces of this many elements.
-_PIECE = 1 << 20
 _OTHER_NAMES = {
     "add_any": "add",
     "and": "bitwise_and",
@@ -36,6 +37,13 @@ def _slice(x: Array, *, start_indices: Any, limit_indices: Any, strides: Any = N
     return np.asarray(x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))])
 
 
+def _select(which: Array, first: Array, *others: Array, **_: Any) -> Array:
+    chosen = first.copy()
+    for number, other in enumerate(others, start=1):
+        np.copyto(chosen, other, where=which == number)
+    return chosen
+
+
 MOVES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *parts, dimension, **_: np.concatenate(parts, dimension),
@@ -44,9 +52,7 @@ MOVES: dict[str, Callable[..., Any]] = {
         x.transpose(dimensions) if dimensions else x
     ).reshape(new_sizes),
     "rev": lambda x, dimensions, **_: np.flip(x, tuple(dimensions)),
-    "select_n": lambda which, *choices, **_: np.take_along_axis(
-        np.stack(choices), np.broadcast_to(which, choices[0].shape).astype(int)[None], 0
-    )[0, ...],
+    "select_n": _select,
     "slice": _slice,
     "split": lambda x, sizes, axis, **_: np.split(x, np.cumsum(sizes)[:-1], axis),
     "squeeze": lambda x, dimensions, **_: x.squeeze(tuple(dimensions)),
@@ -61,8 +67,7 @@ def moved(primitive: str, params: Params, operands: Sequence[Array]) -> list[Arr
     return [np.asarray(one) for one in (outputs if isinstance(outputs, list) else [outputs])]
 
 
-def dot(left: Array, right: Array, dimension_numbers: Any) -> Truth:
-    """The operands may be narrow."""
+def _dot(left: Array, right: Array, dimension_numbers: Any) -> Truth:
     (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
     terms = math.prod(left.shape[axis] for axis in left_summed)
     batch = [left.shape[axis] for axis in left_batch]
@@ -72,19 +77,10 @@ def dot(left: Array, right: Array, dimension_numbers: Any) -> Truth:
         dims = [x.shape[axis] for axis in free]
         return x.transpose([*shared, *free, *summed]).reshape(math.prod(batch), math.prod(dims), terms), dims
 
-    (left, left_dims), (right, right_dims) = (
-        as_rows(left, left_batch, left_summed),
-        as_rows(right, right_batch, right_summed),
-    )
-    step, left = max(_PIECE // max(terms * len(right), 1), 1), widen(left)
-    sizes, values, scales = magnitudes(left), [], []
-    for start in range(0, max(right.shape[1], 1), step):
-        piece = widen(right[:, start : start + step]).swapaxes(1, 2)
-        values.append(left @ piece)
-        scales.append(sizes @ magnitudes(piece))
-    value, scale = (
-        np.concatenate(one, -1).reshape([*batch, *left_dims, *right_dims]) for one in (values, scales)
-    )
+    left, left_dims = as_rows(left, left_batch, left_summed)
+    right, right_dims = as_rows(right, right_batch, right_summed)
+    right, shape = right.swapaxes(1, 2), [*batch, *left_dims, *right_dims]
+    value, scale = (left @ right).reshape(shape), (magnitudes(left) @ magnitudes(right)).reshape(shape)
     return Truth(value, scale=scale, terms=terms, rule=Rule.SUM, any_dtype=True)
 
 
@@ -105,7 +101,7 @@ def standard_of(primitive: str, params: Params, operands: Sequence[Array], resul
     if primitive in MOVES:
         return Standard(result, Rule.EXACT, lambda *arrays: moved(primitive, params, arrays))
     if primitive == "dot_general":
-        return Standard(result, Rule.SUM, partial(dot, dimension_numbers=params["dimension_numbers"]))
+        return Standard(result, Rule.SUM, partial(_dot, dimension_numbers=params["dimension_numbers"]))
     if primitive == "convert_element_type":
         return Standard(result, Rule.ROUNDED, partial(_cast, to=DTYPES[params["new_dtype"]]), pointwise=True)
     if primitive == "integer_pow":
@@ -121,6 +117,28 @@ def standard_of(primitive: str, params: Params, operands: Sequence[Array], resul
     return None
 
 
+def axes_of(primitive: str, params: Params, operands: Sequence[Array]) -> list[Axes]:
+    """For an equation that has a standard and is no move."""
+    if primitive == "dot_general":
+        numbers = params["dimension_numbers"]
+        free = count(len(numbers[1][0]))
+        return [
+            [
+                None if axis in summed else batch.index(axis) if axis in batch else next(free)
+                for axis in range(operand.ndim)
+            ]
+            for operand, summed, batch in zip(operands, *numbers, strict=True)
+        ]
+    if "axes" in params:
+        kept = count()
+        return [[None if axis in params["axes"] else next(kept) for axis in range(operands[0].ndim)]]
+    # Elementwise, or running along `axis`. An operand is a scalar or has the output's rank.
+    return [
+        [None if length == 1 or axis == params.get("axis") else axis for axis, length in enumerate(one.shape)]
+        for one in operands
+    ]
+
+
 def has_unique_result(primitive: str) -> bool:
     """Factors may flip their signs, and the digits of a solution depend on its matrix."""
     op = BUILT_IN.get(primitive)
@@ -134,14 +152,11 @@ def has_shadow(primitive: str) -> bool:
     return has_unique_result(primitive) or primitive in ("cholesky", "triangular_solve")
 
 
-def from_rerun(primitive: str, references: Sequence[Array], outputs: Sequence[DType]) -> Standard:
-    """How such an op sums is not known, so errors are measured against the largest element."""
-    truths, selects = [], primitive in BUILT_IN and BUILT_IN[primitive].rule is Rule.EXACT
-    for reference, dtype in zip(references, outputs, strict=True):
-        value = widen(reference[0, ...])
-        sizes = magnitudes(value)
-        bounded = Truth(value, sizes + sizes.max(initial=0), terms=64, rule=Rule.COMPOSITE, dtype=dtype.name)
-        truths.append(
-            bounded if dtype.is_inexact and not selects else Truth(value, rule=Rule.EXACT, dtype=dtype.name)
-        )
-    return Standard(outputs[0], Rule.EXACT, lambda *_: truths)
+def rerun_truth(primitive: str, reference: Array, dtype: DType) -> Callable[[Array], Truth]:
+    """For any part of an output. How the op sums is not known, so its largest element scales all errors."""
+    if not dtype.is_inexact or (primitive in BUILT_IN and BUILT_IN[primitive].rule is Rule.EXACT):
+        return lambda part: Truth(widen(part), rule=Rule.EXACT, dtype=dtype.name)
+    largest = max(magnitudes(widen(piece)).max(initial=0) for (piece,) in in_pieces(reference))
+    return lambda part: Truth(
+        widen(part), magnitudes(widen(part)) + largest, terms=64, rule=Rule.COMPOSITE, dtype=dtype.name
+    )

@@ -25,6 +25,13 @@ _IMPORTS = {
 }
 _TEXT = re.compile(r'"[^"\n]*"')
 
+# A weight matrix has no place in a bug report.
+_MOST_BYTES = 1 << 20
+
+
+def fits_a_script(operands: Sequence[Array]) -> bool:
+    return sum(one.nbytes for one in operands) <= _MOST_BYTES
+
 
 def parsed(text: str) -> Any:
     """A value from a finding's text."""

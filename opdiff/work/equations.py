@@ -11,14 +11,12 @@ from jax import lax
 from opdiff.cases.case import WHOLE_MODEL
 from opdiff.cases.dtypes import DTYPES, Array, dtype_of, widen
 from opdiff.cases.inputs import Operand
-from opdiff.cases.memory import identical
+from opdiff.cases.memory import in_pieces
 from opdiff.cases.values import Values
 from opdiff.errors import first_line
-from opdiff.judge.case import Standard
-from opdiff.judge.distance import distance
+from opdiff.judge.distance import distance, gaps_between
 from opdiff.judge.truth import Rule
 from opdiff.judge.verdict import Cause, Fault, Status, Verdict
-from opdiff.model import truths
 from opdiff.model.facts import Facts
 from opdiff.model.formula import harmful, relative_error
 from opdiff.model.fusion import largest_error, outputs_apart
@@ -29,10 +27,8 @@ from opdiff.report.schema import Row
 from opdiff.runners import jax_export
 from opdiff.settings import Tolerance
 from opdiff.store.record import Record
-from opdiff.work.verdict import charted
+from opdiff.work.kernel import Kernel, all_identical
 
-# Past this many elements an operand is a weight, which the judge must not widen whole.
-_LARGE = 1 << 22
 _GROSS = (Cause.NAN, Cause.INF, Cause.VALUE, Cause.SHAPE, Cause.DTYPE)
 
 
@@ -89,33 +85,9 @@ class StoredEquation:
     def judge(
         self, inputs: Sequence[Array], results: Sequence[Sequence[Array]], tolerance: Tolerance, peers: bool
     ) -> Verdict:
-        facts, operands = self._facts, [one[0, ...] for one in inputs]
-        if facts.primitive == WHOLE_MODEL:
+        if self._facts.primitive == WHOLE_MODEL:
             return self._judge_outputs(results, tolerance)
-        dtypes, note = [DTYPES[name] for name in facts.outputs], ""
-        if self._equation.references:
-            standard, note = (
-                truths.from_rerun(facts.primitive, self._equation.references, dtypes),
-                "judged by a rerun in float64",
-            )
-        elif not truths.has_unique_result(facts.primitive):
-            return _by_bits_alone(results)
-        else:
-            standard = truths.standard_of(facts.primitive, facts.params, operands, dtypes[0]) or Standard(
-                dtypes[0], Rule.ELEMENTWISE, None
-            )
-        if any(one.size > _LARGE for one in operands) and not standard.pointwise:
-            if facts.primitive in truths.MOVES and all(
-                _equal(truths.moved(facts.primitive, facts.params, operands), side) for side in results
-            ):
-                return Verdict(Status.EXACT, figures={"all_close": True, "subject_ulp": 0.0})
-            if standard.truth and (facts.primitive == "dot_general" or self._equation.references):
-                with np.errstate(all="ignore"):
-                    truth = standard.truth(*operands)
-                standard, inputs = replace(standard, truth=lambda: truth), []
-        verdict = charted(standard, inputs, results, tolerance, peers)
-        faults = tuple(replace(fault, verdict="kernel") for fault in verdict.faults)
-        return replace(verdict, faults=faults, note=verdict.note or note)
+        return Kernel(self._facts, self._equation.references).judge(inputs, results, tolerance, peers)
 
     def _judge_outputs(self, results: Sequence[Sequence[Array]], tolerance: Tolerance) -> Verdict:
         """Says how far they are from the shadow and from each other. The equations say why."""
@@ -126,23 +98,24 @@ class StoredEquation:
             else None
         )
         other = results[1] if results[1:] else shadows
-        pairs = [
-            (widen(left).reshape(-1), widen(right).reshape(-1), dtype_of(left))
-            for left, right in zip(ours, other, strict=True)
-        ]
+        pairs = (
+            (widen(left), widen(right), dtype_of(left))
+            for outputs in zip(ours, other, strict=True)
+            for left, right in in_pieces(*outputs)
+        )
         with np.errstate(all="ignore"):
-            figures = {**distance(pairs), "all_close": fault is None}
+            figures = {**distance(list(gaps_between(pairs))), "all_close": fault is None}
         distances = [
             f"the {side}'s are {largest_error(outputs, shadows):.2g} from float64"
             for side, outputs in zip(("subject", "baseline"), results, strict=False)
         ]
         distances += [f"they are {max(map(relative_error, ours, other)):.2g} apart"] * (len(results) == 2)
-        lost = sum(int((~np.isfinite(one)).sum()) for one in ours)
+        lost = sum(one.size - np.count_nonzero(np.isfinite(one)) for one in ours)
         note = (
             f"Outputs, by relative norm: {'; '.join(distances)}"
             + f"; {lost} values are not finite" * bool(lost)
         )
-        status = Status.DIFF if fault else Status.EXACT if _equal(ours, other) else Status.CLOSE
+        status = Status.DIFF if fault else Status.EXACT if all_identical(ours, other) else Status.CLOSE
         return Verdict(status, (fault,) if fault else (), figures, note)
 
     def with_captured(self, verdict: Verdict, judged: bool) -> Verdict:
@@ -167,16 +140,3 @@ class StoredEquation:
             "equation": facts.number,
             "harm": harm / harmful(inexact[0]) if inexact else float(bool(kinds)),
         }
-
-
-def _by_bits_alone(results: Sequence[Sequence[Array]]) -> Verdict:
-    if results[1:] and _equal(*results):
-        return Verdict(Status.EXACT, figures={"all_close": True})
-    return Verdict(
-        Status.UNSUPPORTED, note="its result is not unique; the catalogue judges it by its residual"
-    )
-
-
-def _equal(left: Sequence[Array], right: Sequence[Array]) -> bool:
-    """Only one of them need have the axis of draws."""
-    return all(identical(ours.squeeze(), theirs.squeeze()) for ours, theirs in zip(left, right, strict=True))

@@ -20,8 +20,6 @@ from opdiff.runners.jax_program import configured, options_of
 from opdiff.work.bench import Contender
 from opdiff.work.trial import Trial
 
-# A weight matrix has no place in a bug report.
-_MOST_BYTES = 1 << 20
 _FATAL = (Cause.CRASH, Cause.TIMEOUT)
 
 
@@ -37,7 +35,7 @@ class Repro:
     def written(self) -> tuple[str, bool] | None:
         """The first script that fails as the finding says, or else the first that could be written."""
         first = None
-        if sum(one.nbytes for one in self.inputs) > _MOST_BYTES:
+        if not script.fits_a_script(self.inputs):
             return None
         with configured(options_of(self.trial.op, self.trial.case)):
             for text in self._scripts():

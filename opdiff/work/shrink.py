@@ -12,6 +12,7 @@ from opdiff.cases.dtypes import Array
 from opdiff.cases.values import Values
 from opdiff.judge.verdict import Fault
 from opdiff.ops.transforms.transformed import rows_per_call
+from opdiff.repro.script import fits_a_script
 from opdiff.work.trial import Trial
 
 Inputs = Sequence[Array]
@@ -56,7 +57,8 @@ class Shrinker:
         elif not op.prepare and all(isinstance(one, Values | Items | Terms | Factors) for one in sources):
             for length in sorted({length for one in self.inputs for length in one.shape[1:]}, reverse=True):
                 self._shorten(length)
-            self._simplify()
+            if fits_a_script(self.inputs):
+                self._simplify()
 
     def _to_one_element(self, place: int) -> None:
         shape = np.broadcast_shapes(*(one.shape[1:] for one in self.inputs))

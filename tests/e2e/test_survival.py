@@ -59,3 +59,20 @@ def test_a_stopped_run_leaves_no_process_and_goes_on(tmp_path, opdiff):
     assert "going on from" in run.err and finished >= 2
     assert list(dump_arrays(run.dump)) == [row["case_id"] for row in run.rows]
     assert [path.name for path in run.dump.parent.iterdir()] == ["dump.h5"]
+
+
+def test_a_replay_outlasts_its_dumps_removal_and_refuses_a_change_within_it(tmp_path, opdiff):
+    recorded = opdiff(PLANTED, "mode=jax-only", "ops=slow")
+    count, whole = len(recorded.rows), recorded.dump.read_bytes()
+    arguments = (PLANTED, "mode=replay", "cluster.workers=1")
+
+    command = Command(tmp_path, *arguments)
+    command.wait_for_shards(1)
+    recorded.dump.unlink()
+    assert [row["status"] for row in command.finish().rows] == ["exact"] * count
+
+    recorded.dump.write_bytes(whole)
+    command = Command(tmp_path, *arguments)
+    command.wait_for_shards(1)
+    os.truncate(recorded.dump, len(whole) // 2)
+    command.finish().refused("output/dumps/dump.h5", "Copy or record it again")

@@ -7,11 +7,10 @@ import jax
 import numpy as np
 import pytest
 
-from opdiff.cases.dtypes import DTYPES
 from opdiff.examples import transformer
-from opdiff.judge.case import judge
-from opdiff.model import truths
+from opdiff.model.facts import Facts
 from opdiff.settings import Tolerance
+from opdiff.work.kernel import Kernel
 
 EXAMPLE = "model=opdiff.examples.transformer"
 HEADER = """import jax, jax.numpy as jnp, numpy as np
@@ -126,8 +125,8 @@ def test_a_kernel_of_a_model_gets_a_script_and_a_remedy(opdiff, model):
 
 
 def test_a_move_is_exact_beside_a_mask():
-    standard = truths.from_rerun("gather", [np.array([[-1e9, 1, 2]])], [DTYPES["float32"]])
-    assert judge(standard, [], [[np.float32([[-1e9, 7, 2]])]], Tolerance()).faults[0].cause == "value"
+    kernel = Kernel(Facts("gather", 1, outputs=["float32"]), [np.array([[-1e9, 1, 2]])])
+    assert kernel.judge([], [[np.float32([[-1e9, 7, 2]])]], Tolerance(), False).faults[0].cause == "value"
 
 
 def test_what_cannot_be_exported_is_named(opdiff, model):

@@ -1,6 +1,9 @@
 import hashlib
 import json
+import pickle
 import random
+import weakref
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -9,6 +12,7 @@ import pytest
 from opdiff.cases.case import Case
 from opdiff.cases.dtypes import DTYPES
 from opdiff.judge.verdict import Status
+from opdiff.store.excerpt import Excerpt
 from opdiff.store.hdf5 import Unreadable
 from opdiff.store.merge import install, merge
 from opdiff.store.reader import Dump
@@ -72,6 +76,51 @@ def test_equal_arrays_are_stored_once_across_shards(tmp_path):
     merge(shards, tmp_path / "dump.h5", {})
     with Dump(tmp_path / "dump.h5") as merged:
         assert merged.blobs["size"].tolist() == [20] * 4
+
+
+def with_input(array):
+    return replace(record("a"), inputs=(array,))
+
+
+def test_arrays_larger_than_any_buffer_keep_their_bits_in_any_layout(tmp_path):
+    weights = np.random.default_rng(0).integers(0, 2**32, (1, 3001, 3000), np.uint32).view(np.float32)
+    views = weights, weights.transpose(0, 2, 1), np.broadcast_to(weights[:, :1], (1, 99, 3000))
+    records = [record("first"), *map(with_input, views), record("last", seed=1)]
+    merge([write(tmp_path / "shard.h5", records)], tmp_path / "dump.h5", {})
+    assert read(tmp_path / "dump.h5")[0] == bits(records)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["dump.h5", "shard.h5"]
+
+    whole = bytearray((tmp_path / "shard.h5").read_bytes())
+    whole[whole.index(weights[0, -1].tobytes())] ^= 1
+    (tmp_path / "shard.h5").write_bytes(whole)
+    with pytest.raises(Unreadable, match="checksum"):
+        merge([tmp_path / "shard.h5"], tmp_path / "other.h5", {})
+    with pytest.raises(Unreadable, match="checksum"):
+        Excerpt.of_shard(tmp_path / "shard.h5").records()
+
+
+def test_a_writer_lets_go_of_arrays_and_tells_them_from_those_that_reuse_their_address(tmp_path):
+    with ShardWriter(tmp_path) as shard:
+        for value in range(50):
+            array = np.full((1, 5), value, np.float32)
+            shard.add(with_input(array))
+            watcher = weakref.ref(array)
+            del array
+            assert watcher() is None
+        shard.write(tmp_path / "shard.h5", {}, b"")
+    stored = Excerpt.of_shard(tmp_path / "shard.h5").records()
+    assert [one.inputs[0][0, 0] for one in stored] == list(range(50))
+
+
+def test_an_excerpt_outlasts_its_dumps_name_and_once_loaded_the_dump_itself(dump):
+    expected, _ = read(dump)
+    with Dump(dump) as opened:
+        excerpt = Excerpt.of_open(opened, opened.entries())
+        write(dump.with_name("other.h5"), [record("c", seed=7)]).replace(dump)
+        assert bits(excerpt.records()) == expected
+        travelled = pickle.dumps(excerpt.loaded())
+    records = pickle.loads(travelled).records()
+    assert bits(records) == expected and not records[0].inputs[0].flags.writeable
 
 
 def test_no_flipped_bit_changes_what_is_read(dump):
