@@ -33,6 +33,8 @@ class Standard:
     exact: Callable[..., Any] | None = None
     observe: Callable[..., Any] | None = None
     edges: tuple[float, ...] = ()
+    returns_subnormals: tuple[bool, ...] = (False, False)
+    """By side, when a part of an output is judged: whether the whole has one."""
 
 
 def judge(
@@ -143,7 +145,7 @@ class _CaseJudge:
         names = [dtypes[side].name if side in dtypes else None for side in range(len(self._results))]
         faults = self._mismatch(Cause.DTYPE, names, None if truth.any_dtype else expected.name)
         sides = {
-            side: Side(widen(shaped[side][at]).reshape(-1), dtype)
+            side: Side(widen(shaped[side][at]).reshape(-1), dtype, self._standard.returns_subnormals[side])
             for side, dtype in dtypes.items()
             if _can_hold(dtype, truth, expected)
         }

@@ -23,6 +23,8 @@ class Side:
     values: Array
     """Widened and flat."""
     dtype: DType
+    returns_subnormals: bool = False
+    """In a part of the output that `values` leaves out."""
 
 
 def differing(left: Array, right: Array) -> Array:
@@ -137,11 +139,11 @@ class OutputJudge:
                 for part in range(2)
             )
             truth = replace(truth, value=value, offset=offset)
-        return (
-            nearest_to(truth, dtype)
-            if rounded or dtype.real.bits == 64 or not dtype.is_inexact
-            else truth.value
-        )
+        if rounded or dtype.real.bits == 64 or not dtype.is_inexact:
+            return nearest_to(truth, dtype)
+        # The largest float64 stands for any truth beyond it.
+        largest = np.finfo(np.float64).max
+        return map_parts(lambda part: np.where(np.abs(part) == largest, part * np.inf, part), truth.value)
 
     def faults(self) -> list[Fault]:
         """Each fault's worst element is confirmed on MPFR. If it is rejected, the next ones are judged."""
@@ -189,7 +191,11 @@ class OutputJudge:
         values, dtype = side.values[elements], side.dtype
         # The sign of a zero is not excused by flushing, unless an input was flushed.
         flushed = self._right_if_flushed(values, truth, dtype) & (codes != CODE[Cause.ZERO_SIGN])
-        if truth.rule is Rule.ROUNDED and flushed.any() and dtype.is_subnormal(side.values).any():
+        if (
+            truth.rule is Rule.ROUNDED
+            and flushed.any()
+            and (side.returns_subnormals or dtype.is_subnormal(side.values).any())
+        ):
             # This kernel does return subnormals, so one that loses the least of them has misrounded it.
             flushed &= np.abs(truth.value) >= dtype.smallest
         yield Cause.SUBNORMAL, flushed
@@ -317,7 +323,8 @@ class OutputJudge:
         if not dtype.is_inexact:
             return 0.0
         if cause is Cause.RANGE and truth.bounds:
-            return float(min(abs(bound - truth.value[0]) for bound in truth.bounds))
+            true = self._true_values(index, rounded=False)[0]
+            return float(min(abs(bound - true) for bound in truth.bounds))
         return allowed * float(dtype.spacing(measured_at(truth, dtype))[0])
 
     def _bits_kept(self, blame: Blame) -> float | None:

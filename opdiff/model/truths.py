@@ -38,9 +38,10 @@ def _slice(x: Array, *, start_indices: Any, limit_indices: Any, strides: Any = N
 
 
 def _select(which: Array, first: Array, *others: Array, **_: Any) -> Array:
-    chosen = first.copy()
+    """JAX leaves a selector out of range open, and lowers it to the nearest choice."""
+    chosen = np.array(first)
     for number, other in enumerate(others, start=1):
-        np.copyto(chosen, other, where=which == number)
+        np.copyto(chosen, other, where=which >= number)
     return chosen
 
 

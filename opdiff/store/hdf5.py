@@ -12,6 +12,17 @@ from opdiff.errors import Refusal, first_line
 
 # jax-op-diff compresses its arrays, which are random.
 _MOST_GAIN = 8
+# h5py raises SystemError for the name of a link that is not UTF-8.
+_SIGNS_OF_DAMAGE = (
+    OSError,
+    RuntimeError,
+    KeyError,
+    ValueError,
+    TypeError,
+    AttributeError,
+    SystemError,
+    OverflowError,
+)
 
 
 class Unreadable(Refusal):
@@ -47,7 +58,7 @@ class Hdf5File:
             yield
         except PermissionError as error:
             raise Unreadable(self.path, f"cannot be read: {error.strerror}") from error
-        except (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError) as error:
+        except _SIGNS_OF_DAMAGE as error:
             state = "truncated" if "truncated" in str(error) else f"damaged ({first_line(error)})"
             raise Unreadable(self.path, f"is {state}. Copy or record it again") from error
 

@@ -54,9 +54,10 @@ class Kernel:
             yield reference[0, ...], truths.rerun_truth(self.facts.primitive, reference, DTYPES[name])
 
     def _moved(self, operands: Sequence[Array]) -> list[Array]:
-        """Empty for an equation that computes."""
-        primitive = self.facts.primitive
-        return truths.moved(primitive, self.facts.params, operands) if primitive in truths.MOVES else []
+        """Empty for an equation that computes, and for a move of random keys, which is rerun."""
+        if self.references or self.facts.primitive not in truths.MOVES:
+            return []
+        return truths.moved(self.facts.primitive, self.facts.params, operands)
 
     def _is_faithful_move(self, operands: Sequence[Array], results: Results) -> bool:
         moved = [one[None] for one in self._moved(operands)]
@@ -64,14 +65,14 @@ class Kernel:
 
     def _slabs(self, operands: Sequence[Array], results: Results) -> list[Iterator[Slab]]:
         def held_to(answer: Array, truth_of: Callable[[Array], Truth]) -> Iterator[Slab]:
-            return looked_up(answer, lambda part: self._fixed([truth_of(part)]))
+            return looked_up(answer, lambda part: self._fixed([truth_of(part)]), operands)
 
         if self.references:
             return [held_to(*rerun) for rerun in self._reruns()]
         if moved := self._moved(operands):
             return [held_to(one, Truth) for one in moved]
         if (standard := self._standard(operands)).truth is None:
-            return [looked_up(one[0, ...], lambda _: standard) for one in results[0]]
+            return [looked_up(one[0, ...], lambda _: standard, operands) for one in results[0]]
         axes = truths.axes_of(self.facts.primitive, self.facts.params, operands)
         return [computed(standard, results[0][0].shape[1:], operands, axes)]
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opdiff.cases.dtypes import Array
+from opdiff.cases.dtypes import Array, dtype_of, widen
+from opdiff.cases.memory import in_pieces
 from opdiff.judge.case import Standard
 from opdiff.judge.combine import combine
 from opdiff.judge.curve import joined_curve
@@ -28,10 +29,18 @@ def computed(
     return ((box, standard, parts) for box, parts in slabs(shape, operands, axes))
 
 
-def looked_up(answer: Array, standard_for: Callable[[Array], Standard]) -> Iterator[Slab]:
-    """For an output whose right answer is at hand."""
+def looked_up(
+    answer: Array, standard_for: Callable[[Array], Standard], operands: Sequence[Array]
+) -> Iterator[Slab]:
+    """For an output whose right answer is at hand. Of the operands, only subnormal values then matter."""
+    subnormals = [values for values in map(_subnormals, operands) if values.size]
     for box, (part,) in slabs(answer.shape, [answer], [range(answer.ndim)]):
-        yield box, standard_for(part), ()
+        yield box, standard_for(part), subnormals
+
+
+def _subnormals(array: Array) -> Array:
+    dtype = dtype_of(array)
+    return np.concatenate([piece[dtype.is_subnormal(widen(piece))] for (piece,) in in_pieces(array)])
 
 
 def judge_in_slabs(
@@ -44,9 +53,11 @@ def judge_in_slabs(
     parts, curves = [], []
     for output, its_slabs in enumerate(outputs):
         shape, inputs = results[0][output].shape[1:], ""
+        returns_subnormals = tuple(bool(_subnormals(side[output]).size) for side in results)
         for box, standard, some in its_slabs:
             sides = [[side[output][(slice(None), *box)]] for side in results]
-            part = charted(standard, [one[None] for one in some], sides, tolerance, peers)
+            informed = replace(standard, returns_subnormals=returns_subnormals)
+            part = charted(informed, [one[None] for one in some], sides, tolerance, peers)
             faults = [_placed(fault, box, shape) for fault in part.faults]
             if faults and not standard.pointwise:
                 inputs = inputs or "; ".join(map(summary, operands))

@@ -95,6 +95,22 @@ def test_slabs_give_the_faults_and_figures_of_the_whole(name, dtype, monkeypatch
             ]
 
 
+def test_a_kernel_that_keeps_subnormals_in_one_slab_is_not_excused_in_another():
+    x, y = np.ones((2, 1, 600_000), np.float32)
+    x[0, [0, -1]], y[0, [0, -1]] = 1e-30, (1e-10, 1e-15)
+    product = x * y
+    product[0, -1] = 0
+    verdict = Kernel(Facts("mul", 1, outputs=["float32"]), []).judge([x, y], [[product]], Tolerance(), False)
+    assert [(fault.cause, fault.place) for fault in verdict.faults] == [("accuracy", 599_999)]
+
+
+def test_a_large_sort_that_takes_subnormals_for_equal_has_that_cause():
+    x = np.arange(300_000, dtype=np.float32)[None]
+    x[0, :2] = 2e-39, 1e-39
+    kernel = Kernel(Facts("sort", 1, outputs=["float32"]), [np.sort(x).astype(np.float64)])
+    assert [fault.cause for fault in kernel.judge([x], [[x]], Tolerance(), False).faults] == ["subnormal"]
+
+
 def test_a_large_dot_with_cut_operands_says_how_many_bits_it_kept():
     normal = np.random.default_rng(0).standard_normal
     x, weights = normal((1, 2, 256), np.float32), normal((1, 256, 20_000), np.float32)

@@ -129,6 +129,19 @@ def test_a_move_is_exact_beside_a_mask():
     assert kernel.judge([], [[np.float32([[-1e9, 7, 2]])]], Tolerance(), False).faults[0].cause == "value"
 
 
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "jax.random.split(jax.random.key(x.argmax()), 200_000).reshape(400, 500).T",
+        "jnp.where(x > 0, (y := jax.new_ref(x)[...]) * 2, y)",
+        "lax.select_n(jnp.arange(-1, 5), x[0], x[1], x[2])",
+    ],
+)
+def test_moves_of_keys_of_references_and_out_of_range_have_no_finding(opdiff, model, expression):
+    run = opdiff("mode=accuracy", model(f"return (lambda x: {expression}), (X,)"))
+    assert run.rows and not run.findings and "are 0 from float64" in run.out
+
+
 def test_what_cannot_be_exported_is_named(opdiff, model):
     choice = model(
         "return (lambda x: jax.pure_callback(np.cos, jax.ShapeDtypeStruct(x.shape, x.dtype), x) + 1), (X,)"

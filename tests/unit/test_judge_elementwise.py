@@ -109,6 +109,14 @@ def test_leaving_the_range_is_a_cause_even_within_tolerance():
     assert findings(tanh([1.5])) == [("accuracy", "subject")]
 
 
+def test_the_room_to_a_bound_is_measured_from_mpfrs_value():
+    beyond = 1 + 2.0**-50
+    verdict = verdict_of(
+        lambda x: Truth(x * 0 + beyond, bounds=(-1, 1)), [[40.0]], [beyond], dtype="float64", exact=gmpy2.tanh
+    )
+    assert [(fault.cause, fault.true_value, fault.slack) for fault in verdict.faults] == [("range", "1.0", 0)]
+
+
 @pytest.mark.parametrize(
     ("dtype", "truth", "result", "causes"),
     [

@@ -193,6 +193,13 @@ def test_a_heap_that_is_not_in_the_file_is_refused(dump, make_heap, words):
         Dump(dump)
 
 
+def test_a_link_whose_name_is_not_text_is_refused(dump):
+    with h5py.File(dump, "r+") as file:
+        file.create_group(b"\xff")
+    with pytest.raises(Unreadable, match="damaged"):
+        Dump(dump)
+
+
 def test_install_keeps_the_dump_that_it_replaces(tmp_path):
     (tmp_path / "inbox").mkdir()
     for text in "abc":
