@@ -121,6 +121,9 @@ OPS = (
     planted("wrong_in_every_dtype", lambda x: -1.001 * x, dtypes=("float32", "float64")),
     planted("wrong_twin", lax.neg, torch=lambda torch, x: -x * (1 + 2**-16)),
     planted("no_twin", off_by(20), torch=no_kernel),
+    planted(
+        "twin_fails_if_empty", lax.neg, torch=lambda torch, x: torch.amax(x.T, 1), shapes=Shapes(("0x8",))
+    ),
     planted("no_subject", no_kernel),
     planted("raises", fail),
     planted("broken_truth", lax.neg, truth=fail),

@@ -74,6 +74,11 @@ class Fault:
     verdict: str = ""
     """In a model: `kernel`, `formula` or `fusion`."""
 
+    @property
+    def wrong_value(self) -> str:
+        """The blamed side's, or the subject's where both or neither is blamed."""
+        return self.baseline_value if self.blame is Blame.BASELINE else self.subject_value
+
     @classmethod
     def from_cell(cls, cell: Mapping[str, Any]) -> "Fault":
         return cls(**{**cell, "cause": Cause(cell["cause"]), "blame": Blame(cell["blame"])})

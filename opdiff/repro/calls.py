@@ -74,11 +74,12 @@ def torch_calls(
 
     plain = _plain(op, case)
     tensors = list(map(runner.to_tensor, operands))
-    definition = recorded_calls(runner.twin(*plain) if plain else runner.program(op, case), tensors)
+    definition, many = recorded_calls(runner.twin(*plain) if plain else runner.program(op, case), tensors)
     lines, function, at = _transform(op, case, "torch", output) if plain else ([], "f", output)
     device = ', device="cuda"' * tensors[0].is_cuda if tensors else ""
     given = [
         f"torch.tensor(x{at}.tolist(), dtype=torch.{dtype_of(one).name}{device})"
+        + f".reshape(x{at}.shape)" * (not one.size)
         for at, one in enumerate(operands)
     ]
     function = f"torch.compile({function})" if path == "compile" else function
@@ -86,8 +87,5 @@ def torch_calls(
         *definition,
         *lines,
         f"{name} = {function}({', '.join(given)})",
-        *[f"{name} = {name}[{at}]"]
-        * (
-            at > 0 or isinstance(runner.twin(*plain)(*tensors) if plain and not lines else None, tuple | list)
-        ),
+        *[f"{name} = {name}[{at}]"] * (at > 0 or (many and bool(plain) and not lines)),
     ]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opdiff.cases.dtypes import Array, DType
-from opdiff.judge.verdict import Blame, Cause, Fault
+from opdiff.judge.verdict import Cause, Fault
 from opdiff.repro.literals import assignment, number
 
 _IMPORTS = {
@@ -46,8 +46,7 @@ def element(variable: str, place: int) -> str:
 
 def against_truth(fault: Fault, dtype: DType, variable: str, place: int) -> list[str]:
     """Lines that exit while the element is wrong."""
-    right = parsed(fault.true_value)
-    seen = parsed(fault.baseline_value if fault.blame is Blame.BASELINE else fault.subject_value)
+    right, seen = parsed(fault.true_value), parsed(fault.wrong_value)
     with np.errstate(all="ignore"):
         nearest = dtype.round(np.array(right))[()] if dtype.is_inexact else right
     if not dtype.is_inexact:
@@ -64,7 +63,8 @@ def against_truth(fault: Fault, dtype: DType, variable: str, place: int) -> list
     elif fault.cause is Cause.RANGE:
         condition = f"{'got - right' if seen > right else 'right - got'} <= {fault.slack!r}"
     else:
-        condition = f"abs(got - right) <= {fault.slack!r}"
+        # Python's own `abs` can raise for a complex number.
+        condition = f"{'np.' * dtype.is_complex}abs(got - right) <= {fault.slack!r}"
     return [
         f"got, right = {element(variable, place)}, {number(right)}",
         *_exit_unless(condition, f"{fault.cause}: {{got}}, should be {{right}}"),

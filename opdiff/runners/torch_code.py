@@ -10,6 +10,10 @@ from torch.overrides import TorchFunctionMode, resolve_name
 from opdiff.ops.record import Function
 
 
+class _FailedCall(Exception):
+    """Its text is the call."""
+
+
 class _Recorder(TorchFunctionMode):
     def __init__(self, operands: Sequence[Any]) -> None:
         super().__init__()
@@ -18,21 +22,24 @@ class _Recorder(TorchFunctionMode):
         self.lines: list[tuple[str, str]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        name, kwargs = resolve_name(func) or f"torch.{func.__name__}", kwargs or {}
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            raise _FailedCall(self._call(name, args, kwargs)) from error
         many = isinstance(result, tuple | list)
         tensors = {
             at: one for at, one in enumerate(result if many else [result]) if isinstance(one, torch.Tensor)
         }
-        name = resolve_name(func) or f"torch.{func.__name__}"
         if tensors or name.endswith("__setitem__"):
-            arguments = [
-                *map(self.code, args),
-                *(f"{key}={self.code(one)}" for key, one in (kwargs or {}).items()),
-            ]
             variable = f"v{len(self.lines)}"
-            self.lines.append((variable, f"{name}({', '.join(arguments)})"))
+            self.lines.append((variable, self._call(name, args, kwargs)))
             self._names |= {id(one): (variable + f"[{at}]" * many, one) for at, one in tensors.items()}
         return result
+
+    def _call(self, name: str, args: Any, kwargs: Any) -> str:
+        arguments = [*map(self.code, args), *(f"{key}={self.code(one)}" for key, one in kwargs.items())]
+        return f"{name}({', '.join(arguments)})"
 
     def code(self, value: Any) -> str:
         if isinstance(value, torch.Tensor):
@@ -49,14 +56,18 @@ class _Recorder(TorchFunctionMode):
         return repr(str(value) if isinstance(value, torch.device) else value)
 
 
-def recorded_calls(twin: Function, operands: Sequence[Any]) -> list[str]:
-    with _Recorder(operands) as recorder:
-        outputs = twin(*operands)
-    result = recorder.code(outputs)
+def recorded_calls(twin: Function, operands: Sequence[Any]) -> tuple[list[str], bool]:
+    """With whether `f` has several outputs. If a call raises, `f` ends with that call."""
+    try:
+        with _Recorder(operands) as recorder:
+            outputs = twin(*operands)
+        result, many = recorder.code(outputs), isinstance(outputs, tuple | list)
+    except _FailedCall as call:
+        result, many = str(call), False
     if recorder.lines and recorder.lines[-1][0] == result:
         result = recorder.lines.pop()[1]
     body = [*(f"{name} = {call}" for name, call in recorder.lines), f"return {result}"]
     return [
         f"def f({', '.join(f'x{at}' for at in range(len(operands)))}):",
         *(f"    {line}" for line in body),
-    ]
+    ], many

@@ -26,9 +26,6 @@ from opdiff.work.shrink import Shrinker, failing_call
 from opdiff.work.trial import Trial
 from opdiff.work.verdict import judge_case
 
-# `timeout` is for kernels. The script of a crash or a hang also starts Python and loads its framework.
-_SCRIPT_START_SECONDS = 60.0
-
 
 @dataclass(frozen=True)
 class Lead:
@@ -127,7 +124,7 @@ class Investigate:
             f"{name} {software[name]}" for name in ("jax", "jaxlib", "torch") if name in software
         )
         repro = Repro(trial, shrinker.inputs, shrinker.fault, lead.claim, versions, bench.post.timeout / 4)
-        if written := attempt("repro", repro.written, _SCRIPT_START_SECONDS):
+        if written := attempt("repro", repro.written, repro.start_seconds):
             report.scripts[lead.key] = written
 
 

@@ -21,6 +21,7 @@ from opdiff.work.bench import Contender
 from opdiff.work.trial import Trial
 
 _FATAL = (Cause.CRASH, Cause.TIMEOUT)
+_START_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Repro:
     claim: str
     versions: str
     hang_seconds: float
+
+    @property
+    def start_seconds(self) -> float:
+        """The script of a crash or a hang starts Python and its framework, which is no kernel's time."""
+        return _START_SECONDS if self.fault.cause in _FATAL else 0.0
 
     def written(self) -> tuple[str, bool] | None:
         """The first script that fails as the finding says, or else the first that could be written."""
@@ -121,7 +127,7 @@ class Repro:
         return False
 
     def _is_the_value(self, got: Any) -> bool:
-        seen = self.fault.baseline_value if self.fault.blame is Blame.BASELINE else self.fault.subject_value
+        seen = self.fault.wrong_value
         if self._blamed.op.observe or self.fault.cause in (Cause.DTYPE, Cause.SHAPE, Cause.UNSTABLE):
             return True
         with suppress(ValueError):

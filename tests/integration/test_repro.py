@@ -63,12 +63,21 @@ def test_each_kind_of_fault_gets_a_script_that_was_run(opdiff, case, cause, word
         ("neg/default/complex64/4099/special", "zero_sign"),
         ("reduce_max/default/complex64/33x7/special", "inf"),
         ("integer_pow/default/complex64/4099/special", "nan"),
+        ("pow/scalar_lhs/complex64/scalar__67/structured", "nan"),
     ],
 )
 def test_a_fault_in_one_part_of_a_complex_value_gets_a_script_that_fails(opdiff, case, cause):
     fresh = [one for one in opdiff(f"cases={case}", "investigate=60").findings if one["known"] == "False"]
     assert {one["reproduces"] for one in fresh if one["cause"] == cause} == {"True"}
     assert "subnormal" not in {one["cause"] for one in fresh}
+    assert not any("e+308" in one["true_value"] for one in fresh), "a truth past float64 is shown as infinite"
+
+
+def test_a_twin_that_raises_gets_a_script_with_that_call_and_an_empty_operand_keeps_its_shape(opdiff):
+    run = opdiff(PLANTED, "cases=twin_fails_if_empty/*/normal", "investigate=60")
+    (finding,) = run.findings
+    assert (finding["cause"], finding["blame"], finding["reproduces"]) == ("error", "baseline", "True")
+    assert "return torch.amax(" in (run.folder / "output/reports" / finding["repro"]).read_text()
 
 
 def test_a_form_that_does_not_fail_gives_way_to_one_that_does(opdiff):
