@@ -105,7 +105,7 @@ class Program:
 
     def _true_value(self, truth: Callable[..., Any], operands: Sequence[Array]) -> Array:
         result = self.equation.outvars[0].aval
-        whole = np.empty(result.shape, widen(np.empty(0, result.dtype)).dtype)
+        whole = np.empty(result.shape, wide_dtype(result.dtype))
         for box, parts in slabs(
             result.shape, operands, truths.axes_of(self.primitive, self.params, operands)
         ):

@@ -121,6 +121,10 @@ def new_non_finite(operands: Sequence[Value], real: Array, shadow: Array, pointw
     return None
 
 
+def shown_at(array: Array, place: Any) -> str:
+    return show(widen(array[(*place, ...)])[()])
+
+
 def _fault(
     cause: Cause,
     operands: Sequence[Value],
@@ -131,7 +135,7 @@ def _fault(
     excess: float | None,
 ) -> Fault:
     def at(array: Array) -> str:
-        return show(widen(np.broadcast_to(array, real.shape)[(*place, ...)])[()])
+        return shown_at(np.broadcast_to(array, real.shape), place)
 
     aligned = all(np.shape(one.real) in (real.shape, ()) and is_inexact(one.real) for one in operands)
     return Fault(

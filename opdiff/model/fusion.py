@@ -6,10 +6,9 @@ import numpy as np
 
 from opdiff.cases.dtypes import DTYPES, Array, dtype_of, widen
 from opdiff.cases.memory import in_pieces, largest
-from opdiff.judge.oracle import show
 from opdiff.judge.output import differing
 from opdiff.judge.verdict import Blame, Cause, Fault
-from opdiff.model.formula import error_of, is_noise, relative_error
+from opdiff.model.formula import error_of, is_noise, relative_error, shown_at
 from opdiff.settings import Tolerance
 
 
@@ -40,7 +39,7 @@ def outputs_apart(
         unit = 2 * DTYPES["float64" if dtype.real.bits == 64 else "float32"].roundoff
         excess = norm / (tolerance.ulp32 * unit) if dtype.is_inexact and np.isfinite(gap) else np.inf
         if excess > 1:
-            values = [show(widen(array[(*place, ...)])[()]) for array in (left, right, shadow)]
+            values = [shown_at(array, place) for array in (left, right, shadow)]
             cause = Cause.ACCURACY if np.isfinite(excess) else Cause.NAN if "nan" in values[:2] else Cause.INF
             detail = f"{what}: {apart / left.size:.0%} of output {at} differs, by {norm:.2g} of its norm"
             size = excess if np.isfinite(excess) else None

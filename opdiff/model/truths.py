@@ -158,6 +158,9 @@ def rerun_truth(primitive: str, reference: Array, dtype: DType) -> Callable[[Arr
     if not dtype.is_inexact or (primitive in BUILT_IN and BUILT_IN[primitive].rule is Rule.EXACT):
         return lambda part: Truth(widen(part), rule=Rule.EXACT, dtype=dtype.name)
     largest = max(magnitudes(widen(piece)).max(initial=0) for (piece,) in in_pieces(reference))
-    return lambda part: Truth(
-        widen(part), magnitudes(widen(part)) + largest, terms=64, rule=Rule.COMPOSITE, dtype=dtype.name
-    )
+
+    def bounded(part: Array) -> Truth:
+        value = widen(part)
+        return Truth(value, magnitudes(value) + largest, terms=64, rule=Rule.COMPOSITE, dtype=dtype.name)
+
+    return bounded

@@ -34,7 +34,7 @@ def merge(shards: Sequence[Path], target: Path, provenance: Mapping[str, Any]) -
 def _pieces(fresh: Mapping[Path, list[int]]) -> Iterator[memoryview]:
     for path, blobs in fresh.items():
         with Dump(path) as shard:
-            yield from (piece.data for piece in shard.contents(blobs))
+            yield from shard.contents(blobs)
 
 
 def install(merged: Path, folder: Path) -> None:

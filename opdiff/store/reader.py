@@ -84,19 +84,19 @@ class Dump(Hdf5File):
         for _ in self.contents(range(len(self.blobs))):
             pass
 
-    def contents(self, blobs: Iterable[int]) -> Iterator[Array]:
+    def contents(self, blobs: Iterable[int]) -> Iterator[memoryview]:
         """The bytes of these blobs, which are in rising order, in pieces. Neighbours are read together.
 
         A blob is checked after its last piece.
         """
-        start, piece = 0, np.empty(0, np.uint8)
+        start, piece = 0, memoryview(b"")
         for offset, size, digest in self.blobs[list(blobs)].tolist():
             at, seen = offset, hashlib.sha256()
             while at < offset + size:
                 if at >= start + len(piece):
                     start, piece = at, self._read(at, _PIECE)
                 part = piece[at - start : offset + size - start]
-                seen.update(part.data)
+                seen.update(part)
                 at += len(part)
                 yield part
             self._check(seen.digest(), digest, offset)
@@ -109,9 +109,9 @@ class Dump(Hdf5File):
         self._check(hashlib.sha256(data.data).digest(), digest, offset)
         return data
 
-    def _read(self, offset: int, size: int) -> Array:
+    def _read(self, offset: int, size: int) -> memoryview:
         with self.reading():
-            return np.asarray(self._heap[offset : offset + size])
+            return memoryview(self._heap[offset : offset + size])
 
     def _check(self, seen: bytes, expected: bytes, offset: int) -> None:
         if seen != expected:
