@@ -12,12 +12,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from opdiff.cases.dtypes import Array
+from opdiff.cases import Array
 from opdiff.cli.compose import compose_points
 from opdiff.cli.convert import to_settings
 from opdiff.errors import ExitCode, Refusal, Unfinished
 from opdiff.report.files import RESULTS_NAME
-from opdiff.store.reader import Dump, find_dump
+from opdiff.store import Dump, find_dump
 
 
 def run(*arguments: str, **settings: object) -> pa.Table:

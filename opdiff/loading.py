@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """For the start of a process of opdiff's own. What is made here lasts, and is never walked later."""
+    """Only for the start of one of opdiff's own processes, since what is made here is never collected."""
     gc.disable()
     try:
         yield

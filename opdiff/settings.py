@@ -126,7 +126,7 @@ class Cluster:
 
 @dataclass(frozen=True)
 class Lowering:
-    folder: Path
+    dir: Path
     targets: tuple[str, ...]
     tpu: str | None
     """The kind of TPU to compile for, with none at hand."""

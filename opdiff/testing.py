@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from opdiff.cases.dtypes import dtype_of
-from opdiff.judge.case import Standard, judge
-from opdiff.judge.truth import Rule, Truth
-from opdiff.judge.verdict import Fault
+from opdiff.cases import dtype_of
+from opdiff.judge import Question, Rule, Truth
+from opdiff.judge.case import judge
+from opdiff.judge.expectation import Expectation
+from opdiff.report.words import failed_assertion
 from opdiff.settings import Tolerance
 
 __all__ = ["assert_close"]
@@ -37,22 +38,11 @@ def assert_close(
         result, dtype, max_ulp = result.astype(np.float64), dtype_of(np.empty(0)), 0
     aligned = [np.asarray(one) for one in inputs if np.shape(one) in (truth.shape, ())]
     operands = [np.broadcast_to(one, truth.shape)[None] for one in (*aligned, truth)]
-    standard = Standard(
+    expectation = Expectation(
         dtype, Rule.ELEMENTWISE, lambda *arrays: Truth(arrays[-1], any_dtype=True), pointwise=True
     )
     tolerance = Tolerance() if max_ulp is None else Tolerance(max_ulp, max_ulp, max_ulp)
-    if faults := judge(standard, operands, [[result[None]]], tolerance).faults:
-        named = (replace(one, worst_input=one.worst_input.rpartition(", ")[0]) for one in faults)
-        raise AssertionError("\n".join(_describe(one, result.shape) for one in named))
-
-
-def _describe(fault: Fault, shape: tuple[int, ...]) -> str:
-    if fault.place is None:
-        return f"{fault.cause}: {fault.subject_value}, should be {fault.true_value}"
-    index = list(map(int, np.unravel_index(fault.place, shape)))
-    size = f", up to {fault.ulp:.3g} ULP" if fault.ulp else ""
-    given = f", input {fault.worst_input}" if fault.worst_input else ""
-    return (
-        f"{fault.cause}: {fault.elements} of {int(np.prod(shape))} elements{size}. "
-        f"Worst at index {index}{given}: {fault.subject_value}, should be {fault.true_value}"
-    )
+    if faults := judge(expectation, operands, [[result[None]]], Question(tolerance)).faults:
+        # The last operand is the truth.
+        named = (replace(fault, inputs=fault.inputs[:-1]) for fault in faults)
+        raise AssertionError("\n".join(failed_assertion(fault, result.shape) for fault in named))

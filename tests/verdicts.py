@@ -2,9 +2,11 @@
 
 from functools import partial
 
-from opdiff.work import verdict
+from opdiff.judge.question import Question, WhatChanged
+from opdiff.kinds import outcomes
+from opdiff.kinds.catalogue import judge_op
 
 
 def decide(op, case, inputs, subject, baseline, tolerance, peers=False):
-    judge = partial(verdict.judge_case, op, case, tolerance=tolerance, peers=peers)
-    return verdict.decide(op, case, inputs, subject, baseline, judge)
+    judge = partial(judge_op, op, case, question=(WhatChanged if peers else Question)(tolerance))
+    return outcomes.decide(inputs, subject, baseline, judge, case.inputs in op.traps)

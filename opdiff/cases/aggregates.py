@@ -27,7 +27,8 @@ def planted(base: Array, value: float, slot: Slot, places: int = 4) -> Array:
 def _with_non_finite(base: Array, slot: Slot) -> list[Array]:
     """Draws with one NaN or infinity, as far as the format has them. Only the first operand gets one."""
     dtype = slot.dtype
-    values = [(np.nan, 3)] * dtype.has_nan + [(np.inf, 1), (-np.inf, 1)] * math.isinf(dtype.overflow)
+    values = [(np.nan, 3)] if dtype.has_nan else []
+    values += [(np.inf, 1), (-np.inf, 1)] if math.isinf(dtype.overflow) else []
     draws = [planted(base, value, slot, places) for value, places in values]
     return draws if slot.position == 0 else [np.broadcast_to(base, draw.shape) for draw in draws]
 
@@ -172,6 +173,6 @@ class Indices(Source):
         if family == "structured" and self.may_stray:
             strays = [-1, self.length, -self.length - 1, self.length + 7, 2**31 - 1, -(2**31)]
             # Cut to 32 bits, this one would be in range.
-            strays += [2**32 + 1] * (slot.dtype.bits == 64)
+            strays += [2**32 + 1] if slot.dtype.bits == 64 else []
             draws += [planted(distinct, stray, slot, places=1) for stray in strays]
         return np.concatenate(draws)

@@ -28,7 +28,7 @@ class Range(Case):
 
     @property
     def program(self) -> tuple[str, ...]:
-        """Each on its own, so that the ranges of one op spread over all workers."""
+        """Each range counts as a program, so that those of one op spread over all workers."""
         return *self.whole.program, str(self.part)
 
     @property

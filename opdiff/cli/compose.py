@@ -19,17 +19,8 @@ from opdiff.names import choose, fold, suggestion
 _GROUPS = ("mode", "backend", "baseline", "suite", "cluster")
 _BASELINE_BACKEND = "baseline.backend"
 _ALIASES = {"cuda": "gpu", "rocm": "gpu", "pytorch": "torch", "tensorflow": "tf"}
-_PATH_KEYS = (
-    "out",
-    "dump_dir",
-    "report_dir",
-    "from_dumps",
-    "cache_dir",
-    "known",
-    "accept",
-    "lowering.dir",
-    "model",
-)
+_FOLDER_KEYS = ("out", "dump_dir", "report_dir", "from_dumps", "cache_dir", "lowering.dir")
+_PATH_KEYS = (*_FOLDER_KEYS, "known", "accept", "model")
 _MULTIRUN = ("-m", "--multirun")
 _SWEEP_FUNCTION = re.compile(r"(range|choice|sort|shuffle)\(.*\)")
 _OUTER_COMMA = re.compile(r",(?![^\[]*\])")
@@ -46,12 +37,8 @@ def compose_points(arguments: Sequence[str]) -> list[Point]:
     multirun = bool(set(_MULTIRUN) & set(arguments))
     with initialize_config_module("opdiff.conf", version_base="1.3"):
         plain = compose("config")
-        keys = [
-            *_GROUPS,
-            _BASELINE_BACKEND,
-            *_leaves(plain),
-            *_leaves(plain.backend, f"{_BASELINE_BACKEND}."),
-        ]
+        backend_keys = [_BASELINE_BACKEND, *_leaves(plain.backend, f"{_BASELINE_BACKEND}.")]
+        keys = [*_GROUPS, *_leaves(plain), *backend_keys]
         keys = [key for key in dict.fromkeys(keys) if not key.endswith(".name")]
         typed = dict(_split(argument, keys) for argument in arguments if argument not in _MULTIRUN)
         choices = {key: _choices(key, text) if multirun else [text] for key, text in typed.items()}

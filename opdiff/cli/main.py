@@ -29,7 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             problem = Unfinished("interrupted")
         except OSError as error:
-            problem = Unfinished(f"{error.strerror or error}{f' ({error.filename})' * bool(error.filename)}")
+            problem = Unfinished(
+                f"{error.strerror or error}" + (f" ({error.filename})" if error.filename else "")
+            )
         except Exception as error:
             # Python's own exit code for this, 1, would read as "finished with findings".
             traceback.print_exc(file=err)

@@ -4,14 +4,15 @@ Left alone, Ray listens on every interface, asks three clouds' metadata addresse
 usage reports. These settings lean on Ray's internals, so `tests/e2e/test_loopback.py` watches them.
 """
 
+import ipaddress
 import os
 import secrets
 import site
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+
+from opdiff.errors import Refusal
 
 _SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
 
@@ -32,6 +33,15 @@ def variables() -> dict[str, str]:
     }
 
 
+def check_address(address: str) -> None:
+    """`address` is the one that Ray would listen on. It is another if Ray no longer reads the variables."""
+    if not ipaddress.ip_address(address).is_loopback:
+        raise Refusal(
+            f"this Ray would listen on {address}, and not on loopback alone. "
+            "Install a version that opdiff supports, or use cluster=attach or inline."
+        )
+
+
 @contextmanager
 def private_home(folder: Path) -> Iterator[None]:
     """While Ray starts. It skips the metadata probe only if it finds a cluster file in its home."""
@@ -42,11 +52,17 @@ def private_home(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def without_services() -> Iterator[None]:
-    """While Ray starts. Its dashboard, autoscaler and log relay cost seconds, and have no switch."""
-    from ray._private.node import Node
+    """While Ray starts. Its dashboard, autoscaler and log relay cost seconds, and have no switch.
 
-    idle: dict[str, Any] = dict.fromkeys(_SERVICES, lambda *_, **__: None)
-    with patch.multiple(Node, create=True, **idle):
+    If these private names change, Ray starts with those services, which is only slower.
+    """
+    with ExitStack() as restore:
+        with suppress(ImportError, AttributeError):
+            from ray._private.node import Node
+
+            for name, start in {name: getattr(Node, name) for name in _SERVICES}.items():
+                restore.callback(setattr, Node, name, start)
+                setattr(Node, name, lambda *_, **__: None)
         yield
 
 

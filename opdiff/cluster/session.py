@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from opdiff.cluster import loopback
-from opdiff.cluster.crew import Hire, InlineCrew
+from opdiff.cluster.pool import InlinePool, OpenPool
 from opdiff.errors import Refusal, first_line
 from opdiff.settings import Backend, Cluster
 
@@ -38,16 +38,16 @@ def check_local_devices(cluster: Cluster, backends: Iterable[Backend]) -> None:
 
 
 @contextmanager
-def open_session(cluster: Cluster) -> Iterator[Hire]:
+def open_session(cluster: Cluster) -> Iterator[OpenPool]:
     if cluster.name == "inline":
-        yield InlineCrew
+        yield InlinePool
         return
     on_terminate = signal.getsignal(signal.SIGTERM)
     with (_attached if cluster.name == "attach" else _embedded)(cluster) as worker_environment:
-        from opdiff.cluster.ray_crew import RayCrew
+        from opdiff.cluster.ray_pool import RayPool
 
         signal.signal(signal.SIGTERM, on_terminate)  # Ray's handler would exit with a code of its own.
-        yield partial(RayCrew, cluster=cluster, variables=worker_environment)
+        yield partial(RayPool, cluster=cluster, variables=worker_environment)
 
 
 @contextmanager
@@ -59,6 +59,7 @@ def _embedded(cluster: Cluster) -> Iterator[dict[str, str]]:
     os.environ.update(loopback.variables())
     import ray
 
+    loopback.check_address(ray.util.get_node_ip_address())
     # Not under TMPDIR, which can be too long for the paths of Ray's sockets.
     parent = os.environ.get("RAY_TMPDIR", "/tmp")
     with tempfile.TemporaryDirectory(prefix="opdiff-", dir=parent, ignore_cleanup_errors=True) as folder:

@@ -10,9 +10,9 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from opdiff.cluster.nodes import bundle
-from opdiff.cluster.tasks import retire
+from opdiff.cluster.remote import retire
 from opdiff.runners.jax_runner import environment
-from opdiff.work.order import Post
+from opdiff.worker.config import WorkerConfig
 
 # Otherwise glibc hands each large temporary array back to the system, and pays for its pages again.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
@@ -25,7 +25,7 @@ def _remote(function: Callable[..., Any]) -> Any:
 
 
 def on_node(node: str, function: Callable[..., Any], variables: Mapping[str, str], **options: Any) -> Any:
-    """A chore that needs the node's disk and none of its resources."""
+    """A Ray task that needs the node's disk and none of its resources."""
     placed = NodeAffinitySchedulingStrategy(node, soft=False)
     runtime_env = {"env_vars": dict(variables)} if variables else None
     return _remote(function).options(
@@ -36,17 +36,17 @@ def on_node(node: str, function: Callable[..., Any], variables: Mapping[str, str
 class Slot:
     """A placement group keeps the device ours between tasks, and shows the autoscaler what is wanted."""
 
-    def __init__(self, post: Post, variables: Mapping[str, str]) -> None:
-        self.post = post
+    def __init__(self, config: WorkerConfig, variables: Mapping[str, str]) -> None:
+        self.config = config
         self.node = ""
         self.ready = False
-        backend = post.runner.backend
+        backend = config.runner.backend
         self._group = placement_group([bundle(backend)])
         # Ray reuses a worker only for the same environment, so the slot's name ties its tasks to one process.
         self._variables = {
             **variables,
             **_KEEP_FREED_MEMORY,
-            **environment(post.runner),
+            **environment(config.runner),
             "OPDIFF_SLOT": uuid.uuid4().hex,
         }
         if backend.resource != "GPU":
@@ -59,7 +59,7 @@ class Slot:
         return bool(self.node)
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        backend = self.post.runner.backend
+        backend = self.config.runner.backend
         held = {backend.resource: backend.chips}
         task = _remote(function).options(
             num_cpus=held.pop("CPU", 0),

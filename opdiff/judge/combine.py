@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from opdiff.judge.verdict import Blame, Cause, Fault, Status, Verdict
+from opdiff.judge.fault import Blame, Cause, Fault, literal
+from opdiff.judge.verdict import Status, Verdict
 
 WORST_FIRST = (
     *(Status.CRASH, Status.TIMEOUT, Status.ERROR, Status.DIFF, Status.KNOWN),
@@ -13,7 +14,7 @@ WORST_FIRST = (
 
 
 def combine(parts: Sequence[Verdict]) -> Verdict:
-    """The parts' figures must be largest values or flags."""
+    """Each figure of the parts must be a maximum or a flag."""
     faults: dict[tuple[Cause, Blame, int], Fault] = {}
     figures: dict[str, Any] = {}
     for part in parts:
@@ -27,6 +28,7 @@ def combine(parts: Sequence[Verdict]) -> Verdict:
 
 
 def _worse(first: Fault, second: Fault) -> Fault:
-    worst = max(first, second, key=lambda fault: (fault.excess or 0, -len(fault.worst_input)))
+    """With the larger error for its example, or else the input that is shorter to write."""
+    worst = max(first, second, key=lambda one: (one.excess or 0, -sum(len(literal(x)) for x in one.inputs)))
     sizes = [fault.ulp for fault in (first, second) if fault.ulp is not None]
     return replace(worst, elements=first.elements + second.elements, ulp=max(sizes, default=None))

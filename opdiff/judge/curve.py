@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opdiff.cases.dtypes import Array, widen
+from opdiff.cases import Array, widen
 from opdiff.judge.profile import BIN_EDGES
 
 _SAMPLE, _POINTS = 4096, 24
@@ -28,7 +28,7 @@ def error_curve(errors: Array, inputs: Array) -> dict[str, Any] | None:
 
 
 def joined_curve(curves: Iterable[dict[str, Any] | None]) -> dict[str, Any] | None:
-    """From those of a case's parts."""
+    """The curve of a case from the curves of its parts."""
     if not (parts := list(filter(None, curves))):
         return None
     histogram = list(map(sum, zip_longest(*(part["histogram"] for part in parts), fillvalue=0)))

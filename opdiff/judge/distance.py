@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opdiff.cases.dtypes import Array, DType
+from opdiff.cases import Array, DType
 
 # The many temporaries of such a block stay in the CPU's cache.
 _BLOCK = 1 << 14

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from opdiff.cases.dtypes import Array, DType, join_parts
+from opdiff.cases import Array, DType
+from opdiff.cases.dtypes import join_parts
+from opdiff.judge.fault import Cause
 from opdiff.judge.truth import Rule, Truth, allowed_ulp, measured_at
-from opdiff.judge.verdict import Cause
 from opdiff.settings import Tolerance
 
 PASS = 0

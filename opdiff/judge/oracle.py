@@ -10,9 +10,10 @@ from typing import Any
 import gmpy2
 import numpy as np
 
-from opdiff.cases.dtypes import Array, DType, join_parts, map_parts
+from opdiff.cases import Array, DType
+from opdiff.cases.dtypes import join_parts, map_parts
+from opdiff.judge.fault import Cause, Summary, scalar
 from opdiff.judge.truth import Truth
-from opdiff.judge.verdict import Cause
 
 MPFR_BITS = 192
 _FAR = 2.0**60
@@ -34,8 +35,8 @@ class Oracle(ABC):
         """What the truth would be for a kernel that read its operands wrongly in a well-known way."""
 
     @abstractmethod
-    def describe(self, element: int) -> tuple[str, str]:
-        """The input that gives an element, and where in the output that element is."""
+    def locate(self, element: int) -> dict[str, Any]:
+        """The fields of a `Fault` that say which input gives an element, and where that element is."""
 
     @abstractmethod
     def among_operands(self, index: Array, sizes: Array) -> Array:
@@ -89,8 +90,8 @@ class PointwiseOracle(Oracle):
             [sizes == one for one in _part_sizes(operand[index] for operand in self.operands)], axis=0
         )
 
-    def describe(self, element: int) -> tuple[str, str]:
-        return ", ".join(show(operand[element]) for operand in self.operands), ""
+    def locate(self, element: int) -> dict[str, Any]:
+        return {"inputs": tuple(scalar(operand[element]) for operand in self.operands)}
 
     def plainness(self, index: Array) -> Array:
         parts = [part(operand[index] * 1.0) for operand in self.operands for part in (np.real, np.imag)]
@@ -148,29 +149,10 @@ class WholeOracle(Oracle):
         ]
         return np.asarray(self._evaluate(cut).flat().value)
 
-    def describe(self, element: int) -> tuple[str, str]:
-        draw, *position = map(int, np.unravel_index(element, self.shape))
-        inputs = "; ".join(summary(operand[draw]) for operand in self.operands)
-        return inputs, f"draw {draw}" + (f", element {position}" if position else "")
-
-
-def show(value: Any) -> str:
-    """A scalar as text that Python reads back to the same value."""
-    if np.iscomplexobj(value):
-        imag = repr(float(value.imag))
-        return f"{float(value.real)!r}{'' if imag.startswith('-') else '+'}{imag}j"
-    return repr(float(value)) if np.asarray(value).dtype.kind == "f" else str(value)
-
-
-def summary(operand: Array) -> str:
-    if operand.size <= 8:
-        values = ", ".join(map(show, np.ravel(operand)))
-        return f"[{values}]" if operand.ndim else values
-    text = f"{'x'.join(map(str, operand.shape))} values"
-    for name, mask in (("NaN", np.isnan(operand)), ("infinite", np.isinf(operand))):
-        if count := int(mask.sum()):
-            text += f", one {name} at {int(mask.argmax())}" if count == 1 else f", {count} {name}"
-    return text
+    def locate(self, element: int) -> dict[str, Any]:
+        draw, *index = map(int, np.unravel_index(element, self.shape))
+        operands = tuple(Summary.of(operand[draw]) for operand in self.operands)
+        return {"operands": operands, "draw": draw, "index": tuple(index)}
 
 
 def _part_sizes(operands: Iterable[Array]) -> list[Array]:

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from opdiff.cases.dtypes import Array, DType, map_parts
+from opdiff.cases import Array, DType
+from opdiff.cases.dtypes import map_parts
 from opdiff.judge.elements import CAUSE, CODE, PASS, Assessment, assess, nearest_to, undefined_in
-from opdiff.judge.oracle import Oracle, show
+from opdiff.judge.fault import Blame, Cause, Fault, scalar
+from opdiff.judge.oracle import Oracle
+from opdiff.judge.question import Codes, Question
 from opdiff.judge.truth import Rule, Truth, measured_at
-from opdiff.judge.verdict import Blame, Cause, Fault
-from opdiff.settings import Tolerance
 
 SPREAD_SAMPLE = 96
 WORST_SAMPLE = 24
@@ -19,12 +20,14 @@ _SIZED = (CODE[Cause.ACCURACY], CODE[Cause.RANGE], CODE[Cause.SUBNORMAL], CODE[C
 
 
 @dataclass(frozen=True)
-class Side:
+class Output:
+    """One output of one side."""
+
     values: Array
     """Widened and flat."""
     dtype: DType
     returns_subnormals: bool = False
-    """In a part of the output that `values` leaves out."""
+    """Whether a part of the output that `values` leaves out has a subnormal."""
 
 
 def differing(left: Array, right: Array) -> Array:
@@ -39,7 +42,7 @@ def differing(left: Array, right: Array) -> Array:
     return np.asarray(other & ~(np.isnan(left) & np.isnan(right)))
 
 
-def _passed_on(side: Side, elements: Array, oracle: Oracle) -> Array:
+def _passed_on(side: Output, elements: Array, oracle: Oracle) -> Array:
     """Where a result is a subnormal operand. A kernel that compares those as zeros may still return one."""
     passed_on = side.dtype.is_subnormal(side.values)
     for part in (side.values.real, side.values.imag):
@@ -50,22 +53,13 @@ def _passed_on(side: Side, elements: Array, oracle: Oracle) -> Array:
 
 
 class OutputJudge:
-    """Judges on construction. `sides` holds the subject, then the baseline if there is one.
-
-    With `peers`, both are JAX runners, and only what differs between them counts.
-    """
+    """Judges on construction. `sides` holds the subject, then the baseline if there is one."""
 
     def __init__(
-        self,
-        sides: list[Side],
-        truth: Truth,
-        oracle: Oracle,
-        mpfr: Oracle | None,
-        peers: bool,
-        tolerance: Tolerance,
+        self, sides: list[Output], truth: Truth, oracle: Oracle, mpfr: Oracle | None, question: Question
     ) -> None:
         self._sides, self._oracle, self._mpfr = sides, oracle, mpfr
-        self._peers, self._tolerance = peers, tolerance
+        self._question, self._tolerance = question, question.tolerance
         self._truth = truth
         self._undefined = np.broadcast_to(undefined_in(truth, sides[0].dtype), truth.value.shape).copy()
         self._from_mpfr: dict[int, tuple[Any, Any]] = {}
@@ -129,15 +123,8 @@ class OutputJudge:
         truth = self._truth.take(index)
         dtype = self._sides[0].dtype
         if self._from_mpfr:
-            value, offset = (
-                np.array(
-                    [
-                        self._from_mpfr.get(at, (one, 0.0))[part]
-                        for at, one in zip(index, truth.value, strict=True)
-                    ]
-                )
-                for part in range(2)
-            )
+            pairs = [self._from_mpfr.get(at, (one, 0.0)) for at, one in zip(index, truth.value, strict=True)]
+            value, offset = (np.array([pair[part] for pair in pairs]) for part in range(2))
             truth = replace(truth, value=value, offset=offset)
         if rounded or dtype.real.bits == 64 or not dtype.is_inexact:
             return nearest_to(truth, dtype)
@@ -167,7 +154,7 @@ class OutputJudge:
         for side, assessment in zip(self._sides[: 1 if self._agree else 2], self._assessments, strict=False):
             assessment.put(index, self._examine(side, index, self._mpfr, truth))
 
-    def _examine(self, side: Side, index: Array | None, oracle: Oracle, truth: Truth) -> Assessment:
+    def _examine(self, side: Output, index: Array | None, oracle: Oracle, truth: Truth) -> Assessment:
         """Assess, then give a failure the cause that explains it, if a well-known one does."""
         values = side.values if index is None else side.values[index]
         assessment = assess(values, truth, side.dtype, self._tolerance)
@@ -185,7 +172,7 @@ class OutputJudge:
         return assessment
 
     def _explanations(
-        self, side: Side, elements: Array, codes: Array, oracle: Oracle, truth: Truth
+        self, side: Output, elements: Array, codes: Array, oracle: Oracle, truth: Truth
     ) -> Iterator[tuple[Cause, Array]]:
         """Each well-known fault, with the failed elements that it would make right."""
         values, dtype = side.values[elements], side.dtype
@@ -200,7 +187,7 @@ class OutputJudge:
             flushed &= np.abs(truth.value) >= dtype.smallest
         yield Cause.SUBNORMAL, flushed
         # A complex result that has the right value is wrong only in the sign of its other, zero part.
-        passed_on = _passed_on(Side(values, dtype), elements, oracle) & (values != truth.value)
+        passed_on = _passed_on(Output(values, dtype), elements, oracle) & (values != truth.value)
         for cause, misread in oracle.misread(elements):
             if cause is Cause.SUBNORMAL:
                 changed = differing(np.asarray(misread.value), truth.value) | misread.undefined
@@ -233,7 +220,8 @@ class OutputJudge:
         if len(self._sides) < 2 or self._agree or self._sides[0].dtype != self._sides[1].dtype:
             return None
         subject, baseline = self._sides
-        if not (self._peers or self._undefined.any() or (self._mpfr and subject.dtype.real.bits == 64)):
+        sampled = self._mpfr and subject.dtype.real.bits == 64
+        if not (self._question.compares_sides or self._undefined.any() or sampled):
             return None
         other = replace(self._truth, value=baseline.values, offset=0.0, undefined=False, bounds=None)
         mutual = assess(subject.values, other, subject.dtype, self._tolerance)
@@ -248,30 +236,22 @@ class OutputJudge:
         """The failing elements of each cause and blame, worst first."""
         subject = self._assessments[0].code
         baseline = self._assessments[1].code if len(self._sides) == 2 else np.zeros_like(subject)
-        open_codes = np.zeros_like(subject)
-        if self._mutual is not None:
-            open_codes = np.where(undefined_in(self._truth, self._sides[0].dtype), self._mutual.code, PASS)
-        if self._peers:
-            out_of_range = CODE[Cause.RANGE]
-            changed = (subject == out_of_range) != (baseline == out_of_range)
-            changed |= False if self._mutual is None else self._mutual.code != PASS
-            subject, baseline = np.where(changed, subject, PASS), np.where(changed, baseline, PASS)
-        elif np.any(self._truth.disputed):
-            open_codes = np.where(
-                self._truth.disputed & self._apart & (baseline != PASS), baseline, open_codes
-            )
-            baseline = np.where(self._truth.disputed, PASS, baseline)
-
-        failing = np.flatnonzero((subject | baseline | open_codes) != PASS)
-        subject, baseline, open_codes = subject[failing], baseline[failing], open_codes[failing]
+        mutual, neither = None if self._mutual is None else self._mutual.code, np.zeros_like(subject)
+        if mutual is not None:
+            neither = np.where(undefined_in(self._truth, self._sides[0].dtype), mutual, PASS)
+        codes = self._question.counted(
+            Codes(subject, baseline, neither), mutual, self._apart, self._truth.disputed
+        )
+        failing = np.flatnonzero((codes.subject | codes.baseline | codes.neither) != PASS)
+        subject, baseline, neither = (one[failing] for one in codes)
         groups = []
-        for code in sorted({*np.unique([subject, baseline, open_codes]).tolist()} - {PASS}):
+        for code in sorted({*np.unique([subject, baseline, neither]).tolist()} - {PASS}):
             in_subject, in_baseline = subject == code, baseline == code
             masks = {
                 Blame.SUBJECT: in_subject & ~in_baseline,
                 Blame.BASELINE: in_baseline & ~in_subject,
                 Blame.BOTH: in_subject & in_baseline,
-                Blame.NEITHER: open_codes == code,
+                Blame.NEITHER: neither == code,
             }
             for blame, mask in masks.items():
                 if mask.any():
@@ -301,7 +281,6 @@ class OutputJudge:
         worst = int(index[0])
         ulp, allowed = self._errors(index, blame)
         sized = CODE[cause] in _SIZED and not np.isnan(ulp[0])
-        worst_input, detail = self._oracle.describe(worst)
         return Fault(
             cause,
             blame,
@@ -309,13 +288,12 @@ class OutputJudge:
             excess=float(ulp[0] / max(allowed[0], 0.5)) if sized else None,
             ulp=float(np.nanmax(ulp)) if sized else None,
             bits_kept=self._bits_kept(blame) if cause is Cause.ACCURACY else None,
-            worst_input=worst_input,
-            subject_value=show(self._sides[0].values[worst]),
-            baseline_value=show(self._sides[1].values[worst]) if len(self._sides) == 2 else "",
-            true_value="" if self._undefined[worst] else show(self._true_values(index[:1], rounded=False)[0]),
-            detail=detail,
+            subject_value=scalar(self._sides[0].values[worst]),
+            baseline_value=scalar(self._sides[1].values[worst]) if len(self._sides) == 2 else None,
+            true_value=None if self._undefined[worst] else scalar(self._true_values(index[:1], False)[0]),
             place=worst,
             slack=self._slack(cause, index[:1], float(allowed[0])),
+            **self._oracle.locate(worst),
         )
 
     def _slack(self, cause: Cause, index: Array, allowed: float) -> float:

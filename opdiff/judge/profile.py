@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opdiff.cases.dtypes import Array
+from opdiff.cases import Array
 from opdiff.cases.ranges import BINADE_PATTERNS
 
 BIN_EDGES = tuple(2.0**power for power in range(-1, 25))

@@ -4,17 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opdiff.cases.dtypes import Array, widen
-from opdiff.cases.memory import identical
-from opdiff.judge.oracle import show, summary
+from opdiff.cases import Array, identical, widen
+from opdiff.judge.fault import Blame, Cause, Fault, Summary, scalar
 from opdiff.judge.output import differing
-from opdiff.judge.verdict import Blame, Cause, Fault
 
 
 def instability(
-    inputs: Sequence[Array], first: Sequence[Array], again: Sequence[Array], blame: Blame, how: str
+    inputs: Sequence[Array], first: Sequence[Array], again: Sequence[Array], blame: Blame
 ) -> Fault | None:
-    """`again` may hold only the leading draws of `first`. `how` says what was different the second time."""
+    """`again` may hold only the leading draws of `first`."""
     for output, (before, after) in enumerate(zip(first, again, strict=False)):
         before = before[: len(after)]
         if before.shape != after.shape or identical(before, after):
@@ -27,10 +25,11 @@ def instability(
                 Cause.UNSTABLE,
                 blame,
                 elements=len(apart),
-                worst_input="; ".join(summary(widen(np.asarray(one))) for one in operands),
-                subject_value=show(before[place]),
-                baseline_value=show(after[place]),
-                detail=f"{how}, draw {place[0]}",
+                operands=tuple(Summary.of(widen(np.asarray(one))) for one in operands),
+                subject_value=scalar(before[place]),
+                baseline_value=scalar(after[place]),
+                draw=int(place[0]),
+                reason="second run",
                 output=output,
             )
     return None

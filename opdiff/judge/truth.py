@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from opdiff.cases.dtypes import Array, DType
+from opdiff.cases import Array, DType
 from opdiff.settings import Tolerance
 
 COMPOSITE_ROUNDINGS = 8

@@ -1,32 +1,64 @@
-"""From a model to records: one for each equation, and one for the whole."""
+"""The task that captures a model: a record for each equation, and one for the whole."""
 
 import ctypes
 import gc
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import pyarrow as pa
 
-from opdiff.cases.case import WHOLE_MODEL, Case, shape_label
-from opdiff.cases.dtypes import DTYPES, Array, dtype_of
+from opdiff.cases import DTYPES, WHOLE_MODEL, Array, Case, dtype_of
+from opdiff.cases.case import shape_label
 from opdiff.cases.memory import aligned_copy
 from opdiff.errors import Refusal
-from opdiff.judge.verdict import Cause, Status
+from opdiff.judge import Cause, Diagnosis, Status
 from opdiff.model import jaxprs, truths
-from opdiff.model.equation import export_or_reason, is_storable, stored_form
+from opdiff.model.equation import is_storable, stored_form
 from opdiff.model.facts import Facts
 from opdiff.model.formula import Value
 from opdiff.model.fusion import largest_error, outputs_apart
 from opdiff.model.source import ModelSource, source_of
 from opdiff.model.walk import Step, Walk
-from opdiff.runners.jax_program import configured
+from opdiff.report import words
+from opdiff.report.schema import to_table
+from opdiff.runners.jax_export import export_or_reason
+from opdiff.runners.program import configured
 from opdiff.settings import Limits, Tolerance
-from opdiff.store.record import NOWHERE, Equation, Outcome, Record
+from opdiff.store import NOWHERE, Outcome, Record
+from opdiff.store.record import Equation
+from opdiff.worker.context import Context
+from opdiff.worker.task import Result, Task
 
 CATEGORY = "model"
+# `timeout` is for one kernel, and a capture runs thousands.
+_KERNELS_OF_TIME = 30
+
+
+@dataclass(frozen=True)
+class CaptureTask(Task[Path]):
+    """Its shard has inputs and programs, and no outputs. Its one case stands for the model."""
+
+    source: ModelSource
+    tolerance: Tolerance
+    limits: Limits
+    writes_shard = True
+
+    def run(self, context: Context) -> pa.Table:
+        capture = Capture(self.source, self.tolerance, self.limits, context.shard.add)
+        if failed := context.guarded(
+            self.cases[0], "capture", capture.run, self.timeout * (_KERNELS_OF_TIME - 1)
+        ):
+            raise Refusal(f"the model {failed.reason} while it was captured.")
+        return to_table([])
+
+    def read(self, result: Result) -> Path:
+        assert result.shard is not None
+        return result.shard
 
 
 class Capture:
@@ -101,7 +133,7 @@ class Capture:
             self._add(_equation_record(step))
 
     def _name_origins(self, harmful: Collection[int]) -> None:
-        """The first is named even if a mask removes its NaN or infinity. Of the others, those that matter."""
+        """Keep the fault of the first NaN or infinity, even if it is masked, and of any that does harm."""
         for step in self._origins:
             if step.number in harmful:
                 step.harm = 1.0
@@ -132,12 +164,10 @@ class Capture:
             [stored_form(getattr(stepwise[at], name)) for at in kept] for name in ("real", "best")
         )
         artifact, reason = export_or_reason(whole, inputs)
-        fault = outputs_apart(
-            fused, steps, shadows, self._tolerance, "the jitted model against its op-by-op run"
-        )
+        fault = outputs_apart(fused, steps, shadows, self._tolerance, "fused")
         if artifact is None:
             notes.append(f"as captured, its outputs are {largest_error(fused, shadows):.2g} from float64")
-        faults = [vars(replace(fault, verdict="fusion"))] if fault else []
+        faults = [words.cell(replace(fault, diagnosis=Diagnosis.FUSION))] if fault else []
         facts = Facts(
             WHOLE_MODEL,
             self._count + 1,
@@ -156,29 +186,21 @@ def _aligned(leaf: Any) -> Any:
 
 
 def _free_memory() -> None:
-    """Before the whole model, which takes the most and needs none of its equations' programs."""
+    """Free the equations' programs before the whole model runs, which takes the most memory."""
     jax.clear_caches()
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
 
 
 def _equation_record(step: Step) -> Record:
-    faults = [vars(fault) for fault in step.faults]
-    facts = Facts(
-        step.primitive,
-        step.number,
-        source_of(step.stack),
-        step.stack,
-        list(step.rounds),
-        faults=faults,
-        harm=step.harm,
-    )
+    facts = Facts(step.primitive, step.number, source_of(step.stack), step.stack, list(step.rounds))
+    facts = replace(facts, faults=[words.cell(fault) for fault in step.faults], harm=step.harm)
     if (program := step.program) is None:
         facts = replace(facts, unexported="it has an effect or works on what is no array")
         return _record(facts, "default", [], [], None, [])
     artifact, reason = program.exported
     references = []
-    if program.standard(step.operands) is None and truths.has_unique_result(step.primitive):
+    if program.expectation(step.operands) is None and truths.has_unique_result(step.primitive):
         references = program.in_float64(step.operands, step.operands) or []
     facts = replace(facts, params=program.params, x64=program.x64, unexported=reason)
     inputs, outputs = (list(map(stored_form, arrays)) for arrays in (step.operands, step.outputs))
@@ -201,13 +223,5 @@ def _record(
     name = re.sub(r"^[^a-z]+|[^a-z0-9_]", "_", facts.primitive.lower()).lstrip("_") or "primitive"
     equation = Equation(facts.as_json(), artifact, tuple(np.asarray(one)[None] for one in references))
     case = Case(name, variant, dtype, shape, f"eq{facts.number:05}")
-    return Record(
-        case,
-        CATEGORY,
-        "{}",
-        1,
-        NOWHERE,
-        tuple(one[None] for one in inputs),
-        Outcome(Status.RECORDED),
-        equation,
-    )
+    draws = tuple(one[None] for one in inputs)
+    return Record(case, CATEGORY, "{}", 1, NOWHERE, draws, Outcome(Status.RECORDED), equation)

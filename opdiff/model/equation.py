@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -11,15 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from opdiff.cases.dtypes import DTYPES, Array, dtype_of, widen
+from opdiff.cases import DTYPES, Array, dtype_of, widen
 from opdiff.cases.memory import aligned_copy
-from opdiff.errors import first_line
 from opdiff.judge.truth import as_truths
 from opdiff.model import truths
 from opdiff.model.jaxprs import bind, in_float64, is_key, wide_dtype
-from opdiff.model.slabs import slabs
-from opdiff.runners.jax_export import serialise
-from opdiff.runners.jax_program import configured
+from opdiff.model.tiles import tiles
+from opdiff.runners.jax_export import export_or_reason
 
 
 def _plain(value: Any) -> Any:
@@ -41,7 +39,14 @@ def stored_form(value: Any) -> Array:
     return np.asarray(jax.random.key_data(value) if is_key(value) else value)
 
 
-class Program:
+def _on_values(equation: Any, *operands: Any) -> list[Any]:
+    if equation.primitive.name == "div":
+        # XLA fuses a broadcast and a division into a multiplication, which is no fault of the kernel's.
+        operands = tuple(lax.optimization_barrier(jnp.broadcast_arrays(*operands)))
+    return bind(equation, operands)
+
+
+class EquationProgram:
     """What all equations with one primitive, parameters and operand types share."""
 
     def __init__(self, equation: Any, operands: Sequence[Any], number: int) -> None:
@@ -53,19 +58,13 @@ class Program:
         self._shapes = [jax.ShapeDtypeStruct(one.shape, one.dtype) for one in map(stored_form, operands)]
         avals = [name.aval for name in (*equation.invars, *equation.outvars)]
         self.x64 = any(DTYPES[aval.dtype.name].real.bits == 64 for aval in avals if not is_key(aval))
-        self._jitted = jax.jit(self._on_values)
+        self._jitted = jax.jit(partial(_on_values, equation))
         self._jitted_wide = jax.jit(lambda *operands: in_float64(equation, operands))
-
-    def _on_values(self, *operands: Any) -> list[Any]:
-        if self.primitive == "div":
-            # XLA fuses a broadcast and a division into a multiplication, which is no fault of the kernel's.
-            operands = tuple(lax.optimization_barrier(jnp.broadcast_arrays(*operands)))
-        return bind(self.equation, operands)
 
     def _on_bits(self, *arrays: Any) -> list[Any]:
         pairs = zip(arrays, self._generators, strict=True)
-        outputs = self._on_values(
-            *(jax.random.wrap_key_data(one, impl=impl) if impl else one for one, impl in pairs)
+        outputs = _on_values(
+            self.equation, *(jax.random.wrap_key_data(one, impl=impl) if impl else one for one, impl in pairs)
         )
         return [jax.random.key_data(one) if is_key(one) else one for one in outputs]
 
@@ -79,10 +78,10 @@ class Program:
         with jax.enable_x64(self.x64):
             return export_or_reason(self._on_bits, self._shapes)
 
-    def standard(self, operands: Sequence[Any]) -> Any:
+    def expectation(self, operands: Sequence[Any]) -> Any:
         if any(map(is_key, (*operands, *(name.aval for name in self.equation.outvars)))):
             return None
-        return truths.standard_of(
+        return truths.expectation_of(
             self.primitive, self.params, operands, DTYPES[self.equation.outvars[0].aval.dtype.name]
         )
 
@@ -94,8 +93,8 @@ class Program:
                 return truths.moved(
                     self.primitive, self.params, operands if alike else list(map(widen, operands))
                 )
-            if standard := self.standard(narrow):
-                return [self._true_value(standard.truth, operands)]
+            if expectation := self.expectation(narrow):
+                return [self._true_value(expectation.truth, operands)]
         with suppress(Exception), jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
             # Moving elements needs no wider ones, and an embedding table is large.
             keep = self.primitive in ("gather", "dynamic_slice")
@@ -106,7 +105,7 @@ class Program:
     def _true_value(self, truth: Callable[..., Any], operands: Sequence[Array]) -> Array:
         result = self.equation.outvars[0].aval
         whole = np.empty(result.shape, wide_dtype(result.dtype))
-        for box, parts in slabs(
+        for box, parts in tiles(
             result.shape, operands, truths.axes_of(self.primitive, self.params, operands)
         ):
             whole[box] = as_truths(truth(*map(widen, parts)))[0].value
@@ -115,12 +114,3 @@ class Program:
 
 def _widened(array: Array) -> Array:
     return array if array.dtype == wide_dtype(array.dtype) else aligned_copy(array, wide_dtype(array.dtype))
-
-
-def export_or_reason(function: Any, operands: Sequence[Any]) -> tuple[Array | None, str]:
-    try:
-        # A traceback would put this machine's paths into every program.
-        with configured({"jax_traceback_in_locations_limit": 0}):
-            return np.frombuffer(serialise(function, operands, custom_calls=True), np.uint8), ""
-    except Exception as error:
-        return None, first_line(error).removeprefix("NotImplementedError: ")

@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from opdiff.cases.dtypes import DTYPES
-from opdiff.judge.verdict import Fault
+from opdiff.cases import DTYPES
+from opdiff.report.migration import fault_of
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Facts:
     unexported: str = ""
     """Why there is no program."""
     faults: list[dict[str, Any]] = field(default_factory=list)
-    """The formula and fusion verdicts, which only the capture can reach."""
+    """The formula and fusion faults, which only the capture can find, as `words.cell` gives them."""
     harm: float = 0.0
     """The relative error that they leave in the result."""
     note: str = ""
@@ -35,7 +35,7 @@ class Facts:
         """Raises KeyError, TypeError or ValueError on text that is not an equation's."""
         facts = cls(**json.loads(text))
         for fault in facts.faults:
-            Fault.from_cell(fault)
+            fault_of(fault)
         if unknown := set(facts.outputs) - set(DTYPES):
             raise ValueError(f"there is no dtype {unknown.pop()!r}")
         return facts

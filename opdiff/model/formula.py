@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from opdiff.cases.dtypes import Array, DType, dtype_of, widen
-from opdiff.cases.memory import in_pieces, largest
-from opdiff.judge.oracle import show
-from opdiff.judge.verdict import Blame, Cause, Fault
+from opdiff.cases import Array, DType, dtype_of, in_pieces, widen
+from opdiff.cases.memory import largest
+from opdiff.judge import Blame, Cause, Diagnosis, Fault, scalar
+from opdiff.judge.fault import Scalar
 from opdiff.model.jaxprs import is_inexact
 
 AMPLIFICATION = 16
@@ -22,7 +22,7 @@ class History:
     """What has happened on the way to a value."""
 
     error: float = 0.0
-    """The largest relative one. A huge mask hides a value's own, which returns later."""
+    """The largest relative error so far. A huge mask can hide a value's own error until a later step."""
     is_victim: bool = False
     """It depends on an equation that has been named."""
     origin: int | None = None
@@ -38,7 +38,7 @@ class History:
         )
 
     def then(self, real: Any, error: float = 0.0) -> "History":
-        """For a result. Infinities that it does not hold are forgotten."""
+        """The history of a result. Its origin is dropped once the result is finite again."""
         holds = self.origin and is_inexact(real) and not np.isfinite(real).all()
         return History(max(self.error, error), self.is_victim, self.origin if holds else None)
 
@@ -102,8 +102,9 @@ def amplified(
             lambda ours, true: np.nan_to_num(np.abs(widen(ours) - widen(true)), posinf=0), exact, shadow
         )
     factor = passed_on / inherited
-    detail = f"turns a relative error of {inherited:.2g} into {passed_on:.2g}, {factor:.0f} times as much"
-    return _fault(Cause.ACCURACY, operands, real, shadow, place, detail, factor / AMPLIFICATION), passed_on
+    facts = {"inherited": inherited, "passed_on": passed_on, "factor": factor}
+    fault = _fault(Cause.ACCURACY, operands, real, shadow, place, "amplifies")
+    return replace(fault, excess=factor / AMPLIFICATION, facts=facts), passed_on
 
 
 def new_non_finite(operands: Sequence[Value], real: Array, shadow: Array, pointwise: bool) -> Fault | None:
@@ -117,34 +118,27 @@ def new_non_finite(operands: Sequence[Value], real: Array, shadow: Array, pointw
     for cause, mask in new.items():
         if mask.any():
             place = np.unravel_index(mask.argmax(), real.shape)
-            return _fault(cause, operands, real, shadow, place, "where values stop being finite", None)
+            return _fault(cause, operands, real, shadow, place, "stops being finite")
     return None
 
 
-def shown_at(array: Array, place: Any) -> str:
-    return show(widen(array[(*place, ...)])[()])
+def value_at(array: Array, place: Any) -> Scalar:
+    return scalar(widen(array[(*place, ...)])[()])
 
 
 def _fault(
-    cause: Cause,
-    operands: Sequence[Value],
-    real: Array,
-    shadow: Array,
-    place: Any,
-    detail: str,
-    excess: float | None,
+    cause: Cause, operands: Sequence[Value], real: Array, shadow: Array, place: Any, reason: str
 ) -> Fault:
-    def at(array: Array) -> str:
-        return shown_at(np.broadcast_to(array, real.shape), place)
+    def at(array: Array) -> Scalar:
+        return value_at(np.broadcast_to(array, real.shape), place)
 
     aligned = all(np.shape(one.real) in (real.shape, ()) and is_inexact(one.real) for one in operands)
     return Fault(
         cause,
         Blame.NEITHER,
-        excess=excess,
-        worst_input=", ".join(at(one.real) for one in operands) if aligned else "",
+        inputs=tuple(at(one.real) for one in operands) if aligned else (),
         subject_value=at(real),
         true_value=at(shadow),
-        detail=detail,
-        verdict="formula",
+        reason=reason,
+        diagnosis=Diagnosis.FORMULA,
     )

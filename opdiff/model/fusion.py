@@ -1,19 +1,49 @@
 """Whether two runs of a whole model end in other outputs."""
 
+import cmath
 from collections.abc import Sequence
 
 import numpy as np
 
-from opdiff.cases.dtypes import DTYPES, Array, dtype_of, widen
-from opdiff.cases.memory import in_pieces, largest
+from opdiff.cases import DTYPES, Array, dtype_of, in_pieces, widen
+from opdiff.cases.memory import largest
+from opdiff.judge import Blame, Cause, Fault, Status, Verdict
+from opdiff.judge.distance import distance, gaps_between
 from opdiff.judge.output import differing
-from opdiff.judge.verdict import Blame, Cause, Fault
-from opdiff.model.formula import error_of, is_noise, relative_error, shown_at
+from opdiff.model.formula import error_of, is_noise, relative_error, value_at
+from opdiff.model.kernel import all_identical
 from opdiff.settings import Tolerance
 
 
 def largest_error(outputs: Sequence[Array], references: Sequence[Array]) -> float:
     return max((error_of(*pair) for pair in zip(outputs, references, strict=True)), default=0.0)
+
+
+def judge_outputs(
+    results: Sequence[Sequence[Array]], shadows: Sequence[Array], tolerance: Tolerance
+) -> Verdict:
+    """How far a model's outputs are from the shadow and from each other. Its equations say why."""
+    ours, other = results[0], results[1] if results[1:] else shadows
+    fault = outputs_apart(ours, other, shadows, tolerance, "runners") if results[1:] else None
+    pairs = (
+        (widen(left), widen(right), dtype_of(left))
+        for outputs in zip(ours, other, strict=True)
+        for left, right in in_pieces(*outputs)
+    )
+    with np.errstate(all="ignore"):
+        figures = {**distance(list(gaps_between(pairs))), "all_close": fault is None}
+    parts = [
+        f"the {side}'s are {largest_error(outputs, shadows):.2g} from float64"
+        for side, outputs in zip(("subject", "baseline"), results, strict=False)
+    ]
+    if results[1:]:
+        parts.append(f"they are {max(map(relative_error, ours, other)):.2g} apart")
+    if lost := sum(one.size - np.count_nonzero(np.isfinite(one)) for one in ours):
+        parts.append(f"{lost} values are not finite")
+    status = Status.DIFF if fault else Status.EXACT if all_identical(ours, other) else Status.CLOSE
+    return Verdict(
+        status, (fault,) if fault else (), figures, f"Outputs, by relative norm: {'; '.join(parts)}"
+    )
 
 
 def _gaps(left: Array, right: Array) -> Array:
@@ -26,9 +56,13 @@ def _gaps(left: Array, right: Array) -> Array:
 
 
 def outputs_apart(
-    ours: Sequence[Array], theirs: Sequence[Array], shadows: Sequence[Array], tolerance: Tolerance, what: str
+    ours: Sequence[Array],
+    theirs: Sequence[Array],
+    shadows: Sequence[Array],
+    tolerance: Tolerance,
+    reason: str,
 ) -> Fault | None:
-    """By norm, past float32's tolerance. In 16 bits that is nearly any change."""
+    """The worst output that differs by norm past float32's tolerance. In 16 bits nearly any change does."""
     faults = []
     for at, (left, right, shadow) in enumerate(zip(ours, theirs, shadows, strict=True)):
         dtype = dtype_of(left)
@@ -39,9 +73,9 @@ def outputs_apart(
         unit = 2 * DTYPES["float64" if dtype.real.bits == 64 else "float32"].roundoff
         excess = norm / (tolerance.ulp32 * unit) if dtype.is_inexact and np.isfinite(gap) else np.inf
         if excess > 1:
-            values = [shown_at(array, place) for array in (left, right, shadow)]
-            cause = Cause.ACCURACY if np.isfinite(excess) else Cause.NAN if "nan" in values[:2] else Cause.INF
-            detail = f"{what}: {apart / left.size:.0%} of output {at} differs, by {norm:.2g} of its norm"
+            values = [value_at(array, place) for array in (left, right, shadow)]
+            has_nan = any(map(cmath.isnan, values[:2])) and not dtype.is_complex
+            cause = Cause.ACCURACY if np.isfinite(excess) else Cause.NAN if has_nan else Cause.INF
             size = excess if np.isfinite(excess) else None
             fault = Fault(
                 cause if dtype.is_inexact else Cause.VALUE,
@@ -51,7 +85,8 @@ def outputs_apart(
                 subject_value=values[0],
                 baseline_value=values[1],
                 true_value=values[2],
-                detail=detail,
+                reason=reason,
+                facts={"share": apart / left.size, "at": at, "norm": norm},
             )
             faults.append((excess, fault))
     return max(faults, key=lambda pair: pair[0])[1] if faults else None

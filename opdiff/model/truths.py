@@ -8,23 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import DTYPES, Array, DType, dtype_of, widen
-from opdiff.cases.memory import in_pieces
-from opdiff.judge.case import Standard
-from opdiff.judge.truth import Rule, Truth, magnitudes
-from opdiff.model.slabs import Axes
+from opdiff.cases import DTYPES, Array, Case, DType, dtype_of, in_pieces, widen
+from opdiff.judge import Rule, Truth, magnitudes
+from opdiff.judge.expectation import Expectation
+from opdiff.model.tiles import Axes
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.ops.folds import along, greatest, least, product, running, total
 
 Params = Mapping[str, Any]
-_OTHER_NAMES = {
-    "add_any": "add",
-    "and": "bitwise_and",
-    "or": "bitwise_or",
-    "xor": "bitwise_xor",
-    "not": "bitwise_not",
-}
+_OTHER_NAMES = {"add_any": "add"} | {name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")}
 _FOLDS = {"sum": total, "prod": product, "max": greatest, "min": least}
 
 
@@ -93,33 +85,37 @@ def _cast(x: Array, to: DType) -> Truth:
     return Truth(x != 0 if to.name == "bool" else x if to.is_complex else x.real, dtype=to.name)
 
 
-def standard_of(primitive: str, params: Params, operands: Sequence[Array], result: DType) -> Standard | None:
+def expectation_of(
+    primitive: str, params: Params, operands: Sequence[Array], result: DType
+) -> Expectation | None:
     """None for an equation that only a rerun in float64 can judge. Parameters that are None are left out."""
     dtype = dtype_of(operands[0]) if operands else result
     kind, _, fold = (
         primitive.partition("_") if primitive.startswith("reduce_") else (primitive[:3], "", primitive[3:])
     )
     if primitive in MOVES:
-        return Standard(result, Rule.EXACT, lambda *arrays: moved(primitive, params, arrays))
+        return Expectation(result, Rule.EXACT, lambda *arrays: moved(primitive, params, arrays))
     if primitive == "dot_general":
-        return Standard(result, Rule.SUM, partial(_dot, dimension_numbers=params["dimension_numbers"]))
+        return Expectation(result, Rule.SUM, partial(_dot, dimension_numbers=params["dimension_numbers"]))
     if primitive == "convert_element_type":
-        return Standard(result, Rule.ROUNDED, partial(_cast, to=DTYPES[params["new_dtype"]]), pointwise=True)
+        return Expectation(
+            result, Rule.ROUNDED, partial(_cast, to=DTYPES[params["new_dtype"]]), pointwise=True
+        )
     if primitive == "integer_pow":
-        return Standard(result, Rule.ELEMENTWISE, lambda x: np.power(x, params["y"]), pointwise=True)
+        return Expectation(result, Rule.ELEMENTWISE, lambda x: np.power(x, params["y"]), pointwise=True)
     if kind in ("reduce", "cum") and fold in _FOLDS and all(one.size for one in operands):
         pattern = (
             along(tuple(params["axes"])) if kind == "reduce" else running(params["axis"], params["reverse"])
         )
-        return Standard(result, Rule.SUM, partial(_FOLDS[fold], pattern))
+        return Expectation(result, Rule.SUM, partial(_FOLDS[fold], pattern))
     op = BUILT_IN.get(_OTHER_NAMES.get(primitive, primitive))
     if op and op.pointwise and op.truth and not (params or op.variants[0].params) and dtype.name in op.dtypes:
-        return op.standard(Case(op.name, op.variants[0].name, dtype.name, op.shapes.quick[0], "normal"))
+        return op.expectation(Case(op.name, op.variants[0].name, dtype.name, op.shapes.quick[0], "normal"))
     return None
 
 
 def axes_of(primitive: str, params: Params, operands: Sequence[Array]) -> list[Axes]:
-    """For an equation that has a standard and is no move."""
+    """How each operand lies along the output, for an equation that has an expectation and is no move."""
     if primitive == "dot_general":
         numbers = params["dimension_numbers"]
         free = count(len(numbers[1][0]))
@@ -154,7 +150,7 @@ def has_shadow(primitive: str) -> bool:
 
 
 def rerun_truth(primitive: str, reference: Array, dtype: DType) -> Callable[[Array], Truth]:
-    """For any part of an output. How the op sums is not known, so its largest element scales all errors."""
+    """Gives the truth of any part of an output. Its sums are unknown, so its largest element is the scale."""
     if not dtype.is_inexact or (primitive in BUILT_IN and BUILT_IN[primitive].rule is Rule.EXACT):
         return lambda part: Truth(widen(part), rule=Rule.EXACT, dtype=dtype.name)
     largest = max(magnitudes(widen(piece)).max(initial=0) for (piece,) in in_pieces(reference))

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from opdiff.cases.dtypes import widen
-from opdiff.judge.verdict import Fault
+from opdiff.cases import widen
+from opdiff.judge import Fault
 from opdiff.model import formula, jaxprs, truths
-from opdiff.model.equation import Program, is_storable
+from opdiff.model.equation import EquationProgram, is_storable
 from opdiff.model.formula import History, Value, error_of
 from opdiff.model.jaxprs import is_inexact, is_key
 from opdiff.model.source import ModelSource
@@ -32,7 +32,7 @@ class Step:
     stack: list[str]
     rounds: tuple[int, ...]
     """Of the loops around it."""
-    program: Program | None = None
+    program: EquationProgram | None = None
     """None if it works on something else than arrays."""
     operands: Sequence[Any] = ()
     outputs: Sequence[Any] = ()
@@ -43,7 +43,7 @@ class Step:
 class Walk:
     def __init__(self, source: ModelSource, keep: Callable[[Step], None]) -> None:
         self._source, self._keep = source, keep
-        self._programs: dict[Any, Program] = {}
+        self._programs: dict[Any, EquationProgram] = {}
         self._numbers = count(1)
         self._seen_non_finite: set[Any] = set()
         self.harmful_origins: set[int] = set()
@@ -109,7 +109,7 @@ class Walk:
         real, history = step.outputs[at], History.of(operands)
         error, pointwise = (
             error_of(real, shadow),
-            getattr(step.program.standard(step.operands), "pointwise", False),
+            getattr(step.program.expectation(step.operands), "pointwise", False),
         )
         if not history.origin and (fault := formula.new_non_finite(operands, real, shadow, pointwise)):
             step.faults.append(fault)
@@ -125,7 +125,7 @@ class Walk:
                 history = replace(history, is_victim=True)
         return Value(real, shadow, history.then(real, error))
 
-    def _program(self, equation: Any, operands: Sequence[Any]) -> Program:
+    def _program(self, equation: Any, operands: Sequence[Any]) -> EquationProgram:
         key: Any = (
             equation.primitive,
             *equation.params.items(),
@@ -136,7 +136,7 @@ class Walk:
         except TypeError:
             key = equation
         if key not in self._programs:
-            self._programs[key] = Program(equation, operands, len(self._programs) + 1)
+            self._programs[key] = EquationProgram(equation, operands, len(self._programs) + 1)
         return self._programs[key]
 
     def _scan(
@@ -203,7 +203,7 @@ class Walk:
         return self.run(body, arguments, stack, rounds) if outputs is None else outputs
 
 
-def _output_in_float64(program: Program, operands: Sequence[Any], at: int) -> Any:
+def _output_in_float64(program: EquationProgram, operands: Sequence[Any], at: int) -> Any:
     outputs = program.in_float64(operands, operands)
     return outputs and outputs[at]
 

@@ -12,8 +12,9 @@ from typing import Any
 import gmpy2
 import numpy as np
 
-from opdiff.cases.dtypes import Array, join_parts, map_parts
-from opdiff.judge.truth import Truth
+from opdiff.cases import Array
+from opdiff.cases.dtypes import join_parts, map_parts
+from opdiff.judge import Truth
 from opdiff.ops import complex_exact as exact
 
 _LN2 = np.log(np.longdouble(2))

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from opdiff.cases.dtypes import BOOL, COMPLEX, INTEGERS, SIGNED_FLOATS, Array
-from opdiff.judge.truth import Truth, magnitudes
+from opdiff.cases import Array
+from opdiff.cases.dtypes import BOOL, COMPLEX, INTEGERS, SIGNED_FLOATS
+from opdiff.judge import Truth, magnitudes
 from opdiff.ops.record import Function, Variant
 from opdiff.ops.shapes import Shapes
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from opdiff.cases.case import Dims
-from opdiff.cases.dtypes import Array
+from opdiff.cases import Array, Dims
 from opdiff.ops.contraction import contract
 
 Pads = tuple[tuple[int, int], ...]

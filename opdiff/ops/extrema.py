@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from opdiff.cases.dtypes import Array
-from opdiff.judge.truth import Truth
+from opdiff.cases import Array
+from opdiff.judge import Truth
 
 
 def maximum(x: Array, y: Array) -> Array:

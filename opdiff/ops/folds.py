@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from opdiff.cases.aggregates import Factors, Items, Terms
-from opdiff.cases.dtypes import COMPLEX, EVERY_DTYPE, INTEGERS, SIGNED_FLOATS, Array, DType
-from opdiff.judge.truth import Rule, Truth, magnitudes
+from opdiff.cases import Array, DType, Factors, Items, Terms
+from opdiff.cases.dtypes import COMPLEX, EVERY_DTYPE, INTEGERS, SIGNED_FLOATS
+from opdiff.judge import Rule, Truth, magnitudes
 
 Fold = Callable[[np.ufunc, Array], Array]
 

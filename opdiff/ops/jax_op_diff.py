@@ -7,9 +7,10 @@ import numpy as np
 from jax import lax
 from scipy import linalg
 
-from opdiff.cases.dtypes import WIDE_FLOATS, Array
+from opdiff.cases import Array
+from opdiff.cases.dtypes import WIDE_FLOATS
 from opdiff.cases.matrices import General
-from opdiff.judge.truth import Rule, Truth
+from opdiff.judge import Rule, Truth
 from opdiff.ops.record import Function, Op, Variant
 from opdiff.ops.shapes import Shapes
 

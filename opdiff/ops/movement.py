@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from opdiff.cases.aggregates import Items
+from opdiff.cases import Items
 from opdiff.cases.dtypes import EVERY_DTYPE
-from opdiff.judge.truth import Rule
+from opdiff.judge import Rule
 from opdiff.ops.record import Function, Op, Variant
 from opdiff.ops.shapes import GRID_ARRAYS, LAST_AXIS, Shapes, has_last_axis
 

@@ -8,10 +8,10 @@ import gmpy2
 import numpy as np
 from jax import lax
 
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import FLOATS, INEXACT, WIDE_FLOATS, Array
-from opdiff.cases.values import REAL, Domain, Edges, Values
-from opdiff.judge.truth import Rule, Truth
+from opdiff.cases import Array, Case, Domain, Values
+from opdiff.cases.dtypes import FLOATS, INEXACT, WIDE_FLOATS
+from opdiff.cases.values import REAL, Edges
+from opdiff.judge import Rule, Truth
 from opdiff.ops.complex_truth import ComplexFunction
 from opdiff.ops.record import Function, Op, Variant
 from opdiff.ops.shapes import BINARY, UNARY, Shapes

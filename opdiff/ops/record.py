@@ -12,12 +12,11 @@ from typing import Any
 import gmpy2
 import numpy as np
 
-from opdiff.cases.case import Case, is_shape
-from opdiff.cases.dtypes import DTYPES, Array, DType, widen
-from opdiff.cases.inputs import FAMILIES, Operand, Source, families_of, make_inputs
-from opdiff.cases.values import Values
-from opdiff.judge.case import Standard
-from opdiff.judge.truth import Rule
+from opdiff.cases import DTYPES, Array, Case, DType, Operand, Values, widen
+from opdiff.cases.case import is_shape
+from opdiff.cases.inputs import FAMILIES, Source, families_of, make_inputs
+from opdiff.judge import Rule
+from opdiff.judge.expectation import Expectation
 from opdiff.ops.shapes import Shapes
 
 Function = Callable[..., Any]
@@ -181,12 +180,12 @@ class Op:
             prepared = self.bind(self.prepare, case)(*map(widen, arrays))
             return tuple(one.dtype.narrow(array) for one, array in zip(operands, prepared, strict=True))
 
-    def standard(self, case: Case) -> Standard:
+    def expectation(self, case: Case) -> Expectation:
         exact = self.exact and (
             _from_gmpy2(self.exact) if isinstance(self.exact, str) else self.bind(self.exact, case)
         )
         sources = [operand.source for operand in self.operands_of(case)]
-        return Standard(
+        return Expectation(
             dtype=case.dtype,
             # Only real arithmetic is promised to be correctly rounded.
             rule=Rule.ELEMENTWISE if self.rule is Rule.ROUNDED and case.dtype.is_complex else self.rule,

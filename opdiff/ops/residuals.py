@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from opdiff.cases.case import Dims
-from opdiff.cases.dtypes import COMPLEX, WIDE_FLOATS, Array
+from opdiff.cases import Array, Dims
+from opdiff.cases.dtypes import COMPLEX, WIDE_FLOATS
 from opdiff.cases.matrices import adjoint
-from opdiff.judge.truth import Rule, Truth
+from opdiff.judge import Rule, Truth
 from opdiff.ops.record import Function, Op
 from opdiff.ops.shapes import Shapes
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from opdiff.cases.case import Dims
+from opdiff.cases import Dims
 from opdiff.settings import Suite
 
 

@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from opdiff.cases.case import Dims
-from opdiff.cases.dtypes import Array
+from opdiff.cases import Array, Dims
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)

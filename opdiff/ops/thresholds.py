@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 
-from opdiff.cases.dtypes import DType
+from opdiff.cases import DType
 from opdiff.cases.stream import LN2, portable_log
 
 EdgesOf = Callable[[DType], Iterable[float]]

@@ -13,9 +13,8 @@ from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from opdiff.cases.case import NO_TRANSFORM
-from opdiff.judge.verdict import Status
-from opdiff.report.findings import Finding
+from opdiff.judge import Status
+from opdiff.report.findings import Finding, op_label
 from opdiff.report.profiles import summaries
 from opdiff.report.published import TPUS, far_worse, worse_on_tpu
 from opdiff.report.review import Review
@@ -76,10 +75,11 @@ class Terminal:
     def summarise(self, review: Review) -> None:
         fresh = [finding for finding in review.findings if not finding.known]
         known = [finding for finding in review.findings if finding.known]
-        self.say(f"{review.job}: " * bool(review.job) + _count(len(fresh), "finding"), "bold")
+        heading = _count(len(fresh), "finding")
+        self.say(f"{review.job}: {heading}" if review.job else heading, "bold")
         for line in aligned([_cells(group) for group in _grouped(fresh)]):
             self.say(line)
-        for note in review.model_notes():
+        for note in review.notes:
             self.say(note)
         if conventions := [finding for finding in known if finding.known and finding.known.shipped]:
             self.say()
@@ -114,30 +114,21 @@ class Terminal:
 
 
 def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}{'s' * (number != 1)}"
+    return f"{number} {thing}{'' if number == 1 else 's'}"
 
 
 def _sweep_cells(row: Row) -> list[str]:
     worst = "" if row["max_ulp"] is None else f"{row['max_ulp']:.4g} ULP at {row['worst_input']:.9g}"
-    return [_name(row), row["runner"], worst, row["coverage"], row["failures"]]
-
-
-def _name(row: Row) -> str:
-    name = str(row["op_name"] + f"/{row['variant']}" * (row["variant"] != "default"))
-    return name if row.get("transform", NO_TRANSFORM) == NO_TRANSFORM else f"{row['transform']} of {name}"
+    return [op_label(row), row["runner"], worst, row["coverage"], row["failures"]]
 
 
 def _grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
     """One line serves all variants and dtypes that have an op's fault."""
     groups = defaultdict(list)
     for finding in findings:
+        row, fault = finding.row, finding.fault
         groups[
-            finding.row["source"],
-            finding.row["op_name"],
-            finding.row["transform"],
-            finding.fault["verdict"],
-            finding.fault["cause"],
-            finding.fault["blame"],
+            row["source"], row["op_name"], row["transform"], fault.diagnosis, fault.cause, fault.blame
         ].append(finding)
     return list(groups.values())
 
@@ -146,11 +137,7 @@ def _cells(group: Sequence[Finding]) -> list[str]:
     example = next((finding for finding in group if finding.row["dtype"] == "float32"), group[0])
     dtypes = list(dict.fromkeys(finding.row["dtype"] for finding in (example, *group)))
     shown = ",".join(dtypes) if len(dtypes) <= _MOST_DTYPES else f"{dtypes[0]} +{len(dtypes) - 1}"
-    verdict = [example.culprit, example.fault["cause"], example.summary]
-    if example.row["equation"] is None:
-        return [_name(example.row), shown, *verdict]
-    verdict[0] = "kernel: " * (example.fault["verdict"] == "kernel") + verdict[0]
-    return [example.row["source"] or "the whole model", example.row["op_name"], shown, *verdict]
+    return example.line(shown)
 
 
 def aligned(rows: Sequence[Sequence[str]], widest: int = 24) -> Iterator[str]:

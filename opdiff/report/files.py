@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from opdiff.names import file_name
 from opdiff.report import profiles
 from opdiff.report.html import write_html
 from opdiff.report.junit import write_junit
@@ -34,8 +35,13 @@ _EXHAUSTIVE = {
 }
 
 
+def evidence_folder(job: str, case_id: str) -> str:
+    """Relative to the report folder."""
+    return f"{EVIDENCE}/{file_name(f'{job}/{case_id}' if job else case_id)}"
+
+
 def write_reports(folder: Path, reviews: Sequence[Review]) -> None:
-    """The old files stay until all of the new ones are whole, and none of them outlasts that."""
+    """The old files are replaced or removed only once all of the new ones are whole."""
     writers: dict[str, Callable[[Path], None]] = {
         name: partial(write, reviews=reviews) for name, write in _WRITERS.items()
     }
@@ -57,7 +63,7 @@ def write_reports(folder: Path, reviews: Sequence[Review]) -> None:
 
 
 def _attach(folder: Path, files: Mapping[str, str]) -> None:
-    """Those of an earlier run go, so that none is taken for this run's. Other kinds of file stay."""
+    """Write scripts and evidence, and remove those of an earlier run. Other kinds of file stay."""
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")

@@ -1,24 +1,35 @@
 """Findings: the cases that fail for one reason."""
 
-import re
+import cmath
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from opdiff.judge.verdict import Blame, Cause
-from opdiff.report.known import FAILURES, Known
+import pyarrow as pa
+
+from opdiff.cases import NO_TRANSFORM
+from opdiff.judge import FAILURES, Blame, Cause, Fault
+from opdiff.report import words
+from opdiff.report.known import Known
 from opdiff.report.schema import Row
 from opdiff.settings import FRAMEWORKS
 
-_CAUSES = list(Cause)
+CAUSES = list(Cause)
 _NAMES = ("op_name", "variant", "dtype", "transform")
 _IDENTITY = ("job", "subject", "baseline", "source", *_NAMES)
 
 
+def op_label(row: Row) -> str:
+    name = str(row["op_name"] if row["variant"] == "default" else f"{row['op_name']}/{row['variant']}")
+    return name if row["transform"] == NO_TRANSFORM else f"{row['transform']} of {name}"
+
+
 @dataclass
 class Finding:
-    """`row` and `fault` are those of its worst case."""
+    """Ranked and worded for an op. A kind of case that reads otherwise has a subclass."""
 
     row: Row
-    fault: Row
+    """With `fault`, of its worst case."""
+    fault: Fault
     known: Known | None
     """An entry that covers it, if every one of its cases is covered."""
     cases: int = 0
@@ -30,41 +41,43 @@ class Finding:
     """What its investigation found, by column."""
     names: dict[str, set[str]] = field(default_factory=lambda: {column: set() for column in _NAMES})
 
-    def add(self, row: Row, fault: Row, known: Known | None, new_case: bool) -> None:
+    @classmethod
+    def shows(cls, row: Row) -> bool:
+        return True
+
+    @classmethod
+    def notes(cls, table: pa.Table) -> list[str]:
+        """What a report says below its findings."""
+        return []
+
+    def add(self, row: Row, fault: Fault, known: Known | None, new_case: bool) -> None:
         self.cases += new_case
-        self.most_elements = max(self.most_elements, fault["elements"])
-        self.always_sized &= fault["ulp"] is not None
-        self.one_detail &= fault["detail"] == self.fault["detail"]
-        if fault["ulp"] is not None:
-            self.ulp = max(self.ulp or 0, fault["ulp"])
+        self.most_elements = max(self.most_elements, fault.elements)
+        self.always_sized &= fault.ulp is not None
+        self.one_detail &= words.detail(fault) == words.detail(self.fault)
+        if fault.ulp is not None:
+            self.ulp = max(self.ulp or 0, fault.ulp)
         for column, names in self.names.items():
             names.add(row[column])
         if self._weight(row, fault, known) > self._weight(self.row, self.fault, self.known):
             self.row, self.fault, self.known = row, fault, known
 
-    @staticmethod
-    def _weight(row: Row, fault: Row, known: Known | None) -> tuple[float, ...]:
-        """An uncovered case is the better example, then a larger error, then a plainer input."""
+    def _weight(self, row: Row, fault: Fault, known: Known | None) -> tuple[float, ...]:
+        """How good an example a case is. One that no entry covers is best, and a convention's is plain."""
         if known and known.once:
-            plain = row["dtype"] == "float32" and fault["blame"] == Blame.SUBJECT
-            simple = not (fault["detail"] or re.search(",|nan|inf", fault["worst_input"]))
-            return 0, plain, simple, fault["excess"] or 0
-        if row["equation"] is not None:
-            return known is None, min(row["harm"], 1), -row["equation"]
-        return known is None, fault["excess"] or 0, -len(fault["worst_input"])
+            plain = row["dtype"] == "float32" and fault.blame is Blame.SUBJECT
+            simple = len(fault.inputs) < 2 and all(map(cmath.isfinite, fault.inputs))
+            return 0, plain, simple and not words.detail(fault), fault.excess or 0
+        return known is None, *self._gravity(row, fault)
+
+    def _gravity(self, row: Row, fault: Fault) -> tuple[float, ...]:
+        return fault.excess or 0, -len(words.worst_input(fault))
 
     @property
     def key(self) -> str:
         """Tells it from every other finding of a report."""
-        return " ".join(
-            [
-                self.row["job"],
-                self.row["case_id"],
-                self.fault["cause"],
-                self.fault["blame"],
-                self.fault["verdict"],
-            ]
-        )
+        fault = self.fault
+        return f"{self.row['job']} {self.row['case_id']} {fault.cause} {fault.blame} {fault.diagnosis}"
 
     def name(self, column: str) -> str:
         """`*` where a convention spans several ops, variants or dtypes."""
@@ -72,15 +85,13 @@ class Finding:
 
     @property
     def rank(self) -> tuple[bool, int, float]:
-        if self.row["equation"] is not None and self.fault["cause"] not in FAILURES:
-            # Of those that cost half of the digits, the earliest leads: the later ones may be its victims.
-            if self.row["harm"] >= 1:
-                return self.known is not None, _CAUSES.index(Cause.SHAPE), self.row["equation"]
-            return self.known is not None, len(_CAUSES) + (not self.row["source"]), -self.row["harm"]
-        gravity = min(_CAUSES.index(self.fault["cause"]), _CAUSES.index(Cause.ZERO_SIGN))
-        if self.fault["cause"] == Cause.RANGE:
-            gravity = _CAUSES.index(Cause.ACCURACY)
-        return self.known is not None, gravity, -(self.fault["excess"] or 0)
+        cause = Cause.ACCURACY if self.fault.cause is Cause.RANGE else self.fault.cause
+        gravity = min(CAUSES.index(cause), CAUSES.index(Cause.ZERO_SIGN))
+        return self.known is not None, gravity, -(self.fault.excess or 0)
+
+    def line(self, dtypes: str) -> list[str]:
+        """The columns of its line on the console."""
+        return [op_label(self.row), dtypes, self.culprit, self.fault.cause, self.summary]
 
     def runner_name(self, side: str) -> str:
         """`JAX` and `PyTorch`, unless both sides are one framework."""
@@ -91,71 +102,58 @@ class Finding:
 
     @property
     def culprit(self) -> str:
-        blame, failed = self.fault["blame"], self.fault["cause"] in FAILURES
-        if self.fault["verdict"] in ("formula", "fusion"):
-            return str(self.fault["verdict"])
+        blame, failed = self.fault.blame, self.fault.cause in FAILURES
         if blame in (Blame.SUBJECT, Blame.BASELINE):
-            verb = "varies" if self.fault["cause"] == Cause.UNSTABLE else "failed" if failed else "is wrong"
+            verb = "varies" if self.fault.cause is Cause.UNSTABLE else "failed" if failed else "is wrong"
             return f"{self.runner_name(blame)} {verb}"
-        if blame == Blame.BOTH:
+        if blame is Blame.BOTH:
             return "both failed" if failed else "both are wrong"
         return "neither is wrong" if blame else "opdiff failed" if failed else "they differ"
 
     @property
     def summary(self) -> str:
-        fault, dtype = self.fault, self.row["dtype"]
-        given = f"at {_short(fault['worst_input'], dtype)}" if fault["worst_input"] else ""
-        if fault["cause"] in FAILURES:
-            return f"{fault['detail']} {given}".strip()
-        subject, baseline, truth = (
-            _short(fault[f"{side}_value"], dtype) for side in ("subject", "baseline", "true")
-        )
-        if fault["cause"] == Cause.UNSTABLE:
-            seen = f"{subject}, then {baseline}"
-        elif fault["blame"] == Blame.SUBJECT or (fault["blame"] == Blame.BOTH and subject == baseline):
-            seen = subject
-        elif fault["blame"] == Blame.BASELINE:
-            seen = baseline
+        fault, short = self.fault, self.row["dtype"] not in ("float64", "complex128")
+        given = f"at {words.worst_input(fault, short)}" if fault.inputs or fault.operands else ""
+        if fault.cause in FAILURES:
+            return f"{words.detail(fault)} {given}".strip()
+        values = [fault.subject_value, fault.baseline_value]
+        if fault.cause is not Cause.UNSTABLE and fault.blame in (Blame.SUBJECT, Blame.BASELINE):
+            values = [fault.wrong_value]
+        texts = [words.value(one, short) for one in values if one is not None]
+        if fault.cause is Cause.UNSTABLE:
+            seen = ", then ".join(texts)
         else:
-            seen = f"{subject} against {baseline}" if baseline else subject
-        if fault["cause"] == Cause.INF and "inf" not in seen + truth:
+            seen = " against ".join(dict.fromkeys(texts) if fault.blame is Blame.BOTH else texts)
+        truth = words.value(fault.true_value, short)
+        numbers = [one for one in (*values, fault.true_value) if isinstance(one, float | complex)]
+        if fault.cause is Cause.INF and not any(map(cmath.isinf, numbers)):
             truth += ", which overflows"
-        sized = fault["cause"] == Cause.ACCURACY and fault["ulp"] and fault["blame"] != Blame.NEITHER
-        size = f"{fault['ulp']:.3g} ULP" if sized else ""
-        label = _PLACE.sub("", fault["detail"])
-        output = f" ({label})" if label else ""
-        kept = f", about {fault['bits_kept']:g} bits kept" if fault["bits_kept"] else ""
-        right = f", should be {truth}" if truth and fault["blame"] != Blame.NEITHER else ""
-        if self.row["equation"] is not None and fault["verdict"] != "kernel":
-            right = f", in float64 {truth}"
-        return f"{size} {given}".strip() + f"{' -> ' * bool(size or given)}{seen}{right}{kept}{output}"
+        sized = fault.cause is Cause.ACCURACY and fault.ulp and fault.blame is not Blame.NEITHER
+        lead = f"{fault.ulp:.3g} ULP {given}".strip() if sized else given
+        kept = f", about {fault.bits_kept:g} bits kept" if fault.bits_kept else ""
+        how = f" ({text})" if (text := words.circumstances(fault)) else ""
+        return f"{f'{lead} -> ' if lead else ''}{seen}{self._right(truth)}{kept}{how}"
 
-
-_PLACE = re.compile(r"(, )?draw \d+.*")
-_NUMBER = re.compile(r"\d+\.\d{9,}(e[-+]\d+)?")
-
-
-def _short(text: str, dtype: str) -> str:
-    """Nine digits tell any two values of up to 32 bits apart."""
-    if dtype in ("float64", "complex128"):
-        return text
-    return _NUMBER.sub(lambda number: f"{float(number[0]):.9g}", text)
+    def _right(self, truth: str) -> str:
+        return f", should be {truth}" if truth and self.fault.blame is not Blame.NEITHER else ""
 
 
 class Findings:
-    def __init__(self) -> None:
+    def __init__(self, types: Sequence[type[Finding]]) -> None:
+        """A row gets the last of the `types` that shows it."""
+        self._types = types
         self._findings: dict[tuple[object, ...], Finding] = {}
 
-    def add(self, row: Row, covers: list[Known | None]) -> None:
-        """`covers` has the entry, if any, for each of the row's faults."""
+    def add(self, row: Row, covered: Sequence[tuple[Fault, Known | None]]) -> None:
+        """`covered` has each of the row's faults, with its entry if it has one."""
         seen = set()
-        for fault, known in zip(row["faults"], covers, strict=True):
-            key: tuple[object, ...] = (*(row[column] for column in _IDENTITY), fault["cause"], fault["blame"])
-            key += (fault["verdict"],)
+        for fault, known in covered:
+            key = (*(row[column] for column in _IDENTITY), fault.cause, fault.blame, fault.diagnosis)
             if known and known.once:
                 key = (row["job"], known)
-            finding = self._findings.setdefault(key, Finding(row, fault, known))
-            finding.add(row, fault, known, new_case=key not in seen)
+            if key not in self._findings:
+                self._findings[key] = [one for one in self._types if one.shows(row)][-1](row, fault, known)
+            self._findings[key].add(row, fault, known, new_case=key not in seen)
             seen.add(key)
 
     def ranked(self) -> list[Finding]:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from opdiff.cases.case import NO_TRANSFORM
+from opdiff.cases import NO_TRANSFORM
+from opdiff.judge import Status
 from opdiff.judge.combine import WORST_FIRST
 from opdiff.judge.profile import BIN_EDGES
-from opdiff.judge.verdict import Status
 from opdiff.report.findings import Finding
 from opdiff.report.published import CREDIT, TPUS, worse_on_tpu
 from opdiff.report.review import Review, provenance_rows
@@ -104,7 +104,7 @@ def _finding(finding: Finding) -> Row:
         "op": _op_label(finding.name("op_name"), finding.name("transform")),
         **{column: finding.name(column) for column in ("variant", "dtype")},
         "culprit": finding.culprit,
-        "cause": finding.fault["cause"],
+        "cause": finding.fault.cause,
         "summary": finding.summary,
         "source": finding.row["source"],
         "case": finding.row["case_id"],
@@ -118,10 +118,9 @@ def _finding(finding: Finding) -> Row:
 def report_data(reviews: Sequence[Review]) -> dict[str, Any]:
     findings = all_findings(reviews)
     notes = [f"Stale: {entry.origin} ({entry.reason})" for one in reviews for entry in one.stale]
-    notes += [note for one in reviews for note in (*one.model_notes(), *map(": ".join, one.remarks()))]
-    notes += [f"Only the first {MOST_FINDINGS} findings are listed. findings.csv has all."] * (
-        len(findings) > MOST_FINDINGS
-    )
+    notes += [note for one in reviews for note in (*one.notes, *map(": ".join, one.remarks()))]
+    if len(findings) > MOST_FINDINGS:
+        notes.append(f"Only the first {MOST_FINDINGS} findings are listed. findings.csv has all.")
     return {
         "jobs": [
             {"name": one.job, "counts": {name: one.counts[name] for name in Status if one.counts[name]}}

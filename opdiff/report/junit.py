@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement
 
-from opdiff.judge.verdict import Status
+from opdiff.judge import Status
 from opdiff.report.review import Review
 from opdiff.report.schema import Row, rows_of
 

@@ -7,24 +7,18 @@ from functools import cache
 
 from packaging.requirements import Requirement
 
-from opdiff.judge.verdict import Blame, Cause
+from opdiff.judge import FAILURES, Blame, Fault
 from opdiff.names import matches
+from opdiff.report import words
 from opdiff.report.schema import Row
 
 Patterns = tuple[str, ...]
 Versions = Mapping[str, Mapping[str, str]]
 """For `subject` and `baseline`, the version of each package."""
 
-FAILURES = (Cause.CRASH, Cause.TIMEOUT, Cause.ERROR)
 NO_BASELINE = "none"
-CASE_COLUMNS = {
-    "op": "op_name",
-    "category": "category",
-    "variant": "variant",
-    "dtype": "dtype",
-    "shape": "shape",
-    "inputs": "inputs",
-    "transform": "transform",
+CASE_COLUMNS = {"op": "op_name"} | {
+    key: key for key in ("category", "variant", "dtype", "shape", "inputs", "transform")
 }
 
 
@@ -36,7 +30,7 @@ class Action(StrEnum):
 
 @cache
 def _fits(name: str, patterns: Patterns) -> bool:
-    """No patterns fit every name, and one that starts with `!` excludes."""
+    """With no patterns, every name fits. A pattern that starts with `!` excludes."""
     wanted = [pattern for pattern in patterns if not pattern.startswith("!")]
     unwanted = [pattern[1:] for pattern in patterns if pattern.startswith("!")]
     return (not wanted or matches(name, wanted)) and not matches(name, unwanted)
@@ -70,7 +64,7 @@ class Known:
     once: bool = False
 
     def applies(self, row: Row, versions: Versions, blame: str = "") -> bool:
-        """To this case, as run by the side with the blame, or by either side if no one side has it."""
+        """Whether it matches the case and the blamed runner, or either runner if no one side is blamed."""
         if not all(_fits(row[column], getattr(self, key)) for key, column in CASE_COLUMNS.items()):
             return False
         sides = [blame] if blame in (Blame.SUBJECT, Blame.BASELINE) else ["subject", "baseline"]
@@ -86,20 +80,20 @@ class Known:
             for one in self.version
         )
 
-    def concerns(self, row: Row, fault: Row, versions: Versions) -> bool:
+    def concerns(self, row: Row, fault: Fault, versions: Versions) -> bool:
         """Whether this is the kind of fault that the entry speaks of, however large it is."""
         return (
-            self.action is (Action.EXPECT_ERROR if fault["cause"] in FAILURES else Action.ACCEPT)
-            and _fits(fault["cause"], self.cause)
-            and _fits(fault["blame"], self.blame)
-            and self.message in fault["detail"]
-            and self.applies(row, versions, fault["blame"])
+            self.action is (Action.EXPECT_ERROR if fault.cause in FAILURES else Action.ACCEPT)
+            and _fits(fault.cause, self.cause)
+            and _fits(fault.blame, self.blame)
+            and self.message in words.detail(fault)
+            and self.applies(row, versions, fault.blame)
         )
 
-    def bounds(self, fault: Row) -> bool:
-        """A fault with no size is past every bound on its size."""
+    def bounds(self, fault: Fault) -> bool:
+        """Whether the fault is within the entry's bounds. One with no size is past any bound on its size."""
         return (
-            (self.max_ulp is None or (fault["ulp"] is not None and fault["ulp"] <= self.max_ulp))
-            and (self.max_elements is None or fault["elements"] <= self.max_elements)
-            and (self.min_bits is None or (fault["bits_kept"] or 0) >= self.min_bits)
+            (self.max_ulp is None or (fault.ulp is not None and fault.ulp <= self.max_ulp))
+            and (self.max_elements is None or fault.elements <= self.max_elements)
+            and (self.min_bits is None or (fault.bits_kept or 0) >= self.min_bits)
         )

@@ -10,22 +10,21 @@ from typing import Any
 import yaml
 from packaging.requirements import Requirement
 
-from opdiff.cases.dtypes import DTYPES, dtype_pattern
+from opdiff.cases import DTYPES
+from opdiff.cases.dtypes import dtype_pattern
 from opdiff.errors import Refusal
-from opdiff.judge.verdict import Blame, Cause
+from opdiff.judge import FAILURES, Blame, Cause
 from opdiff.names import choose, fold, select, suggestion
+from opdiff.report import words
 from opdiff.report.findings import Finding
-from opdiff.report.known import FAILURES, NO_BASELINE, Action, Known, Patterns
+from opdiff.report.known import NO_BASELINE, Action, Known, Patterns
 from opdiff.settings import PATHS
 
 FORMAT_VERSION = 1
 _KEYS = [field.name for field in fields(Known) if field.name not in ("origin", "shipped")]
 _PACKAGES = ("jax", "jaxlib", "torch", "tensorflow")
 _RUNNERS = [
-    f"{framework}:{platform}:{path}"
-    for framework, paths in PATHS.items()
-    for platform in ("cpu", "gpu", "tpu")
-    for path in paths
+    f"{name}:{chip}:{path}" for name in PATHS for chip in ("cpu", "gpu", "tpu") for path in PATHS[name]
 ]
 
 
@@ -118,11 +117,11 @@ def _patterns(key: str, texts: list[str]) -> Patterns | tuple[Requirement, ...]:
     names["baseline"] = [*_RUNNERS, NO_BASELINE]
     patterns = []
     for text in (part.strip() for listed in texts for part in listed.split(",")):
-        negation, pattern = "!" * text.startswith("!"), fold(text.removeprefix("!"))
+        pattern = fold(text.removeprefix("!"))
         pattern = dtype_pattern(pattern) if key == "dtype" else pattern
         if key in names:
             select(key, [pattern], list(filter(None, names[key])))
-        patterns.append(negation + pattern)
+        patterns.append(f"!{pattern}" if text.startswith("!") else pattern)
     return tuple(patterns)
 
 
@@ -169,12 +168,12 @@ def _acceptance(finding: Finding) -> dict[str, Any]:
         "variant": row["variant"],
         "dtype": row["dtype"],
         "transform": row["transform"],
-        "runner": row["baseline" if fault["blame"] == Blame.BASELINE else "subject"],
+        "runner": row["baseline" if fault.blame == Blame.BASELINE else "subject"],
         "baseline": row["baseline"] or NO_BASELINE,
-        "cause": fault["cause"],
-        "blame": fault["blame"] or None,
-        "action": str(Action.EXPECT_ERROR) if fault["cause"] in FAILURES else None,
-        "message": fault["detail"] if fault["cause"] == Cause.ERROR and finding.one_detail else None,
+        "cause": str(fault.cause),
+        "blame": str(fault.blame) or None,
+        "action": str(Action.EXPECT_ERROR) if fault.cause in FAILURES else None,
+        "message": words.detail(fault) if fault.cause == Cause.ERROR and finding.one_detail else None,
         "max_ulp": _rounded_up(finding.ulp) if finding.always_sized else None,
         "max_elements": finding.most_elements or None,
         "case": row["case_id"],

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from opdiff.judge import Status
 from opdiff.judge.combine import WORST_FIRST
-from opdiff.judge.verdict import Status
 from opdiff.report import profiles
 from opdiff.report.findings import Finding
 from opdiff.report.published import CREDIT, TPUS, worse_on_tpu
@@ -18,6 +18,7 @@ from opdiff.report.tables import all_findings
 # An underscore inside a word is no markup, and op names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 _DIFF_LINES = 40
+_FINDING_COLUMNS = ("verdict", "cause", "worst", "coverage", "cases", "case")
 
 
 def _text(value: object) -> str:
@@ -25,15 +26,9 @@ def _text(value: object) -> str:
 
 
 def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
-    if lines := [f"| {' | '.join(map(_text, row))} |" for row in rows]:
-        yield from (
-            f"## {title}",
-            "",
-            f"| {' | '.join(map(_text, header))} |",
-            "|---" * len(header) + "|",
-            *lines,
-            "",
-        )
+    names, *lines = (f"| {' | '.join(map(_text, row))} |" for row in (header, *rows))
+    if lines:
+        yield from (f"## {title}", "", names, "|---" * len(header) + "|", *lines, "")
 
 
 def write_markdown(path: Path, reviews: Sequence[Review]) -> None:
@@ -41,46 +36,27 @@ def write_markdown(path: Path, reviews: Sequence[Review]) -> None:
 
 
 def _lines(reviews: Sequence[Review]) -> Iterator[str]:
-    findings, jobs = all_findings(reviews), ["job"] * (len(reviews) > 1)
+    findings, jobs = all_findings(reviews), ["job"] if len(reviews) > 1 else []
     fresh = [finding for finding in findings if not finding.known]
 
     def cells(finding: Finding) -> list[object]:
-        names = [finding.name(column) for column in finding.names]
-        verdict = [
-            " ".join(
-                filter(None, [finding.culprit, finding.row["source"] and f"at {finding.row['source']}"])
-            ),
-            finding.fault["cause"],
-            finding.summary + f". Remedy: {finding.cells.get('remedy')}" * ("remedy" in finding.cells),
-            finding.row["coverage"],
-            finding.cases,
-            finding.row["case_id"],
+        row, remedy = finding.row, finding.cells.get("remedy")
+        return [
+            *(row[column] for column in jobs),
+            *map(finding.name, finding.names),
+            f"{finding.culprit} at {row['source']}" if row["source"] else finding.culprit,
+            finding.fault.cause,
+            f"{finding.summary}. Remedy: {remedy}" if remedy else finding.summary,
+            *(row["coverage"], finding.cases, row["case_id"]),
         ]
-        return [*[finding.row["job"]] * len(jobs), *names, *verdict]
 
-    header = [
-        *jobs,
-        "op",
-        "variant",
-        "dtype",
-        "transform",
-        "verdict",
-        "cause",
-        "worst",
-        "coverage",
-        "cases",
-        "case",
-    ]
+    header = [*jobs, "op", "variant", "dtype", "transform", *_FINDING_COLUMNS]
     yield from ("# opdiff report", "")
     yield from _table("Findings", header, map(cells, fresh)) if fresh else ("## Findings", "", "None.", "")
-    yield from _table("Model", ["note"], ([note] for one in reviews for note in one.model_notes()))
+    yield from _table("Model", ["note"], ([note] for one in reviews for note in one.notes))
     for name, text in (item for one in reviews for item in one.files.items() if item[0].endswith(".diff")):
-        yield from (
-            f"### {_text(name)}",
-            "",
-            *(f"    {line}" for line in text.splitlines()[:_DIFF_LINES]),
-            "",
-        )
+        lines = [f"    {line}" for line in text.splitlines()[:_DIFF_LINES]]
+        yield from (f"### {_text(name)}", "", *lines, "")
     yield from _table(
         "Remarks on lowered programs", ["case", "remark"], (r for one in reviews for r in one.remarks())
     )
@@ -96,7 +72,7 @@ def _lines(reviews: Sequence[Review]) -> Iterator[str]:
         for row in worse_on_tpu(reviews)
     ]
     yield from _table("Far worse on TPU, in published ULP", ["op", "dtype", "CPU", *TPUS.values()], worse)
-    yield from (CREDIT, "") * bool(worse)
+    yield from (CREDIT, "") if worse else ()
     labels = [one.job or "cases" for one in reviews]
     counts = [[status, *(one.counts[status] for one in reviews)] for status in Status]
     yield from _table("Cases", ["status", *labels], [row for row in counts if any(row[1:])])

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from opdiff.cases.ranges import BINADE_PATTERNS
+from opdiff.judge import Blame, Cause
 from opdiff.judge.profile import BIN_EDGES
-from opdiff.judge.verdict import Blame, Cause
 from opdiff.report.review import Review
 from opdiff.report.schema import Row, rows_of
 
@@ -33,7 +33,7 @@ def summaries(reviews: Sequence[Review]) -> Iterator[Row]:
     for row, side, profile in _sides(reviews):
         counts = dict.fromkeys(Cause, 0)
         for fault in row["faults"]:
-            counts[fault["cause"]] += fault["elements"] * (fault["blame"] in (side, Blame.BOTH))
+            counts[fault["cause"]] += fault["elements"] if fault["blame"] in (side, Blame.BOTH) else 0
         failures = ", ".join(f"{count} {cause}" for cause, count in counts.items() if count)
         worst = max(profile["binades"], key=lambda binade: binade["ulp"], default=None)
         yield {

@@ -4,7 +4,7 @@ import csv
 from collections.abc import Sequence
 from importlib.resources import files
 
-from opdiff.cases.dtypes import DTYPES
+from opdiff.cases import DTYPES
 from opdiff.report.review import Review
 from opdiff.report.schema import Row
 from opdiff.settings import Mode, Tolerance
@@ -29,7 +29,7 @@ def far_worse(row: Row, tpu: str) -> bool:
 
 
 def worse_on_tpu(reviews: Sequence[Review]) -> list[Row]:
-    """For the ops and dtypes that ran on something else."""
+    """The published rows of the ops and dtypes that ran here, and not on a TPU."""
     ran = {
         (row["op_name"], row["dtype"])
         for review in reviews

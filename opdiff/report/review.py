@@ -9,25 +9,17 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from opdiff.cases.case import WHOLE_MODEL
-from opdiff.judge.verdict import Status
+from opdiff.judge import FAILURES, Fault, Status
 from opdiff.names import is_glob
 from opdiff.report.findings import Finding, Findings
-from opdiff.report.known import CASE_COLUMNS, FAILURES, Action, Known, Versions
-from opdiff.report.schema import Row, rows_of, with_column
+from opdiff.report.known import CASE_COLUMNS, Action, Known, Versions
+from opdiff.report.schema import Row, faults_of, rows_of, with_column
 from opdiff.settings import FailOn
 
 _COLUMNS = (
     *CASE_COLUMNS.values(),
-    "case_id",
-    "job",
-    "subject",
-    "baseline",
-    "status",
-    "all_close",
-    "coverage",
+    *("case_id", "job", "subject", "baseline", "status", "all_close", "coverage", "fault_data"),
     *("source", "stack", "equation", "harm"),
-    "faults",
 )
 _FAILING = (Status.DIFF, Status.ERROR, Status.CRASH, Status.TIMEOUT)
 
@@ -41,24 +33,12 @@ class Review:
     counts: Counter[str]
     provenance: Mapping[str, Any]
     entries: Sequence[Known]
+    notes: Sequence[str]
     files: dict[str, str] = field(default_factory=dict)
     """What the findings refer to, by its path in the report folder."""
 
-    def model_notes(self) -> list[str]:
-        """How far a model's outputs are off, which loops were sampled, and which equations did not run."""
-        rows = rows_of(
-            self.table.filter(pc.is_valid(self.table["equation"])), ("op_name", "status", "notes", "source")
-        )
-        notes, unjudged = [], Counter[str]()
-        for row in rows:
-            if row["status"] == Status.UNSUPPORTED or "no program was stored" in row["notes"]:
-                unjudged[f"{row['op_name']} at {row['source'] or 'its top level'}: {row['notes']}"] += 1
-            elif row["op_name"] == WHOLE_MODEL and row["notes"]:
-                notes.append(row["notes"])
-        return [*notes, *(f"Not judged ({count}): {what}" for what, count in unjudged.items())]
-
     def remarks(self) -> list[tuple[str, str]]:
-        """On lowered programs, by case id."""
+        """The id and the remarks of each lowered program that has some."""
         remarked = self.table.filter(pc.not_equal(self.table["remarks"], ""))
         return [(row["case_id"], row["remarks"]) for row in rows_of(remarked, ("case_id", "remarks"))]
 
@@ -67,7 +47,13 @@ class Review:
         return fail_on is not FailOn.NEVER and (bool(self.stale) or any(self.counts[one] for one in statuses))
 
 
-def review(job: str, table: pa.Table, known: Sequence[Known], provenance: Mapping[str, Any]) -> Review:
+def review(
+    job: str,
+    table: pa.Table,
+    known: Sequence[Known],
+    provenance: Mapping[str, Any],
+    types: Sequence[type[Finding]] = (Finding,),
+) -> Review:
     versions = versions_of(provenance)
     # Conventions go first, so that one is reported once even if a user's entry covers it too.
     entries = sorted((one for one in known if one.action is not Action.SKIP), key=lambda one: not one.shipped)
@@ -76,30 +62,24 @@ def review(job: str, table: pa.Table, known: Sequence[Known], provenance: Mappin
     def entries_for(op: str) -> list[Known]:
         return [one for one in entries if len(one.op) != 1 or one.op[0] == op or _is_open(one.op[0])]
 
-    findings, statuses = Findings(), []
+    findings, statuses = Findings(types), []
     tested: set[Known] = set()
     needed: set[Known] = set()
     table = with_column(table, "job", [job] * len(table))
     for row in rows_of(table, _COLUMNS):
         candidates = entries_for(row["op_name"])
         tested.update(one for one in candidates if one not in tested and _tests(one, row, versions))
-        covers = []
-        for fault in row["faults"]:
+        covered = []
+        for fault in faults_of(row):
             concerned = [one for one in candidates if one.concerns(row, fault, versions)]
             needed.update(concerned)
-            covers.append(next((one for one in concerned if one.bounds(fault)), None))
-        findings.add(row, covers)
-        statuses.append(_status(row, covers))
+            covered.append((fault, next((one for one in concerned if one.bounds(fault)), None)))
+        findings.add(row, covered)
+        statuses.append(_status(row, covered))
     stale = [one for one in entries if one in tested - needed]
-    return Review(
-        job,
-        with_column(table, "status", statuses),
-        findings.ranked(),
-        stale,
-        Counter(statuses),
-        provenance,
-        known,
-    )
+    table = with_column(table, "status", statuses)
+    notes = [note for one in dict.fromkeys(types) for note in one.notes(table)]
+    return Review(job, table, findings.ranked(), stale, Counter(statuses), provenance, known, notes)
 
 
 def provenance_rows(reviews: Sequence[Review]) -> Iterator[list[str]]:
@@ -133,10 +113,10 @@ def _tests(known: Known, row: Row, versions: Versions) -> bool:
     return ran and known.applies(row, versions)
 
 
-def _status(row: Row, covers: Sequence[Known | None]) -> str:
-    if not covers:
+def _status(row: Row, covered: Sequence[tuple[Fault, Known | None]]) -> str:
+    if not covered:
         return str(row["status"])
-    causes = [fault["cause"] for fault, known in zip(row["faults"], covers, strict=True) if known is None]
+    causes = [fault.cause for fault, known in covered if known is None]
     if not causes:
         return Status.KNOWN
     return next((cause for cause in FAILURES if cause in causes), Status.DIFF)

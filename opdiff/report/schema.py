@@ -5,18 +5,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from opdiff.judge import Fault
+
 Row = dict[str, Any]
 
 _TEXT, _NUMBER, _FLAG, _COUNT = pa.string(), pa.float64(), pa.bool_(), pa.int64()
-_DISTANCES = (
-    "max_abs_error",
-    "mean_abs_error",
-    "max_rel_error",
-    "mean_rel_error",
-    "max_ulp_diff",
-    "mean_ulp_diff",
-    "matrix_rel_fro_error",
-)
+_DISTANCES = [f"{fold}_{name}" for name in ("abs_error", "rel_error", "ulp_diff") for fold in ("max", "mean")]
 
 
 def _columns(kind: Any, *names: str) -> list[tuple[str, Any]]:
@@ -32,13 +26,8 @@ FAULT = pa.struct(
     ]
 )
 
-PROFILE = pa.struct(
-    [
-        ("histogram", pa.list_(_COUNT)),
-        ("binades", pa.list_(pa.struct([("ulp", _NUMBER), ("input_bits", _COUNT)]))),
-    ]
-)
-
+_BINADE = pa.struct([("ulp", _NUMBER), ("input_bits", _COUNT)])
+PROFILE = pa.struct([("histogram", pa.list_(_COUNT)), ("binades", pa.list_(_BINADE))])
 CURVE = pa.struct(
     [("histogram", pa.list_(pa.int32())), ("inputs", pa.list_(_NUMBER)), ("ulp", pa.list_(pa.float32()))]
 )
@@ -47,7 +36,7 @@ CURVE = pa.struct(
 RESULTS = pa.schema(
     [
         *_columns(_TEXT, "op_name", "category", "dtype", "shape"),
-        *_columns(_NUMBER, *_DISTANCES),
+        *_columns(_NUMBER, *_DISTANCES, "matrix_rel_fro_error"),
         *_columns(_FLAG, "all_close", "jax_has_nan", "torch_has_nan", "torch_missing"),
         *_columns(_TEXT, "error_msg", "notes"),
         *_columns(_TEXT, "case_id", "variant", "inputs", "transform", "subject", "baseline", "status"),
@@ -62,6 +51,9 @@ RESULTS = pa.schema(
         ("faults", pa.list_(FAULT)),
         *_columns(PROFILE, "subject_profile", "baseline_profile"),
         *_columns(CURVE, "subject_curve", "baseline_curve"),
+        # For the reports alone: each fault as `Fault.to_json` gives it, and an equation that has no program.
+        ("fault_data", pa.list_(_TEXT)),
+        ("lacks_program", _FLAG),
     ]
 )
 
@@ -74,6 +66,10 @@ def rows_of(table: pa.Table, columns: Sequence[str] | None = None) -> Iterator[R
     """A few thousand at a time, because as dictionaries they are many times the size of the table."""
     for batch in (table.select(columns) if columns else table).to_batches(max_chunksize=2048):
         yield from batch.to_pylist()
+
+
+def faults_of(row: Row) -> list[Fault]:
+    return list(map(Fault.from_json, row["fault_data"]))
 
 
 def with_column(table: pa.Table, name: str, values: Sequence[Any]) -> pa.Table:

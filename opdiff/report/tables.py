@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
+from opdiff.report import words
 from opdiff.report.findings import Finding
 from opdiff.report.known_file import accepting
 from opdiff.report.review import Review
 from opdiff.report.schema import RESULTS, Row, rows_of
 
-_RESULT_COLUMNS = [field.name for field in RESULTS if not pa.types.is_nested(field.type)]
+_RESULT_COLUMNS = RESULTS.names[: RESULTS.get_field_index("faults")]
 PROVENANCE_KEY, INVESTIGATIONS_KEY, KNOWN_KEY = b"opdiff", b"opdiff.investigations", b"opdiff.known"
 INVESTIGATED = ("repro", "reproduces", "remedy", "evidence")
 _FINDING_COLUMNS = (
@@ -47,7 +47,7 @@ def write_results_csv(path: Path, reviews: Sequence[Review]) -> None:
 
 
 def write_parquet(path: Path, reviews: Sequence[Review]) -> None:
-    """With all else that `mode=report` needs in its metadata."""
+    """Its metadata hold all else that `mode=report` needs."""
     metadata = {
         PROVENANCE_KEY: {one.job: one.provenance for one in reviews},
         INVESTIGATIONS_KEY: {finding.key: finding.cells for one in reviews for finding in one.findings},
@@ -72,7 +72,7 @@ def all_findings(reviews: Sequence[Review]) -> list[Finding]:
 def _finding_row(finding: Finding) -> Row:
     return {
         **finding.row,
-        **finding.fault,
+        **words.cell(finding.fault),
         **{column: finding.name(column) for column in finding.names},
         "known": finding.known is not None,
         "cases": finding.cases,

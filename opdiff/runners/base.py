@@ -6,23 +6,24 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import Array
+from opdiff.cases import Array
 from opdiff.errors import first_line
-from opdiff.judge.verdict import Status
-from opdiff.ops.record import Op
-from opdiff.store.record import Outcome
+from opdiff.judge import Status
+from opdiff.runners.program import Program
+from opdiff.settings import RunnerSpec
+from opdiff.store import Outcome
 
 _OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED: Out of memory|^OutOfMemoryError")
 
 
 class Runner(ABC):
+    spec: RunnerSpec
     device: str
     """The kind of chip, as the framework names it."""
 
-    def run(self, op: Op, case: Case, inputs: Sequence[Array]) -> Outcome:
+    def run(self, program: Program, inputs: Sequence[Array]) -> Outcome:
         try:
-            return Outcome(Status.RECORDED, self._outputs(op, case, inputs))
+            return Outcome(Status.RECORDED, self._outputs(program, inputs))
         except Exception as error:
             if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(first_line(error)):
                 # A full device says nothing about the op, so the batch is tried again.
@@ -33,19 +34,19 @@ class Runner(ABC):
     def provenance(self) -> dict[str, str]:
         """The versions and flags that can change a number."""
 
-    def compile_ahead(self, programs: Sequence[tuple[Op, Case]], threads: int) -> None:  # noqa: B027
+    def compile_ahead(self, programs: Sequence[Program], threads: int) -> None:  # noqa: B027
         """Only for speed: `run` gives the same bits without it, and reports what does not compile."""
 
-    def stablehlo(self, op: Op, case: Case, target: str) -> str:
+    def stablehlo(self, program: Program, target: str) -> str:
         """The case's program for a platform, with its source locations."""
         raise NotImplementedError("this runner has no StableHLO")
 
     @abstractmethod
     def forget_programs(self) -> None:
-        """Compiled programs are never used again, and thousands of them would fill a lasting worker."""
+        """Free the compiled programs. Later batches have others, and thousands would fill the worker."""
 
     @abstractmethod
-    def _outputs(self, op: Op, case: Case, inputs: Sequence[Array]) -> tuple[Array, ...]: ...
+    def _outputs(self, program: Program, inputs: Sequence[Array]) -> tuple[Array, ...]: ...
 
     @abstractmethod
     def _lacks_kernel(self, error: Exception) -> bool: ...

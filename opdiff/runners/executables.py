@@ -25,7 +25,7 @@ class Executables:
     """For one CPU, device, version and set of flags."""
 
     def compiled(self, lower: Callable[[], Any], name: object = None) -> Any:
-        """`name` stands for the program, if one fixes it. Otherwise its lowered text does."""
+        """The cache is keyed by `name`, or by the lowered text if there is none."""
         if self.folder is None:
             return lower().compile()
         lower = cache(lower)

@@ -10,8 +10,10 @@ import numpy as np
 from jax import export
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from opdiff.cases import Array
 from opdiff.errors import first_line
 from opdiff.ops.record import Function
+from opdiff.runners.program import configured
 from opdiff.settings import TARGETS
 
 _CUSTOM_CALL = re.compile(r'custom_call @"?([^("]+)')
@@ -50,6 +52,16 @@ def serialise(function: Function, operands: Sequence[Any], custom_calls: bool = 
             artifact = exported_for([*targets, other])
             targets.append(other)
     return artifact
+
+
+def export_or_reason(function: Function, operands: Sequence[Any]) -> tuple[Array | None, str]:
+    """The artifact's bytes, or why there are none."""
+    try:
+        # A traceback would put this machine's paths into every program.
+        with configured({"jax_traceback_in_locations_limit": 0}):
+            return np.frombuffer(serialise(function, operands, custom_calls=True), np.uint8), ""
+    except Exception as error:
+        return None, first_line(error).removeprefix("NotImplementedError: ")
 
 
 def load(artifact: bytes) -> Any:

@@ -14,24 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import Array
+from opdiff.cases import Array
 from opdiff.errors import Refusal, first_line
 from opdiff.identity import source_digest
-from opdiff.ops.catalogue import BUILT_IN
-from opdiff.ops.record import Op
-from opdiff.ops.transforms.transformed import rows_per_call
 from opdiff.runners import jax_export
 from opdiff.runners.base import Runner, each_draw
 from opdiff.runners.executables import Executables
-from opdiff.runners.jax_program import (
-    configured,
-    needs_x64,
-    options_of,
-    placeholders,
-    program,
-    require_traceable,
-)
+from opdiff.runners.program import Program, configured
 from opdiff.settings import RunnerSpec
 
 HOST_DEVICES = 4
@@ -58,7 +47,7 @@ def environment(spec: RunnerSpec) -> dict[str, str]:
 
 
 def adopt_environment(spec: RunnerSpec) -> None:
-    """The same for a process that has imported JAX, which has then read its variables."""
+    """Apply `environment` to a process that has already imported JAX, and so has read its variables."""
     os.environ.update(variables := environment(spec))
     jax.config.update("jax_platforms", variables["JAX_PLATFORMS"] or None)
     jax.config.update("jax_num_cpu_devices", HOST_DEVICES)
@@ -81,7 +70,7 @@ class JaxRunner(Runner):
                 "Install the jaxlib plugin for that device, or choose another backend."
             )
         self.device = self._device.device_kind
-        self._path = spec.path
+        self.spec, self._path = spec, spec.path
         self._executables = Executables(None)
         self._programs: dict[tuple[Any, ...], Any] = {}
         self._no_kernel: dict[tuple[Any, ...], Exception] = {}
@@ -106,71 +95,71 @@ class JaxRunner(Runner):
         compilation_cache.reset_cache()
         self._executables = Executables(folder)
 
-    def _call(self, op: Op, case: Case, operands: Sequence[Array]) -> Any:
-        if op.stages_itself and self._path == "jit":
-            return program(op, case)(*operands)
-        require_traceable(op)
+    def _call(self, program: Program, operands: Sequence[Array]) -> Any:
+        if program.stages_itself and self._path == "jit":
+            return program.function()(*operands)
+        program.require_traceable()
         if self._path == "eager":
-            return program(op, case)(*map(jnp.asarray, operands))
-        return self._compiled(op, case, operands)(*(() if self._path == "constant" else operands))
+            return program.function()(*map(jnp.asarray, operands))
+        return self._compiled(program, operands)(*(() if self._path == "constant" else operands))
 
-    def _compiled(self, op: Op, case: Case, operands: Sequence[Array]) -> Any:
-        lower = partial(self._lower, op, case, operands)
+    def _compiled(self, program: Program, operands: Sequence[Array]) -> Any:
+        lower = partial(self._lower, program, operands)
         if self._path == "constant":
             return self._executables.compiled(lower)
-        key = (self._path, case.program, *((one.shape, one.dtype.name) for one in operands))
+        key = (self._path, program.key, *((one.shape, one.dtype.name) for one in operands))
         if key not in self._programs:
             self._programs[key] = self._executables.compiled(
-                lower, (source_digest("cases", "ops", "runners"), key) if _is_fixed(op) else None
+                lower, (source_digest("cases", "ops", "runners"), key) if program.is_fixed else None
             )
         return self._programs[key]
 
-    def _lower(self, op: Op, case: Case, operands: Sequence[Array]) -> Any:
-        function = program(op, case)
+    def _lower(self, program: Program, operands: Sequence[Array]) -> Any:
+        function = program.function()
         if self._path == "constant":
             return jax.jit(lambda: function(*map(jnp.asarray, operands))).lower()
         if self._path == "export":
             return jax_export.load(jax_export.serialise(function, operands)).lower(*operands)
         return jax.jit(function).lower(*operands)
 
-    def compile_ahead(self, programs: Sequence[tuple[Op, Case]], threads: int) -> None:
-        def compile_one(op: Op, case: Case) -> None:
-            with jax.enable_x64(needs_x64(op, case)):
-                self._compiled(op, case, placeholders(op, case))
+    def compile_ahead(self, programs: Sequence[Program], threads: int) -> None:
+        def compile_one(program: Program) -> None:
+            # Other options than x64 can only be set for all threads at once.
+            if len(program.options) == 1 and not program.stages_itself:
+                with jax.enable_x64(program.options["jax_enable_x64"]):
+                    self._compiled(program, program.placeholders())
 
         # XLA compiles outside the interpreter's lock. Failures are dropped here and met again in `run`.
         with ThreadPoolExecutor(threads) as pool:
-            for op, case in programs if self._path in ("jit", "export") else ():
-                # Other options than x64 can only be set for all threads at once.
-                if not (op.stages_itself or op.variant(case.variant).jax_config):
-                    pool.submit(compile_one, op, case)
+            for program in programs if self._path in ("jit", "export") else ():
+                pool.submit(compile_one, program)
 
-    def program_text(self, op: Op, case: Case, inputs: Sequence[Array], optimised: bool) -> str:
-        """Of the first call. For `eager` it is all of that call's steps in one program."""
-        require_traceable(op)
-        rows = rows_per_call(op)
+    def program_text(self, program: Program, inputs: Sequence[Array], optimised: bool) -> str:
+        """The StableHLO or optimised HLO of the first call. For `eager`, of all its steps together."""
+        program.require_traceable()
+        rows = program.rows_per_call
         operands = [array[:rows] if rows else array[0, ...] for array in inputs]
-        with configured(options_of(op, case)):
-            return str((self._compiled if optimised else self._lower)(op, case, operands).as_text())
+        with configured(program.options):
+            return str((self._compiled if optimised else self._lower)(program, operands).as_text())
 
-    def stablehlo(self, op: Op, case: Case, target: str) -> str:
-        require_traceable(op)
-        with configured(options_of(op, case)):
-            traced = jax.jit(program(op, case)).trace(*placeholders(op, case))
+    def stablehlo(self, program: Program, target: str) -> str:
+        program.require_traceable()
+        with configured(program.options):
+            traced = jax.jit(program.function()).trace(*program.placeholders())
             platforms = None if target == jax_export.own_target() else (target,)
             return str(traced.lower(lowering_platforms=platforms).as_text(debug_info=True))
 
-    def _outputs(self, op: Op, case: Case, inputs: Sequence[Array]) -> tuple[Array, ...]:
-        key = (case.program, *(array.shape[1:] for array in inputs))
+    def _outputs(self, program: Program, inputs: Sequence[Array]) -> tuple[Array, ...]:
+        key = (program.key, *(array.shape[1:] for array in inputs))
         if key in self._no_kernel:
             raise self._no_kernel[key]
 
         def call(*operands: Array) -> list[Array]:
-            return [np.asarray(output) for output in jax.tree.leaves(self._call(op, case, operands))]
+            return [np.asarray(output) for output in jax.tree.leaves(self._call(program, operands))]
 
-        with configured(options_of(op, case)):
+        with configured(program.options):
             try:
-                return each_draw(call, inputs, rows_per_call(op))
+                return each_draw(call, inputs, program.rows_per_call)
             except Exception as error:
                 if lacks_kernel(error):
                     # The program's other cases would only compile and fail again.
@@ -184,8 +173,3 @@ class JaxRunner(Runner):
         self._programs.clear()
         self._no_kernel.clear()
         jax.clear_caches()
-
-
-def _is_fixed(op: Op) -> bool:
-    """Whether opdiff's source and JAX's version settle the program. Not for a plugin or a JAX checkout."""
-    return BUILT_IN.get(op.name) is getattr(op, "plain", op) and "dev" not in jax.__version__

@@ -12,22 +12,13 @@ from jax.experimental import jax2tf
 from jax.extend import mlir
 from jax.interpreters.mlir import make_ir_context
 
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import Array
+from opdiff.cases import Array
 from opdiff.errors import Refusal, first_line
-from opdiff.ops.record import Function, Op
+from opdiff.ops.record import Function
 from opdiff.ops.transforms.calculus import Calculus
-from opdiff.ops.transforms.transformed import Transformed, rows_per_call
 from opdiff.runners.base import Runner, each_draw
-from opdiff.runners.jax_program import (
-    configured,
-    options_of,
-    placeholders,
-    program,
-    require_traceable,
-    undifferentiated,
-)
 from opdiff.runners.jax_runner import lacks_kernel
+from opdiff.runners.program import Program, configured
 from opdiff.settings import RunnerSpec
 
 _NO_KERNEL = re.compile(
@@ -58,7 +49,7 @@ class _TapeCalculus(Calculus):
 
 class TfRunner(Runner):
     def __init__(self, spec: RunnerSpec) -> None:
-        self._path, on_gpu = spec.path, spec.backend.platform == "gpu"
+        self.spec, self._path, on_gpu = spec, spec.path, spec.backend.platform == "gpu"
         cards = tf.config.list_physical_devices("GPU")
         if on_gpu and not cards:
             raise Refusal(
@@ -77,17 +68,17 @@ class TfRunner(Runner):
     def forget_programs(self) -> None:
         self._functions.clear()
 
-    def _staged(self, op: Op, case: Case) -> Function:
+    def _staged(self, program: Program) -> Function:
         """TensorFlow's own tape takes a gradient, so that the bridge's rule for it is what runs."""
-        require_traceable(op)
-        signature = _signature(op, case)
-        if not (isinstance(op, Transformed) and op.derivative and op.derivative.reverse):
-            return self._on_path(_converted(program(op, case), self._target, False), signature)
-        if self._path == "saved_model" and op.derivative.order > 1:
+        program.require_traceable()
+        signature = _signature(program)
+        if not (program.derivative and program.derivative.reverse):
+            return self._on_path(_converted(program.function(), self._target, False), signature)
+        if self._path == "saved_model" and program.derivative.order > 1:
             raise NotImplementedError("a SavedModel keeps first derivatives only")
-        converted = _converted(undifferentiated(op, case), self._target, True)
-        staged = self._on_path(converted, signature[: len(op.plain.operands_of(case))])
-        return op.differentiated(_TapeCalculus(), staged, case)
+        converted = _converted(program.undifferentiated(), self._target, True)
+        staged = self._on_path(converted, signature[: len(program.plain.placeholders())])
+        return program.differentiated(_TapeCalculus(), staged)
 
     def _on_path(self, converted: Function, signature: Sequence[Any]) -> Any:
         if self._path == "eager":
@@ -101,29 +92,27 @@ class TfRunner(Runner):
             tf.saved_model.save(module, folder)
             return tf.saved_model.load(folder).function
 
-    def _outputs(self, op: Op, case: Case, inputs: Sequence[Array]) -> tuple[Array, ...]:
+    def _outputs(self, program: Program, inputs: Sequence[Array]) -> tuple[Array, ...]:
         def call(*operands: Array) -> list[Array]:
             return [
-                np.asarray(one.numpy()) for one in self._functions[case.program](*map(tf.constant, operands))
+                np.asarray(one.numpy()) for one in self._functions[program.key](*map(tf.constant, operands))
             ]
 
-        with configured(options_of(op, case)), tf.device(self._device):
-            if case.program not in self._functions:
-                self._functions[case.program] = self._staged(op, case)
-            return each_draw(call, inputs, rows_per_call(op))
+        with configured(program.options), tf.device(self._device):
+            if program.key not in self._functions:
+                self._functions[program.key] = self._staged(program)
+            return each_draw(call, inputs, program.rows_per_call)
 
     def _lacks_kernel(self, error: Exception) -> bool:
         unimplemented = isinstance(error, tf.errors.UnimplementedError)
         return unimplemented or lacks_kernel(error) or _NO_KERNEL.search(str(error)) is not None
 
-    def stablehlo(self, op: Op, case: Case, target: str) -> str:
+    def stablehlo(self, program: Program, target: str) -> str:
         """The module that the converted graph wraps, with its source locations."""
-        require_traceable(op)
-        with configured(options_of(op, case)):
-            converted = _converted(program(op, case), target, False)
-            graph = (
-                tf.function(converted, _signature(op, case), autograph=False).get_concrete_function().graph
-            )
+        program.require_traceable()
+        with configured(program.options):
+            converted = _converted(program.function(), target, False)
+            graph = tf.function(converted, _signature(program), autograph=False).get_concrete_function().graph
         (call,) = (node for node in graph.get_operations() if node.type == "XlaCallModule")
         with make_ir_context():
             module = mlir.deserialize_portable_artifact(call.get_attr("module"))
@@ -140,8 +129,8 @@ def _converted(function: Function, target: str, with_gradient: bool) -> Function
     return converted
 
 
-def _signature(op: Op, case: Case) -> list[Any]:
+def _signature(program: Program) -> list[Any]:
     try:
-        return [tf.TensorSpec(array.shape, tf.as_dtype(array.dtype)) for array in placeholders(op, case)]
+        return [tf.TensorSpec(array.shape, tf.as_dtype(array.dtype)) for array in program.placeholders()]
     except TypeError as error:
         raise NotImplementedError(f"TensorFlow lacks the dtype: {first_line(error)}") from error

@@ -34,7 +34,9 @@ class _Recorder(TorchFunctionMode):
         if tensors or name.endswith("__setitem__"):
             variable = f"v{len(self.lines)}"
             self.lines.append((variable, self._call(name, args, kwargs)))
-            self._names |= {id(one): (variable + f"[{at}]" * many, one) for at, one in tensors.items()}
+            self._names |= {
+                id(one): (f"{variable}[{at}]" if many else variable, one) for at, one in tensors.items()
+            }
         return result
 
     def _call(self, name: str, args: Any, kwargs: Any) -> str:
@@ -52,7 +54,7 @@ class _Recorder(TorchFunctionMode):
             return f"np.array({value.tolist()}, np.{value.dtype.name})"
         if isinstance(value, tuple | list):
             items = ", ".join(map(self.code, value))
-            return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+            return f"[{items}]" if isinstance(value, list) else f"({items}{',' if len(value) == 1 else ''})"
         return repr(str(value) if isinstance(value, torch.device) else value)
 
 

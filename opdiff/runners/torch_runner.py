@@ -5,20 +5,18 @@ import re
 import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import DTYPES, Array, dtype_of
+from opdiff.cases import DTYPES, Array, dtype_of
 from opdiff.errors import Refusal
-from opdiff.ops.record import Function, Op
+from opdiff.ops.record import Function
 from opdiff.ops.transforms.calculus import Calculus
-from opdiff.ops.transforms.transformed import Transformed
 from opdiff.runners.base import Runner, each_draw
+from opdiff.runners.program import Program
 from opdiff.settings import RunnerSpec
 
 _NO_KERNEL = re.compile(
@@ -59,7 +57,7 @@ def _as_list(outputs: Any) -> list[Any]:
 
 class TorchRunner(Runner):
     def __init__(self, spec: RunnerSpec) -> None:
-        self._on_gpu = spec.backend.platform == "gpu"
+        self.spec, self._on_gpu = spec, spec.backend.platform == "gpu"
         if self._on_gpu and not torch.cuda.is_available():
             raise Refusal(
                 f"PyTorch {torch.__version__} finds no gpu here, and opdiff never falls back. "
@@ -84,30 +82,22 @@ class TorchRunner(Runner):
             "torch_cudnn_tf32": str(torch.backends.cudnn.allow_tf32),
         }
 
-    def twin(self, op: Op, case: Case) -> Function:
-        if op.torch is None:
-            raise NotImplementedError(f"PyTorch has no twin of {op.name}")
-        return (
-            attrgetter(op.torch)(torch)
-            if isinstance(op.torch, str)
-            else partial(op.bind(op.torch, case), torch)
-        )
+    def twin(self, program: Program) -> Function:
+        return program.twin(torch)
 
-    def program(self, op: Op, case: Case) -> Function:
+    def function(self, program: Program) -> Function:
         """It takes one draw: PyTorch runs a `vmap` case row by row."""
-        if self._last is None or self._last[0] != case.program:
-            twin = self.twin(op, case)
+        if self._last is None or self._last[0] != program.key:
+            twin = self.twin(program)
             if self._compiles:
                 # Otherwise it runs eagerly in silence, at a graph break and after a few programs.
                 torch.compiler.reset()
                 twin = torch.compile(partial(_call, twin), fullgraph=True, dynamic=False)
-            if isinstance(op, Transformed):
-                twin = op.differentiated(_TorchCalculus(), twin, case)
-            self._last = case.program, twin
+            self._last = program.key, program.differentiated(_TorchCalculus(), twin)
         return self._last[1]
 
-    def _outputs(self, op: Op, case: Case, inputs: Sequence[Array]) -> tuple[Array, ...]:
-        twin = self.program(op, case)
+    def _outputs(self, program: Program, inputs: Sequence[Array]) -> tuple[Array, ...]:
+        twin = self.function(program)
 
         def call(*operands: Array) -> list[Array]:
             return [_to_array(one) for one in _as_list(twin(*map(self.to_tensor, operands)))]

@@ -8,10 +8,8 @@ import jax
 from jax import export
 from jax.experimental import topologies
 
-from opdiff.cases.case import Case
-from opdiff.ops.record import Op
 from opdiff.runners.jax_export import calling, replicated, serialise
-from opdiff.runners.jax_program import configured, options_of, placeholders, program, require_traceable
+from opdiff.runners.program import Program, configured
 from opdiff.settings import PRETENDED_TPU, TPU_CHIPS
 
 
@@ -22,16 +20,16 @@ def pretended_devices(chip: str) -> list[Any]:
     return list(topologies.get_topology_desc(f"{chip}:{TPU_CHIPS[chip]}", "tpu").devices)
 
 
-def compile_for_tpu(op: Op, case: Case, chip: str) -> None:
-    require_traceable(op)
-    devices, operands = pretended_devices(chip), placeholders(op, case)
-    with configured(options_of(op, case)):
-        lowered = jax.jit(program(op, case)).trace(*operands).lower(lowering_platforms=("tpu",))
+def compile_for_tpu(program: Program, chip: str) -> None:
+    program.require_traceable()
+    devices, operands = pretended_devices(chip), program.placeholders()
+    with configured(program.options):
+        lowered = jax.jit(program.function()).trace(*operands).lower(lowering_platforms=("tpu",))
         if "mhlo.num_partitions = 1 " in lowered.as_text():
-            function = jax.jit(program(op, case), out_shardings=replicated(devices[:1]))
+            function = jax.jit(program.function(), out_shardings=replicated(devices[:1]))
         else:
             # A collective names this host's own devices, which an export leaves behind.
-            artifact = serialise(program(op, case), operands, custom_calls=True)
+            artifact = serialise(program.function(), operands, custom_calls=True)
             function = calling(export.deserialize(bytearray(artifact)), devices)
         shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in operands]
         function.lower(*shapes).compile()

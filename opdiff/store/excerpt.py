@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from opdiff.cases.dtypes import Array
+from opdiff.cases import Array
 from opdiff.store.index import Entry
 from opdiff.store.reader import Dump, records_of
 from opdiff.store.record import Record

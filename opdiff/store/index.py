@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from opdiff.cases.case import Case, Dims, is_shape
-from opdiff.cases.dtypes import DTYPES
-from opdiff.judge.verdict import Status
+from opdiff.cases import DTYPES, Case, Dims
+from opdiff.cases.case import is_shape
+from opdiff.judge import Status
 from opdiff.store.record import Site
 
 FORMAT = "opdiff-dump"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opdiff.cases.dtypes import DTYPES, Array
+from opdiff.cases import DTYPES, Array
 from opdiff.store.hdf5 import Hdf5File
 
 FORMAT = "jax-op-diff-h5-v1"

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opdiff.cases.dtypes import DTYPES, Array
+from opdiff.cases import DTYPES, Array
 from opdiff.cases.memory import aligned_empty
 from opdiff.store.hdf5 import Hdf5File, Unreadable
 from opdiff.store.index import BLOB, FORMAT, FORMAT_VERSION, ArrayRef, Entry, decode

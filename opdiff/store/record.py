@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import Array
-from opdiff.judge.verdict import Status
+from opdiff.cases import Array, Case
+from opdiff.judge import Status
 
 
 @dataclass(frozen=True)
@@ -25,13 +24,9 @@ class Site:
     resource: str
     node: str
 
-    @property
-    def is_jax(self) -> bool:
-        """TensorFlow counts, since what it runs is JAX's program."""
-        return self.runner.startswith(("jax:", "tf:"))
-
 
 NOWHERE = Site("", "", "", "")
+"""The site of a record that has inputs and has not run yet."""
 
 
 @dataclass(frozen=True)

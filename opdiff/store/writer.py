@@ -13,8 +13,7 @@ from typing import Any, Self
 import h5py
 import numpy as np
 
-from opdiff.cases.dtypes import Array, dtype_of
-from opdiff.cases.memory import in_pieces
+from opdiff.cases import Array, dtype_of, in_pieces
 from opdiff.store.index import BLOB, FORMAT, FORMAT_VERSION, ArrayRef, Entry, encode
 from opdiff.store.record import Record
 
@@ -109,9 +108,6 @@ class ShardWriter:
                 entry, facts=equation.facts, program=program, references=self._place(equation.references)
             )
         self._index += encode(entry)
-
-    def __bool__(self) -> bool:
-        return bool(self._index)
 
     def _place(self, arrays: Sequence[Array]) -> tuple[ArrayRef, ...]:
         return tuple(ArrayRef(self._blob(array), dtype_of(array).name, array.shape) for array in arrays)

@@ -1,1 +1,1 @@
-"""The driver: plan, dispatch, merge, report."""
+"""The driver: it runs the jobs of a command, merges their shards and writes their reports."""

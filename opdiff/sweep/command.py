@@ -8,28 +8,27 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from opdiff.cluster.crew import Hire
+from opdiff.cluster.pool import OpenPool
 from opdiff.cluster.session import check_local_devices, open_session
 from opdiff.errors import ExitCode, Refusal, Unfinished
-from opdiff.model.source import ModelSource
+from opdiff.kinds.selection import check_names
+from opdiff.lowering.run import LoweringRun
 from opdiff.names import suggestion
 from opdiff.ops.catalogue import catalogue
+from opdiff.plan.jobs import Job, group_jobs
+from opdiff.plan.workload import KINDS, open_workload
 from opdiff.report.console import Terminal
 from opdiff.report.files import LOG_NAME, write_reports
 from opdiff.report.known import Known
 from opdiff.report.known_file import accepting, conventions, read_known
 from opdiff.report.review import Review
 from opdiff.settings import Mode, Settings
-from opdiff.sweep.capture import captured
 from opdiff.sweep.folders import claimed
-from opdiff.sweep.jobs import Job, group_jobs
-from opdiff.sweep.lowering import LoweringRun
-from opdiff.sweep.plan import check_names
 from opdiff.sweep.run import JobRun
 from opdiff.sweep.stored_report import stored_reviews
-from opdiff.sweep.workload import open_workload
-from opdiff.work.watch import redirected_output
-from opdiff.work.worker import require
+from opdiff.worker.process import require
+from opdiff.worker.task import Task
+from opdiff.worker.watch import redirected_output
 
 
 def run_command(points: Sequence[Settings], terminal: Terminal) -> ExitCode:
@@ -44,7 +43,7 @@ class _Command:
         self._shared = jobs[0].settings
         self._finished: list[tuple[Job, Review, JobRun | LoweringRun | None]] = []
         self._codes = [ExitCode.FINISHED]
-        self._hire: Hire | None = None
+        self._open_pool: OpenPool | None = None
         self._session = stack.enter_context(ExitStack())
         self._log = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opdiff-")), LOG_NAME)
         self._known = {job.settings.known: _known_entries(job.settings) for job in jobs}
@@ -54,7 +53,7 @@ class _Command:
             _check_names(job)
         if (accept := self._shared.accept) and accept.is_dir():
             raise Refusal(f"accept={accept} is a folder. It takes the name of a file to write.")
-        folders = [folder for job in self._jobs for folder in (job.workplace, job.settings.report_dir)]
+        folders = [folder for job in self._jobs for folder in (job.shard_dir, job.settings.report_dir)]
         self._stack.enter_context(claimed(folders))
         try:
             with self._session:
@@ -74,7 +73,7 @@ class _Command:
             self._fail(job, problem)
 
     def _fail(self, job: Job, problem: Refusal | Unfinished) -> None:
-        self._terminal.notice(f"job {job.label} failed: " * bool(job.label) + problem.line)
+        self._terminal.notice(f"job {job.label} failed: {problem.line}" if job.label else problem.line)
         self._codes.append(problem.exit_code)
 
     def _run(self, job: Job) -> None:
@@ -88,26 +87,34 @@ class _Command:
         if settings.cluster.name != "attach":
             _require_extras(settings)
         with ExitStack() as stack:
-            dump = None
-            if settings.model:
-                dump = stack.enter_context(captured(job, ModelSource.named(settings.model), self._connect()))
+            capture = next(filter(None, (kind.capture_task(settings) for kind in KINDS)), None)
+            dump = stack.enter_context(self._captured(job, capture)) if capture else None
             workload = stack.enter_context(open_workload(job, dump))
             for refusal in workload.empty_selections:
                 self._fail(job, refusal)
-            kind = LoweringRun if settings.mode is Mode.LOWERING else JobRun
-            run = kind(job, workload, self._known[settings.known], self._terminal)
+            run_type = LoweringRun if settings.mode is Mode.LOWERING else JobRun
+            run = run_type(job, workload, self._known[settings.known], self._terminal)
             self._finished.append((job, run.run(self._connect()), run))
 
-    def _connect(self) -> Hire:
-        """Only once a job has passed every check that needs no cluster."""
-        if self._hire is None:
+    @contextmanager
+    def _captured(self, job: Job, task: Task[Path]) -> Iterator[Path]:
+        """In a pool of its own, so that the worker's memory is free again before the sweep."""
+        with tempfile.TemporaryDirectory(prefix=".capture-", dir=job.shard_dir) as inbox:
+            with self._connect()([task.worker], Path(inbox)) as pool:
+                pool.start()
+                (dump,) = pool.run([task])
+            yield dump
+
+    def _connect(self) -> OpenPool:
+        """Start or join Ray. This waits until a job has passed every check that needs no cluster."""
+        if self._open_pool is None:
             if self._shared.cluster.name != "inline":
-                self._session.enter_context(_chatter_to(self._log))
-            self._hire = self._session.enter_context(open_session(self._shared.cluster))
-        return self._hire
+                self._session.enter_context(_output_to(self._log))
+            self._open_pool = self._session.enter_context(open_session(self._shared.cluster))
+        return self._open_pool
 
     def _keep_log(self) -> None:
-        for folder in {job.settings.report_dir for job in self._jobs} if self._hire else ():
+        for folder in {job.settings.report_dir for job in self._jobs} if self._open_pool else ():
             with suppress(OSError):  # On a full disk, the log is the least of it.
                 shutil.copyfile(self._log, folder / LOG_NAME)
 
@@ -172,7 +179,7 @@ def _known_entries(settings: Settings) -> list[Known]:
 
 
 @contextmanager
-def _chatter_to(path: Path) -> Iterator[None]:
+def _output_to(path: Path) -> Iterator[None]:
     logger = logging.getLogger("opdiff")
     with path.open("a", buffering=1) as file, redirected_output(file.fileno()):
         handler = logging.StreamHandler(file)

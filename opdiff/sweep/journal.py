@@ -1,4 +1,4 @@
-"""The finished shards of a run, from which the same command goes on."""
+"""The finished shards of a run, from which the same command resumes it."""
 
 import hashlib
 import json
@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 
 from opdiff.report.schema import from_bytes
+from opdiff.store import Dump
 from opdiff.store.hdf5 import Unreadable
-from opdiff.store.reader import Dump
 from opdiff.sweep.folders import remove_if_empty
 
 FOLDER_NAME = "unfinished"
@@ -82,7 +82,7 @@ class Journal:
 
     @property
     def merged(self) -> bool:
-        """Merging twice would push the old dump out of `dump.previous.h5`."""
+        """Whether the dump is in place. Merging twice would push the old one out of `dump.previous.h5`."""
         return (self.folder / self._merged_mark).exists()
 
     def mark_merged(self) -> None:

@@ -1,11 +1,12 @@
 """`mode=list`: what the catalogue covers, and what it leaves out."""
 
-from opdiff.cases.dtypes import COMPLEX, DTYPES, FLOATS, INTEGERS, SIGNED, UNSIGNED
+from opdiff.cases import DTYPES
+from opdiff.cases.dtypes import COMPLEX, FLOATS, INTEGERS, SIGNED, UNSIGNED
+from opdiff.kinds.selection import NothingSelected, check_names, chosen_ops
 from opdiff.ops.catalogue import EXCLUDED, catalogue
 from opdiff.ops.record import Op
 from opdiff.report.console import Terminal, aligned
 from opdiff.settings import Settings
-from opdiff.sweep.plan import NothingSelected, check_names, chosen_ops
 
 _GROUPS = {
     "floats": FLOATS,
@@ -60,6 +61,6 @@ def _describe(op: Op) -> str:
         if left >= set(names):
             left -= set(names)
             groups.append(group)
-    text = ", ".join([*(name for name in DTYPES if name in left), *groups])
-    text += f"; also covers {', '.join(op.covers)}" * bool(op.covers)
-    return text + "; not in this JAX" * (op.jax is None)
+    parts = [", ".join([*(name for name in DTYPES if name in left), *groups])]
+    parts += [f"also covers {', '.join(op.covers)}"] if op.covers else []
+    return "; ".join(parts if op.jax else [*parts, "not in this JAX"])

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,59 +9,60 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from opdiff.cases.case import Case
-from opdiff.cases.ranges import Range
-from opdiff.cluster.crew import Assignment, Crew, Hire
+from opdiff.cases import Case
+from opdiff.cluster.pool import OpenPool, Pool
 from opdiff.errors import Refusal, Unfinished
 from opdiff.identity import digest_of
+from opdiff.investigate.findings import investigate
+from opdiff.kinds.task import JudgeTask
+from opdiff.plan.jobs import Job
+from opdiff.plan.skips import skipped_rows
+from opdiff.plan.workers import provenance_of, requests_of
+from opdiff.plan.workload import FINDING_TYPES, Workload
 from opdiff.report.console import Terminal
 from opdiff.report.known import Known
 from opdiff.report.review import Review, review
 from opdiff.report.schema import Row, to_table
-from opdiff.store.excerpt import Excerpt
+from opdiff.store import Excerpt
 from opdiff.store.merge import install, merge
 from opdiff.store.reader import DUMP_NAME
-from opdiff.sweep.batches import cut
-from opdiff.sweep.investigation import investigate
-from opdiff.sweep.jobs import Job
 from opdiff.sweep.journal import Journal, fingerprint
-from opdiff.sweep.posts import posts_for, provenance_of
-from opdiff.sweep.ranges import fold_ranges
-from opdiff.sweep.skips import skipped_rows
-from opdiff.sweep.workload import Workload
-from opdiff.work.order import Batch
 
 
 class JobRun:
     def __init__(self, job: Job, workload: Workload, known: Sequence[Known], terminal: Terminal) -> None:
         self._job, self._workload, self._known, self._terminal = job, workload, known, terminal
         self._settings = job.settings
-        self._posts = posts_for(job.settings)
-        if len(self._posts) > 1 and isinstance(workload.cases[-1], Range):
+        self._requests = requests_of(job.settings)
+        self._workers = list(self._requests)
+        stores_arrays = {kind.stores_arrays for kind in workload.kinds.values()}
+        if len(self._workers) > 1 and False in stores_arrays:
             raise Refusal(
                 "an exhaustive float32 sweep stores no arrays, so both sides must run in one worker. "
                 "Use mode=accuracy on each backend."
             )
-        self._position = {case.id: at for at, case in enumerate(workload.cases)}
-        # Ranges come last, and store nothing. A dump without cases would only displace one that has some.
-        self._writes_dump = job.settings.dump and not isinstance(workload.cases[0], Range)
-        self.products = [f"dump: {job.dump_dir / DUMP_NAME}"] * self._writes_dump
+        self._position = {case.id: at for at, case in enumerate(workload.kinds)}
+        # A dump without cases would only displace one that has some.
+        self._writes_dump = job.settings.dump and True in stores_arrays
+        self.products = [f"dump: {job.dump_dir / DUMP_NAME}"] if self._writes_dump else []
         plugins = [Path(file) for name in job.settings.plugins if (file := sys.modules[name].__file__)]
         self.journal = Journal(
-            job.workplace,
+            job.shard_dir,
             fingerprint(
-                [replace(post, cache_dir=None, cache_bytes=0) for post in self._posts],
+                [replace(worker, cache_dir=None, cache_bytes=0) for worker in self._workers],
+                list(self._requests.values()),
+                job.settings.timeout,
                 list(self._position),
                 [workload.dump.digest(name) for name in ("index", "blobs")] if workload.dump else None,
                 digest_of(plugins),
             ),
         )
 
-    def run(self, hire: Hire) -> Review:
+    def run(self, open_pool: OpenPool) -> Review:
         self.journal.open_inbox()
         try:
-            with closing(hire(self._posts, self.journal.inbox)) as crew:
-                provenance = self._start(crew)
+            with open_pool(self._workers, self.journal.inbox) as pool:
+                provenance = self._start(pool)
                 skipped = skipped_rows(self._settings, self._workload, self._known, provenance)
                 planned = self._position.keys() - {row["case_id"] for row in skipped}
                 done = self.journal.resume(
@@ -70,10 +70,10 @@ class JobRun:
                 )
                 if done:
                     self._terminal.notice(f"going on from {len(done)} finished cases")
-                cases = [case for case in self._workload.cases if case.id in planned and case.id not in done]
+                cases = [case for case in self._workload.kinds if case.id in planned and case.id not in done]
                 label = self._job.label or self._settings.mode
                 with self._terminal.progress(label, len(done), len(planned)) as advance:
-                    self._work(crew, cases, advance)
+                    self._work(pool, cases, advance)
                 provenance["machines"] = {
                     one["node"]: f"{one['device']}; {one['cpu']}" for one in self.journal.machines
                 }
@@ -81,10 +81,12 @@ class JobRun:
                     merge(sorted(self.journal.shards), self.journal.inbox / "merged.h5", provenance)
                     install(self.journal.inbox / "merged.h5", self._job.dump_dir)
                     self.journal.mark_merged()
-                table = fold_ranges(self._in_plan_order(skipped))
-                result = review(self._job.label, table, self._known, provenance)
+                table = self._workload.finish(self._in_plan_order(skipped))
+                result = review(self._job.label, table, self._known, provenance, FINDING_TYPES)
                 try:
-                    investigate(self._job, self._workload, result, crew, self._posts[-1])
+                    investigate(
+                        result, self._workload, self._settings, pool, *list(self._requests.items())[-1]
+                    )
                 except Unfinished as problem:
                     self._terminal.notice(f"the findings have no scripts or evidence: {problem}")
         finally:
@@ -94,35 +96,40 @@ class JobRun:
     def forget_progress(self) -> None:
         self.journal.discard()
 
-    def _start(self, crew: Crew) -> dict[str, Any]:
+    def _start(self, pool: Pool) -> dict[str, Any]:
         stored = self._workload.dump.provenance if self._workload.dump else {}
-        provenance = provenance_of(self._settings, self._posts, crew.start(), stored)
-        for post in self._posts:
-            if (backend := post.runner.backend).platform != backend.name:
+        provenance = provenance_of(self._settings, self._workers, pool.start(), stored)
+        for worker in self._workers:
+            if (backend := worker.runner.backend).platform != backend.name:
                 self._terminal.notice(
-                    f"{backend.resource} is reserved, but the numbers come from {post.runner.label}"
+                    f"{backend.resource} is reserved, but the numbers come from {worker.runner.label}"
                 )
         return provenance
 
-    def _work(self, crew: Crew, cases: Sequence[Case], advance: Callable[[int], None]) -> None:
-        first, last = self._posts[0], self._posts[-1]
+    def _work(self, pool: Pool, cases: Sequence[Case], advance: Callable[[int], None]) -> None:
+        first, last = self._workers[0], self._workers[-1]
         unfinished = 0
-        for batch_cases in cut(cases, max(map(crew.size, self._posts)), self._workload.size_of):
-            crew.assign(Assignment(Batch(first, batch_cases), self._workload.excerpt(batch_cases)))
+        for kind, some in self._workload.batches(cases, max(map(pool.size, self._workers))):
+            stored = self._workload.excerpt(some)
+            pool.submit(JudgeTask(first, self._settings.timeout, some, stored, kind, self._requests[first]))
             unfinished += 1
         baselines: dict[Case, Path] = {}
         while unfinished:
-            batch, result = crew.collect()
-            assert result.shard is not None
-            if batch.post != last:
-                baselines[batch.cases[0]] = result.shard
-                crew.assign(Assignment(Batch(last, batch.cases), Excerpt.of_shard(result.shard)))
+            task, result = pool.collect()
+            assert isinstance(task, JudgeTask) and result.shard is not None
+            if task.worker != last:
+                baselines[task.cases[0]] = result.shard
+                pool.submit(
+                    replace(
+                        task, worker=last, stored=Excerpt.of_shard(result.shard), request=self._requests[last]
+                    )
+                )
                 continue
-            self.journal.keep(result.shard, result.table, self._position[batch.cases[0].id])
-            if batch.cases[0] in baselines:
-                baselines.pop(batch.cases[0]).unlink()
+            self.journal.keep(result.shard, result.table, self._position[task.cases[0].id])
+            if task.cases[0] in baselines:
+                baselines.pop(task.cases[0]).unlink()
             unfinished -= 1
-            advance(len(batch.cases))
+            advance(len(task.cases))
 
     def _in_plan_order(self, skipped: Sequence[Row]) -> pa.Table:
         table = pa.concat_tables([*self.journal.tables, to_table(skipped)])

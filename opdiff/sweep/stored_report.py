@@ -9,11 +9,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from opdiff.errors import Refusal, first_line
+from opdiff.plan.workload import FINDING_TYPES
 from opdiff.report.files import RESULTS_NAME, attached
 from opdiff.report.known import Known
 from opdiff.report.known_file import parse_known
+from opdiff.report.migration import upgraded
 from opdiff.report.review import Review, review
-from opdiff.report.schema import RESULTS
 from opdiff.report.tables import INVESTIGATIONS_KEY, KNOWN_KEY, PROVENANCE_KEY
 
 
@@ -28,16 +29,15 @@ def stored_reviews(folder: Path, known: Sequence[Known], with_stored_entries: bo
         provenance, investigations, entries = (
             json.loads(table.schema.metadata[key]) for key in (PROVENANCE_KEY, INVESTIGATIONS_KEY, KNOWN_KEY)
         )
-        # A column that a later release adds is empty in the results of an earlier one.
-        table = pa.concat_tables([RESULTS.empty_table(), table], promote_options="permissive").select(
-            RESULTS.names
-        )
+        table = upgraded(table)
     except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
         raise Refusal(f"the results {path} are damaged, or not opdiff's: {first_line(error)}") from error
     reviews, files = [], attached(folder)
     for job, origin in provenance.items():
         stored = parse_known(entries[job].encode(), "stored with the results") if with_stored_entries else []
-        reviews.append(review(job, table.filter(pc.equal(table["job"], job)), [*known, *stored], origin))
+        reviews.append(
+            review(job, table.filter(pc.equal(table["job"], job)), [*known, *stored], origin, FINDING_TYPES)
+        )
         reviews[-1].files.update(files)
         for finding in reviews[-1].findings:
             finding.cells.update(investigations.get(finding.key, {}))

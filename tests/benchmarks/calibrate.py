@@ -42,7 +42,7 @@ def on_mpfr(name, dtype, x):
     case = Case(name, "default", dtype, "64", "normal")
     result = float(jax.jit(op.bind(op.jax, case))(np.full(64, x, format_.numpy))[0])
     with gmpy2.context(precision=256):
-        truth = op.standard(case).exact(gmpy2.mpfr(x))
+        truth = op.expectation(case).exact(gmpy2.mpfr(x))
         return float(abs(result - truth) / float(format_.spacing(np.array(float(truth)))))
 
 

@@ -8,9 +8,10 @@ import sys
 import jax
 import numpy as np
 
+from opdiff.kinds.selection import plan
 from opdiff.ops.catalogue import BUILT_IN
+from opdiff.runners.program import OpProgram
 from opdiff.settings import Limits, RunnerSpec, Selection, Suite
-from opdiff.sweep.plan import plan
 
 mode, ops, dtypes = sys.argv[1], *(tuple(names.split(",")) for names in sys.argv[2:])
 if mode == "compare":
@@ -25,4 +26,4 @@ for case in plan(Selection(Suite.GRID, ops=ops, dtypes=dtypes), BUILT_IN, Limits
     except (jax.errors.JaxRuntimeError, TypeError, NotImplementedError) as error:
         print(case.id, "has no kernel:", error)
     if mode == "compare":
-        torch_runner.run(op, case, inputs)
+        torch_runner.run(OpProgram(op, case), inputs)

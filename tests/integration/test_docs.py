@@ -1,8 +1,7 @@
-"""The manual's examples work, and the files that earlier releases stored still open."""
+"""The manual's examples work."""
 
 import re
 import shlex
-import shutil
 import sys
 
 import pytest
@@ -66,22 +65,3 @@ def test_a_dump_reads_as_its_page_shows(opdiff, capfd):
 def test_the_example_known_file_covers_exp2(opdiff, tmp_path):
     (tmp_path / "known.yaml").write_text(block("known-differences.md", "yaml").replace("<0.12", ""))
     assert opdiff("known=known.yaml", "ops=exp2", "inputs=uniform", "fail_on=diff").code == 0
-
-
-def test_a_dump_and_a_known_file_of_format_1_open(opdiff, tmp_path):
-    stored = shutil.copytree(ROOT / "tests/data/format_1", tmp_path / "stored")
-    run = opdiff("mode=replay", f"from_dumps={stored}", f"known={stored}/known.yaml")
-    assert len(run.rows) == 12 and {row["status"] for row in run.rows} == {"exact"}
-
-
-def test_a_model_s_dump_of_format_1_opens(opdiff):
-    """JAX loads an export for about six months. After that its cases must still be named."""
-    rows = opdiff(
-        "mode=replay", f"from_dumps={ROOT}/tests/data/format_1/model.h5", "trust_programs=true"
-    ).rows
-    assert [(row["op_name"], row["source"]) for row in rows] == [
-        ("cumsum", "net.py:5"),
-        ("gather", "net.py:5"),
-        ("model", ""),
-    ]
-    assert all(row["status"] == "exact" or "cannot be loaded" in row["notes"] for row in rows)

@@ -1,4 +1,4 @@
-"""An equation that is cut into slabs gets the verdict of the whole."""
+"""An equation that is cut into tiles gets the verdict of the whole."""
 
 import sys
 from dataclasses import replace
@@ -10,11 +10,12 @@ from jax import lax
 
 from opdiff.cases import memory
 from opdiff.cases.dtypes import DTYPES
-from opdiff.model import slabs
-from opdiff.model.equation import Program
+from opdiff.judge.question import Question, WhatChanged
+from opdiff.model import tiles
+from opdiff.model.equation import EquationProgram
 from opdiff.model.facts import Facts
-from opdiff.settings import Tolerance
-from opdiff.work.kernel import Kernel
+from opdiff.model.kernel import Kernel
+from opdiff.report.words import cell
 
 EQUATIONS = {
     "matmul": (lambda x, y: x @ y, [(11, 9), (9, 37)]),
@@ -36,8 +37,8 @@ EQUATIONS = {
 
 
 def cut_small(patch):
-    patch.setattr(slabs, "_MOST_READ", 60)
-    patch.setattr(slabs, "_MOST_WRITTEN", 20)
+    patch.setattr(tiles, "_MOST_READ", 60)
+    patch.setattr(tiles, "_MOST_WRITTEN", 20)
     patch.setattr(memory, "_PIECE", 50)
 
 
@@ -47,9 +48,9 @@ def equation(name, dtype):
     operands = [np.asarray(normal(shape), DTYPES[dtype].numpy) for shape in shapes]
     with jax.enable_x64(dtype == "float64"):
         (only,) = jax.make_jaxpr(function)(*operands).eqns
-    program = Program(only, operands, 1)
+    program = EquationProgram(only, operands, 1)
     outputs = [one[None] for one in program.run(operands)]
-    reruns = [] if program.standard(operands) else program.in_float64(operands, operands)
+    reruns = [] if program.expectation(operands) else program.in_float64(operands, operands)
     facts = Facts(program.primitive, 1, params=program.params, outputs=[one.dtype.name for one in outputs])
     return Kernel(facts, [one[None] for one in reruns]), [one[None] for one in operands], outputs
 
@@ -71,19 +72,19 @@ def spoilt(outputs):
         ("exp", "float64"),
     ],
 )
-def test_slabs_give_the_faults_and_figures_of_the_whole(name, dtype, monkeypatch):
+def test_tiles_give_the_faults_and_figures_of_the_whole(name, dtype, monkeypatch):
     kernel, inputs, right = equation(name, dtype)
     contests = [[spoilt(right)], [right, spoilt(right)], [right], [right, right]]
-    wholes = [kernel.judge(inputs, results, Tolerance(), True) for results in contests]
+    wholes = [kernel.judge(inputs, results, WhatChanged()) for results in contests]
     assert [bool(one.faults) for one in wholes] == [True, True, False, False]
     cut_small(monkeypatch)
-    assert slabs.is_large(inputs, right)
+    assert tiles.is_large(inputs, right)
     for results, whole in zip(contests, wholes, strict=True):
-        cut = kernel.judge(inputs, results, Tolerance(), True)
+        cut = kernel.judge(inputs, results, WhatChanged())
         assert (cut.status, cut.note, len(cut.faults)) == (whole.status, whole.note, len(whole.faults))
         for ours, theirs in zip(cut.faults, whole.faults, strict=True):
-            # The last digits of a truth depend on the order of its sum, and `bits_kept` is the worst slab's.
-            ours, theirs = (vars(replace(one, true_value="", bits_kept=None)) for one in (ours, theirs))
+            # The last digits of a truth depend on the order of its sum, and `bits_kept` is the worst tile's.
+            ours, theirs = (cell(replace(one, true_value=None, bits_kept=None)) for one in (ours, theirs))
             assert ours == pytest.approx(theirs)
         shared = whole.figures.keys() - {"mpfr_sample"} if whole.faults else {"all_close", "subject_ulp"}
         assert {key: cut.figures[key] for key in shared} == pytest.approx(
@@ -95,12 +96,12 @@ def test_slabs_give_the_faults_and_figures_of_the_whole(name, dtype, monkeypatch
             ]
 
 
-def test_a_kernel_that_keeps_subnormals_in_one_slab_is_not_excused_in_another():
+def test_a_kernel_that_keeps_subnormals_in_one_tile_is_not_excused_in_another():
     x, y = np.ones((2, 1, 600_000), np.float32)
     x[0, [0, -1]], y[0, [0, -1]] = 1e-30, (1e-10, 1e-15)
     product = x * y
     product[0, -1] = 0
-    verdict = Kernel(Facts("mul", 1, outputs=["float32"]), []).judge([x, y], [[product]], Tolerance(), False)
+    verdict = Kernel(Facts("mul", 1, outputs=["float32"]), []).judge([x, y], [[product]], Question())
     assert [(fault.cause, fault.place) for fault in verdict.faults] == [("accuracy", 599_999)]
 
 
@@ -108,7 +109,7 @@ def test_a_large_sort_that_takes_subnormals_for_equal_has_that_cause():
     x = np.arange(300_000, dtype=np.float32)[None]
     x[0, :2] = 2e-39, 1e-39
     kernel = Kernel(Facts("sort", 1, outputs=["float32"]), [np.sort(x).astype(np.float64)])
-    assert [fault.cause for fault in kernel.judge([x], [[x]], Tolerance(), False).faults] == ["subnormal"]
+    assert [fault.cause for fault in kernel.judge([x], [[x]], Question()).faults] == ["subnormal"]
 
 
 def test_a_large_dot_with_cut_operands_says_how_many_bits_it_kept():
@@ -116,15 +117,15 @@ def test_a_large_dot_with_cut_operands_says_how_many_bits_it_kept():
     x, weights = normal((1, 2, 256), np.float32), normal((1, 256, 20_000), np.float32)
     cut = [one.astype(DTYPES["bfloat16"].numpy).astype(np.float32) for one in (x, weights)]
     facts = Facts("dot_general", 1, params={"dimension_numbers": [[[1], [0]], [[], []]]}, outputs=["float32"])
-    (fault,) = Kernel(facts, []).judge([x, weights], [[cut[0] @ cut[1]]], Tolerance(), False).faults
-    assert (fault.cause, fault.bits_kept, fault.worst_input) == (
+    (fault,) = Kernel(facts, []).judge([x, weights], [[cut[0] @ cut[1]]], Question()).faults
+    assert (fault.cause, fault.bits_kept, cell(fault)["worst_input"]) == (
         "accuracy",
         8,
         "2x256 values; 256x20000 values",
     )
 
 
-def test_a_formula_is_found_alike_in_slabs(opdiff, monkeypatch, tmp_path):
+def test_a_formula_is_found_alike_in_tiles(opdiff, monkeypatch, tmp_path):
     (tmp_path / "net.py").write_text(
         "import jax.numpy as jnp, numpy as np\n"
         "def net(x, w):\n"

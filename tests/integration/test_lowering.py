@@ -3,8 +3,8 @@
 import jax
 import pytest
 
+from opdiff.lowering import stablehlo
 from opdiff.names import file_name
-from opdiff.report import stablehlo
 from tests.runs import PLANTED
 
 LOWER = ("mode=lowering", "ops=[exp,gelu,eig]", "dtypes=f32")

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from opdiff.examples import transformer
+from opdiff.judge.question import Question
 from opdiff.model.facts import Facts
-from opdiff.settings import Tolerance
-from opdiff.work.kernel import Kernel
+from opdiff.model.kernel import Kernel
 
 EXAMPLE = "model=opdiff.examples.transformer"
 HEADER = """import jax, jax.numpy as jnp, numpy as np
@@ -126,7 +126,7 @@ def test_a_kernel_of_a_model_gets_a_script_and_a_remedy(opdiff, model):
 
 def test_a_move_is_exact_beside_a_mask():
     kernel = Kernel(Facts("gather", 1, outputs=["float32"]), [np.array([[-1e9, 1, 2]])])
-    assert kernel.judge([], [[np.float32([[-1e9, 7, 2]])]], Tolerance(), False).faults[0].cause == "value"
+    assert kernel.judge([], [[np.float32([[-1e9, 7, 2]])]], Question()).faults[0].cause == "value"
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from jax import lax
 from opdiff.cases.case import Case
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.runners.jax_runner import JaxRunner
+from opdiff.runners.program import OpProgram
 from opdiff.settings import RunnerSpec, Tolerance
 from tests.verdicts import decide
 
@@ -21,7 +22,9 @@ def verdict_on(devices, name, monkeypatch):
     op = BUILT_IN[name]
     case = Case(name, "default", op.quick_dtypes[0], "8x8x5", "normal")
     inputs = op.inputs(case, 42)
-    return decide(op, case, inputs, JaxRunner(RunnerSpec()).run(op, case, inputs), None, Tolerance())
+    return decide(
+        op, case, inputs, JaxRunner(RunnerSpec()).run(OpProgram(op, case), inputs), None, Tolerance()
+    )
 
 
 def ragged_all_to_all(operand, output, input_offsets, send_sizes, output_offsets, recv_sizes, axis_name):

@@ -12,12 +12,14 @@ import pytest
 from opdiff.cases.case import Case
 from opdiff.cases.dtypes import DTYPES, SIGNED_FLOATS, join_parts, widen
 from opdiff.cases.points import every_value
+from opdiff.judge.fault import Blame, Cause
 from opdiff.judge.output import differing
 from opdiff.judge.truth import Truth
-from opdiff.judge.verdict import Blame, Cause, Status
+from opdiff.judge.verdict import Status
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.ops.families import activation, basic, exp_trig, half_turns, mixed_operands
 from opdiff.runners.jax_runner import JaxRunner
+from opdiff.runners.program import OpProgram
 from opdiff.settings import RunnerSpec, Tolerance
 from opdiff.store.record import Outcome
 from tests.verdicts import decide
@@ -38,18 +40,18 @@ def _quiet_numpy():
         yield
 
 
-def standard(name, dtype, variant=None):
+def expectation(name, dtype, variant=None):
     op = BUILT_IN[name]
-    return op.standard(Case(name, variant or op.variants[0].name, dtype, "4099", "normal"))
+    return op.expectation(Case(name, variant or op.variants[0].name, dtype, "4099", "normal"))
 
 
 def truth(name, dtype, *operands, variant=None):
-    answer = standard(name, dtype, variant).truth(*(np.atleast_1d(one) for one in operands))
+    answer = expectation(name, dtype, variant).truth(*(np.atleast_1d(one) for one in operands))
     return answer if isinstance(answer, Truth) else Truth(answer)
 
 
 def exact(name, dtype, columns, variant=None):
-    function = standard(name, dtype, variant).exact
+    function = expectation(name, dtype, variant).exact
     with gmpy2.context(precision=192):
         rows = zip(*(column.tolist() for column in columns), strict=True)
         values = np.array([complex(function(*map(to_gmpy2, row))) for row in rows])
@@ -254,7 +256,7 @@ def jax_faults(name, variant, dtype, shape):
     for family in op.families(Case(name, variant, dtype, shape, "normal")):
         case = Case(name, variant, dtype, shape, family)
         inputs = op.inputs(case, 42)
-        verdict = decide(op, case, inputs, runner.run(op, case, inputs), None, Tolerance())
+        verdict = decide(op, case, inputs, runner.run(OpProgram(op, case), inputs), None, Tolerance())
         found |= {fault.cause for fault in verdict.faults if fault.blame is Blame.SUBJECT}
     return found - {Cause.SUBNORMAL}
 

@@ -10,8 +10,10 @@ from opdiff.cases.case import Case
 from opdiff.cases.dtypes import widen
 from opdiff.cases.stream import Stream
 from opdiff.judge.case import judge
+from opdiff.judge.question import Question
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.runners.jax_runner import JaxRunner
+from opdiff.runners.program import OpProgram
 from opdiff.settings import RunnerSpec, Tolerance
 from tests.verdicts import decide
 
@@ -26,7 +28,7 @@ def case_of(name, variant=None, inputs="normal", shape=None):
 
 def truth(name, *operands, variant=None):
     with np.errstate(all="ignore"):
-        return BUILT_IN[name].standard(case_of(name, variant)).truth(*map(np.asarray, operands))
+        return BUILT_IN[name].expectation(case_of(name, variant)).truth(*map(np.asarray, operands))
 
 
 def causes(case, function):
@@ -35,7 +37,7 @@ def causes(case, function):
     inputs = op.inputs(case, 42)
     with np.errstate(all="ignore"):
         outputs = np.stack([function(*draw) for draw in zip(*inputs, strict=True)])
-    return [fault.cause for fault in judge(op.standard(case), inputs, [[outputs]], Tolerance()).faults]
+    return [fault.cause for fault in judge(op.expectation(case), inputs, [[outputs]], Question()).faults]
 
 
 IMAGE = np.arange(9.0).reshape(1, 1, 3, 3)
@@ -81,7 +83,7 @@ def test_causal_attention_averages_the_values_so_far_when_logits_are_equal():
 )
 def test_mpfr_agrees_with_the_float64_truth(name, variant):
     x = np.linspace(-12, 12, 25)
-    exact = BUILT_IN[name].standard(case_of(name, variant)).exact
+    exact = BUILT_IN[name].expectation(case_of(name, variant)).exact
     with gmpy2.context(precision=100):
         expected = [float(exact(gmpy2.mpfr(one))) for one in x]
     np.testing.assert_allclose(truth(name, x, variant=variant).value, expected, rtol=1e-12)
@@ -147,10 +149,10 @@ def test_a_softmax_that_does_not_subtract_its_maximum_fails():
 def test_jax_passes_on_normal_inputs_and_an_error_of_a_thousandth_does_not(op):
     case = case_of(op.name)
     inputs = op.inputs(case, 42)
-    outcome = JaxRunner(RunnerSpec()).run(op, case, inputs)
+    outcome = JaxRunner(RunnerSpec()).run(OpProgram(op, case), inputs)
     assert decide(op, case, inputs, outcome, None, Tolerance()).status in ("exact", "close")
     spoiled = case.dtype.narrow(widen(outcome.outputs[0]) * 1.001)
-    assert judge(op.standard(case), inputs, [[spoiled]], Tolerance()).status == "diff"
+    assert judge(op.expectation(case), inputs, [[spoiled]], Question()).status == "diff"
 
 
 def test_one_nan_pixel_reaches_only_its_neighbours():

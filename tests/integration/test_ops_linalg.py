@@ -9,10 +9,13 @@ from jax import lax
 
 from opdiff.cases.case import Case
 from opdiff.cases.dtypes import DTYPES, widen
-from opdiff.judge.verdict import Blame, Cause, Status
+from opdiff.judge.fault import Blame, Cause
+from opdiff.judge.verdict import Status
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.ops.families import convolutions, dots, grouped_dots
+from opdiff.report.words import cell
 from opdiff.runners.jax_runner import JaxRunner
+from opdiff.runners.program import OpProgram
 from opdiff.settings import RunnerSpec, Tolerance
 from opdiff.store.record import Outcome
 from tests.verdicts import decide
@@ -32,7 +35,7 @@ def inputs_of(case):
 
 @cache
 def jax_outputs(case):
-    return JaxRunner(RunnerSpec()).run(BUILT_IN[case.op], case, inputs_of(case)).outputs
+    return JaxRunner(RunnerSpec()).run(OpProgram(BUILT_IN[case.op], case), inputs_of(case)).outputs
 
 
 def faults(case, *outputs):
@@ -197,7 +200,7 @@ def test_factors_that_multiply_out_but_lack_their_structure_are_caught():
     assert [fault.cause for fault in faults(case, -lower)] == [Cause.VALUE]
     q, r = jax_outputs(case := case_of("qr"))
     (fault,) = faults(case, 2 * q, r / 2)
-    assert "Q^H Q = I" in fault.detail
+    assert "Q^H Q = I" in cell(fault)["detail"]
 
 
 def test_one_eigenpair_cannot_stand_in_for_all():

@@ -14,6 +14,7 @@ from opdiff.judge.verdict import Status
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.ops.threefry import threefry
 from opdiff.runners.jax_runner import JaxRunner
+from opdiff.runners.program import OpProgram
 from opdiff.settings import RunnerSpec, Tolerance
 from opdiff.store.record import Outcome
 from tests.verdicts import decide
@@ -31,14 +32,14 @@ def truth_of(name, *operands):
     case = case_of(name)
     arrays = [widen(np.array([one], case.dtype.numpy)) for one in operands]
     with np.errstate(all="ignore"):
-        answer = BUILT_IN[case.op].standard(case).truth(*arrays)
+        answer = BUILT_IN[case.op].expectation(case).truth(*arrays)
     return answer if isinstance(answer, Truth) else Truth(answer)
 
 
 def exact_of(name, *operands):
     case = case_of(name)
     with gmpy2.context(precision=192), np.errstate(all="ignore"):
-        return BUILT_IN[case.op].standard(case).exact(*map(gmpy2.mpfr, operands))
+        return BUILT_IN[case.op].expectation(case).exact(*map(gmpy2.mpfr, operands))
 
 
 def faults_of(name, inputs, *sides, peers=False):
@@ -241,5 +242,7 @@ def test_jax_passes_where_it_is_healthy(name):
     case = case_of(name)
     op = BUILT_IN[case.op]
     inputs = op.inputs(case, 42)
-    verdict = decide(op, case, inputs, JaxRunner(RunnerSpec()).run(op, case, inputs), None, Tolerance())
+    verdict = decide(
+        op, case, inputs, JaxRunner(RunnerSpec()).run(OpProgram(op, case), inputs), None, Tolerance()
+    )
     assert verdict.status in (Status.EXACT, Status.CLOSE)

@@ -5,10 +5,12 @@ import pytest
 
 from opdiff.cases.case import Case
 from opdiff.cases.dtypes import widen
+from opdiff.judge.fault import Blame, Cause
 from opdiff.judge.truth import Truth
-from opdiff.judge.verdict import Blame, Cause, Status
+from opdiff.judge.verdict import Status
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.runners.jax_runner import JaxRunner
+from opdiff.runners.program import OpProgram
 from opdiff.settings import RunnerSpec, Tolerance
 from opdiff.store.record import Outcome
 from tests.verdicts import decide
@@ -175,5 +177,7 @@ def test_a_repeated_scatter_index_blames_no_one_and_excuses_nothing_else():
 def test_jax_and_the_truth_read_a_layout_alike(label):
     op, case = case_of(label, "structured")
     inputs = op.inputs(case, 42)
-    verdict = decide(op, case, inputs, JaxRunner(RunnerSpec()).run(op, case, inputs), None, Tolerance())
+    verdict = decide(
+        op, case, inputs, JaxRunner(RunnerSpec()).run(OpProgram(op, case), inputs), None, Tolerance()
+    )
     assert verdict.status in (Status.EXACT, Status.CLOSE)

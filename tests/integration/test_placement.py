@@ -3,14 +3,14 @@
 import pytest
 
 from opdiff.cases.case import Case
-from opdiff.cluster.crew import Assignment
 from opdiff.cluster.nodes import capacity
 from opdiff.cluster.retry import after_death, after_loss
 from opdiff.errors import Refusal, Unfinished
 from opdiff.judge.verdict import Status
+from opdiff.kinds.task import JudgeTask
 from opdiff.settings import Backend
-from opdiff.work.order import Batch
-from opdiff.work.watch import Death
+from opdiff.worker.task import Attempt
+from opdiff.worker.watch import Death
 
 CASE = Case("neg", "default", "float32", "7", "normal")
 
@@ -37,25 +37,25 @@ def killed_at(case_id):
 
 
 def test_a_process_that_always_vanishes_at_one_case_is_a_crash():
-    assignment = Assignment(Batch(None, (CASE,)))
+    attempt = Attempt(JudgeTask(None, 1, (CASE,), None, None, None))
     for _ in range(2):
-        assignment = after_death(assignment, killed_at(CASE.id), retries=3)
-        assert not assignment.batch.casualties
-    casualties = after_death(assignment, killed_at(CASE.id), retries=3).batch.casualties
-    assert casualties[CASE.id, "subject"].status is Status.CRASH
+        attempt = after_death(attempt, killed_at(CASE.id), retries=3)
+        assert not attempt.failed_calls
+    failed_calls = after_death(attempt, killed_at(CASE.id), retries=3).failed_calls
+    assert failed_calls[CASE.id, "subject"].status is Status.CRASH
 
 
 @pytest.mark.parametrize(
     "fail",
     [
-        lambda assignment, attempt: after_death(assignment, killed_at(f"case {attempt}"), 3),
-        lambda assignment, attempt: after_loss(assignment, "of a lack of memory", 3),
+        lambda attempt, number: after_death(attempt, killed_at(f"case {number}"), 3),
+        lambda attempt, number: after_loss(attempt, "of a lack of memory", 3),
     ],
 )
 def test_kills_and_losses_blame_no_op_and_end_the_run_at_last(fail):
-    assignment = Assignment(Batch(None, (CASE,)))
-    for attempt in range(3):
-        assignment = fail(assignment, attempt)
-        assert not assignment.batch.casualties
+    attempt = Attempt(JudgeTask(None, 1, (CASE,), None, None, None))
+    for number in range(3):
+        attempt = fail(attempt, number)
+        assert not attempt.failed_calls
     with pytest.raises(Unfinished, match="failed 4 times"):
-        fail(assignment, 3)
+        fail(attempt, 3)

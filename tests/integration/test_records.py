@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 
 from opdiff.cases.dtypes import DTYPES
+from opdiff.kinds.selection import plan
 from opdiff.ops.catalogue import BUILT_IN, by_name
 from opdiff.ops.record import MalformedOp, Variant
 from opdiff.ops.shapes import Shapes
 from opdiff.settings import Limits, Selection, Suite
-from opdiff.sweep.plan import plan
 
 LIMITS = Limits(10**6, 2**27, 0, 0)
 

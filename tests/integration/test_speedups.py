@@ -8,7 +8,7 @@ import pytest
 
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.store.reader import Dump
-from opdiff.work.cache import cache_folder, prune
+from opdiff.worker.cache import cache_folder, prune
 from tests.runs import Command
 
 SELECTION = ("mode=jax-only", "ops=[exp2,erf,div,tanh,reduce_sum,dot]", "dtypes=[f32,bf16,f64]")

@@ -46,7 +46,7 @@ def test_the_true_gradient_of_a_dot_equals_its_formula():
     case = Case("dot", "default", "float32", op.variants[0].shapes.quick[0], "normal", "grad")
     left, right, weights = (widen(one[0]) for one in op.inputs(case, 42))
     cotangent = weights[weight_index((left @ right).shape)]
-    truths = op.standard(case).truth(left, right, weights)
+    truths = op.expectation(case).truth(left, right, weights)
     for truth, expected in zip(truths, (cotangent @ right.T, left.T @ cotangent), strict=True):
         np.testing.assert_allclose(truth.value, expected, atol=1e-7)
 

@@ -3,25 +3,28 @@
 import numpy as np
 
 from opdiff.cases.dtypes import DTYPES, widen
-from opdiff.judge.case import Standard, judge
+from opdiff.judge.case import judge
+from opdiff.judge.expectation import Expectation
+from opdiff.judge.question import Question, WhatChanged
 from opdiff.judge.truth import Rule
 from opdiff.settings import Tolerance
 
 
 def verdict_of(
-    truth, operands, *results, dtype="float32", peers=False, tolerance=None, keep_errors=False, **standard
+    truth, operands, *results, dtype="float32", peers=False, tolerance=None, keep_errors=False, **expectation
 ):
     """Judge one draw. Results are rounded to `dtype`; a tuple of arrays is taken as it is."""
     form = DTYPES[dtype]
-    standard = Standard(form, **{"rule": Rule.ELEMENTWISE, "truth": truth, "pointwise": True, **standard})
+    expectation = Expectation(
+        form, **{"rule": Rule.ELEMENTWISE, "truth": truth, "pointwise": True, **expectation}
+    )
     inputs = [form.narrow(np.asarray(operand))[None] for operand in operands]
     outputs = [one if isinstance(one, tuple) else (form.narrow(np.asarray(one)),) for one in results]
     return judge(
-        standard,
+        expectation,
         inputs,
         [[one[None] for one in side] for side in outputs],
-        tolerance or Tolerance(),
-        peers,
+        (WhatChanged if peers else Question)(tolerance or Tolerance()),
         keep_errors,
     )
 

@@ -1,12 +1,13 @@
 import os
 from types import SimpleNamespace
 
+from opdiff.judge.fault import Blame, Cause, Fault
 from opdiff.report.console import Terminal, _grouped
 
 
 def finding(dtype, verdict):
     row = {"source": "", "op_name": "model", "transform": "none", "dtype": dtype}
-    return SimpleNamespace(row=row, fault={"verdict": verdict, "cause": "accuracy", "blame": "neither"})
+    return SimpleNamespace(row=row, fault=Fault(Cause.ACCURACY, Blame.NEITHER, diagnosis=verdict))
 
 
 def test_dtypes_share_a_line_and_verdicts_do_not():

@@ -6,6 +6,7 @@ import pytest
 
 from opdiff.cases.dtypes import DTYPES
 from opdiff.judge.truth import Rule, Truth
+from opdiff.report.words import cell
 from opdiff.settings import Tolerance
 from tests.unit.judging import changed, findings, held, moved, verdict_of
 
@@ -56,8 +57,12 @@ def test_a_fault_shows_its_worst_element():
     verdict = exp(moved(moved(EXP, 5, 20), 16, 64), EXP)
     (fault,) = verdict.faults
     assert (fault.elements, fault.ulp, fault.excess) == (2, 64, 4)
-    assert (fault.worst_input, fault.baseline_value, fault.true_value) == ("0.0", "1.0", "1.0")
-    assert float(fault.subject_value) == 1 + 64 * 2.0**-23
+    assert (cell(fault)["worst_input"], cell(fault)["baseline_value"], cell(fault)["true_value"]) == (
+        "0.0",
+        "1.0",
+        "1.0",
+    )
+    assert float(cell(fault)["subject_value"]) == 1 + 64 * 2.0**-23
     assert verdict.figures["subject_ulp"] == 64
     assert verdict.figures["baseline_ulp"] <= 0.5
     assert (verdict.status, verdict.figures["all_close"]) == ("diff", False)
@@ -114,7 +119,9 @@ def test_the_room_to_a_bound_is_measured_from_mpfrs_value():
     verdict = verdict_of(
         lambda x: Truth(x * 0 + beyond, bounds=(-1, 1)), [[40.0]], [beyond], dtype="float64", exact=gmpy2.tanh
     )
-    assert [(fault.cause, fault.true_value, fault.slack) for fault in verdict.faults] == [("range", "1.0", 0)]
+    assert [(fault.cause, cell(fault)["true_value"], fault.slack) for fault in verdict.faults] == [
+        ("range", "1.0", 0)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -188,7 +195,7 @@ def test_undefined_results_blame_no_one():
         return verdict_of(lambda x: Truth(np.sign(x), undefined=x == 0), [[0.0, 2.0]], *results)
 
     assert findings(absolute_slope([1.0, 1.0], [0.0, 1.0])) == [("accuracy", "neither")]
-    assert absolute_slope([1.0, 1.0], [0.0, 1.0]).faults[0].true_value == ""
+    assert cell(absolute_slope([1.0, 1.0], [0.0, 1.0]).faults[0])["true_value"] == ""
     assert absolute_slope([7.0, 1.0], [7.0, 1.0]).status == absolute_slope([7.0, 1.0]).status == "exact"
     assert findings(absolute_slope([1.0, 5.0], [1.0, 1.0])) == [("accuracy", "subject")]
 
@@ -205,7 +212,7 @@ def test_integers_must_match_to_the_last_bit():
     big = np.array([2**62 + 1, 5])
     verdict = verdict_of(np.negative, [big], -big, -big + [1, 0], dtype="int64", rule=Rule.EXACT)
     assert findings(verdict) == [("value", "baseline")]
-    assert (verdict.faults[0].true_value, verdict.figures["max_abs_error"]) == (str(-(2**62) - 1), 1)
+    assert (cell(verdict.faults[0])["true_value"], verdict.figures["max_abs_error"]) == (str(-(2**62) - 1), 1)
 
 
 def test_integers_wrap():
@@ -263,7 +270,7 @@ def test_after_a_rejection_the_next_elements_are_judged():
     verdict = verdict_of(
         lambda x: np.exp(x) * np.where(x < 0, 1.01, 1), [X], moved(EXP, 30, 20), exact=gmpy2.exp
     )
-    assert [(fault.elements, fault.worst_input) for fault in verdict.faults] == [(1, "3.5")]
+    assert [(fault.elements, cell(fault)["worst_input"]) for fault in verdict.faults] == [(1, "3.5")]
 
 
 def test_an_element_that_mpfr_cannot_answer_is_not_judged():
@@ -289,7 +296,7 @@ def test_float64_overflow_is_judged_past_the_largest_value():
     largest = DTYPES["float64"].largest
     assert exp([np.inf], x=[710.0], dtype="float64").status == "exact"
     verdict = exp([largest], x=[710.0], dtype="float64")
-    assert (findings(verdict), verdict.faults[0].true_value) == ([("inf", "subject")], "inf")
+    assert (findings(verdict), cell(verdict.faults[0])["true_value"]) == ([("inf", "subject")], "inf")
 
 
 def test_figures_compare_the_two_sides():
@@ -317,7 +324,7 @@ class TestShapeAndDtype:
         verdict = exp(unfit, wrong)
         assert findings(verdict) == [("accuracy", "baseline"), (cause, "subject")]
         assert "subject_ulp" not in verdict.figures
-        assert float(verdict.faults[-1].baseline_value) == wrong[5]
+        assert float(cell(verdict.faults[-1])["baseline_value"]) == wrong[5]
 
     def test_an_open_dtype_blames_no_one(self):
         verdict = verdict_of(lambda x: Truth(x, any_dtype=True), [X], X, (X,))

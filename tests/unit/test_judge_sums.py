@@ -7,9 +7,11 @@ from opdiff.cases.aggregates import Terms
 from opdiff.cases.dtypes import DTYPES, widen
 from opdiff.cases.inputs import Operand, make_inputs
 from opdiff.cases.stream import Stream
-from opdiff.judge.case import Standard, judge
+from opdiff.judge.case import judge
+from opdiff.judge.expectation import Expectation
+from opdiff.judge.question import Question
 from opdiff.judge.truth import Rule, Truth, magnitudes
-from opdiff.settings import Tolerance
+from opdiff.report.words import cell
 from tests.unit.judging import changed, findings, held, verdict_of
 
 
@@ -96,9 +98,9 @@ def test_a_nan_must_come_through_and_stay_in_its_row():
 def test_the_example_is_the_draw_with_the_fewest_nans():
     draws = np.ones((3, 20), np.float32)
     draws[0, :5] = draws[1, 7] = draws[2, :2] = np.nan
-    standard = Standard(DTYPES["float32"], Rule.EXACT, np.max)
-    (fault,) = judge(standard, [draws], [[np.ones(3, np.float32)]], Tolerance()).faults
-    assert fault.worst_input == "20 values, one NaN at 7"
+    expectation = Expectation(DTYPES["float32"], Rule.EXACT, np.max)
+    (fault,) = judge(expectation, [draws], [[np.ones(3, np.float32)]], Question()).faults
+    assert cell(fault)["worst_input"] == "20 values, one NaN at 7"
 
 
 def test_overflow_in_some_order_is_no_finding():
@@ -123,7 +125,7 @@ def test_a_residual_is_measured_at_its_norm_and_named_by_its_label(dtype):
         return verdict_of(lambda x: truth, [1.0], size, dtype=dtype, rule=Rule.RESIDUAL, pointwise=False)
 
     assert (residual(5).status, residual(5).figures["subject_ulp"]) == ("close", 5)
-    assert residual(100).faults[0].detail.startswith("orthogonality")
+    assert cell(residual(100).faults[0])["detail"].startswith("orthogonality")
 
 
 def test_a_scale_that_overflows_float64_still_bounds():
@@ -176,7 +178,10 @@ def test_factors_are_judged_by_what_is_observed():
     assert roots([[2.0, -3.0]], [[-2.0, 3.0]]).status == "close"
     assert findings(roots([[2.0, -3.0]], [[2.0, 3.001]])) == [("accuracy", "baseline")]
     misshapen = roots([[2.0, -3.0]], [[2.0, 3.0, 0.0]])
-    assert (findings(misshapen), misshapen.faults[0].baseline_value) == ([("shape", "baseline")], "1x3")
+    assert (findings(misshapen), cell(misshapen.faults[0])["baseline_value"]) == (
+        [("shape", "baseline")],
+        "1x3",
+    )
 
 
 def test_every_output_is_judged_by_its_own_rule():
@@ -187,4 +192,4 @@ def test_every_output_is_judged_by_its_own_rule():
 
     outputs = (x.astype(np.float32).sum(-1), x.argmin(-1).astype(np.int32))
     (fault,) = verdict_of(truth, [x], outputs, rule=Rule.SUM, pointwise=False).faults
-    assert (fault.cause, fault.detail.split(",")[0]) == ("value", "output 1")
+    assert (fault.cause, cell(fault)["detail"].split(",")[0]) == ("value", "output 1")

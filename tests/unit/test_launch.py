@@ -21,7 +21,7 @@ from opdiff.cli.compose import compose_points
 from opdiff.cli.convert import to_settings
 from opdiff.cluster.nodes import capacity
 from opdiff.errors import ExitCode, Refusal
-from opdiff.work.worker import _LIBRARIES
+from opdiff.worker.process import _LIBRARIES
 
 ROOT = Path(__file__).parents[2]
 GCP, PINS, SLURM = "launch/gcp.yaml", "launch/constraints.txt", "launch/slurm.sh"

@@ -8,8 +8,7 @@ import numpy as np
 from jax import lax
 from scipy import special
 
-from opdiff.cases.dtypes import Array
-from opdiff.cases.values import UNIT
+from opdiff.cases import UNIT, Array
 from opdiff.ops import complex_truth, pointwise, thresholds
 
 unary = partial(pointwise.unary, category="activation")

@@ -8,10 +8,9 @@ import gmpy2
 import numpy as np
 from jax import lax
 
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import EVERY_DTYPE, INEXACT, NUMBERS, REALS, SIGNED, Array, DType, Kind
-from opdiff.cases.values import POSITIVE, Values
-from opdiff.judge.truth import Rule, Truth
+from opdiff.cases import POSITIVE, Array, Case, DType, Values
+from opdiff.cases.dtypes import EVERY_DTYPE, INEXACT, NUMBERS, REALS, SIGNED, Kind
+from opdiff.judge import Rule, Truth
 from opdiff.ops import complex_truth as on_complex
 from opdiff.ops import pointwise, thresholds
 from opdiff.ops.extrema import chosen, maximum, minimum

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import BOOL, INTEGERS, Array, DType, Kind
-from opdiff.cases.values import POSITIVE, Values
-from opdiff.judge.truth import Rule
+from opdiff.cases import POSITIVE, Array, Case, DType, Values
+from opdiff.cases.dtypes import BOOL, INTEGERS, Kind
+from opdiff.judge import Rule
 from opdiff.ops.pointwise import BROADCASTS, binary, unary
 from opdiff.ops.record import Function, Op, Variant
 from opdiff.ops.shapes import UNARY

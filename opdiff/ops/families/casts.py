@@ -8,11 +8,9 @@ import ml_dtypes
 import numpy as np
 from jax import lax
 
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import DTYPES, EVERY_DTYPE, FLOATS, REALS, WIDE_FLOATS, Array, DType, Kind, widen
-from opdiff.cases.inputs import Operand
-from opdiff.cases.values import Values
-from opdiff.judge.truth import Rule, Truth
+from opdiff.cases import DTYPES, Array, Case, DType, Operand, Values, widen
+from opdiff.cases.dtypes import EVERY_DTYPE, FLOATS, REALS, WIDE_FLOATS, Kind
+from opdiff.judge import Rule, Truth
 from opdiff.ops.pointwise import pointwise
 from opdiff.ops.record import Op, Variant
 from opdiff.ops.shapes import UNARY, Shapes

@@ -7,12 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from opdiff.cases.aggregates import Terms
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import DTYPES, WIDE_FLOATS, Array, DType
-from opdiff.cases.inputs import Operand
+from opdiff.cases import DTYPES, Array, Case, DType, Operand, Terms
+from opdiff.cases.dtypes import WIDE_FLOATS
 from opdiff.cases.subset import SomeValues
-from opdiff.judge.truth import Rule, Truth, magnitudes
+from opdiff.judge import Rule, Truth, magnitudes
 from opdiff.ops import thresholds
 from opdiff.ops.folds import along, total
 from opdiff.ops.pointwise import binary, unary

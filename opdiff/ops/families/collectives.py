@@ -14,9 +14,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
-from opdiff.cases.aggregates import Items, Terms
-from opdiff.cases.dtypes import COMPLEX, EVERY_DTYPE, WIDE_FLOATS, Array
-from opdiff.judge.truth import Rule, Truth
+from opdiff.cases import Array, Items, Terms
+from opdiff.cases.dtypes import COMPLEX, EVERY_DTYPE, WIDE_FLOATS
+from opdiff.judge import Rule, Truth
 from opdiff.ops.folds import KERNEL_DTYPES, ORDERED, SUMMABLE, along, greatest, least, total
 from opdiff.ops.record import Function, Op, Variant
 from opdiff.ops.shapes import Shapes

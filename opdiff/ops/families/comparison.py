@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from opdiff.cases.aggregates import Indices
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import BOOL, DTYPES, EVERY_DTYPE, FLOATS, REALS, Array
-from opdiff.cases.inputs import Operand
-from opdiff.judge.truth import Rule, Truth
+from opdiff.cases import DTYPES, Array, Case, Indices, Operand
+from opdiff.cases.dtypes import BOOL, EVERY_DTYPE, FLOATS, REALS
+from opdiff.judge import Rule, Truth
 from opdiff.ops.extrema import maximum, minimum
 from opdiff.ops.pointwise import ANY, BROADCASTS, binary, pointwise, secondary
 from opdiff.ops.record import Function, Op, Variant

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 from opdiff.cases.dtypes import COMPLEX, join_parts
-from opdiff.judge.truth import Rule
+from opdiff.judge import Rule
 from opdiff.ops import pointwise
 from opdiff.ops.shapes import UNARY
 

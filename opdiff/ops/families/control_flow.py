@@ -9,11 +9,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from opdiff.cases.aggregates import Indices, Items, Terms
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import COMPLEX, DTYPES, WIDE_FLOATS, Array
-from opdiff.cases.inputs import Operand
-from opdiff.judge.truth import Rule, Truth
+from opdiff.cases import DTYPES, Array, Case, Indices, Items, Operand, Terms
+from opdiff.cases.dtypes import COMPLEX, WIDE_FLOATS
+from opdiff.judge import Rule, Truth
 from opdiff.ops import folds
 from opdiff.ops.folds import KERNEL_DTYPES, SUMMABLE
 from opdiff.ops.movement import UNGRIDDED, also, mover

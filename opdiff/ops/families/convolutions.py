@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from opdiff.cases.case import Dims
+from opdiff.cases import Array, Dims
 from opdiff.cases.contractions import PAIRED_TERMS
-from opdiff.cases.dtypes import BOOL, Array
-from opdiff.judge.truth import Rule, Truth, magnitudes
+from opdiff.cases.dtypes import BOOL
+from opdiff.judge import Rule, Truth, magnitudes
 from opdiff.ops.contraction import (
     KERNEL_DTYPES,
     SUMMABLE,

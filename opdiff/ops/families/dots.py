@@ -6,11 +6,9 @@ from typing import Any
 
 from jax import lax
 
-from opdiff.cases.case import Case, Dims
+from opdiff.cases import Array, Case, Dims, Operand
 from opdiff.cases.contractions import PAIRED_TERMS, WithinRange
-from opdiff.cases.dtypes import Array
-from opdiff.cases.inputs import Operand
-from opdiff.judge.truth import Rule, Truth
+from opdiff.judge import Rule, Truth
 from opdiff.ops.contraction import (
     KERNEL_DTYPES,
     SUMMABLE,
@@ -66,7 +64,7 @@ def _einsum_truth(lhs: Array, rhs: Array, subscripts: str, **options: Any) -> Tr
 
 def _matmul_truth(lhs: Array, rhs: Array, **options: Any) -> Truth:
     batch = "abcdefghij"[: max(lhs.ndim - 2, 0)]
-    rows, columns = "m" * (lhs.ndim > 1), "n" * (rhs.ndim > 1)
+    rows, columns = "m" if lhs.ndim > 1 else "", "n" if rhs.ndim > 1 else ""
     return _einsum_truth(lhs, rhs, f"{batch}{rows}k,{batch}k{columns}->{batch}{rows}{columns}", **options)
 
 

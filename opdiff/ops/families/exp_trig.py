@@ -7,9 +7,9 @@ import gmpy2
 import numpy as np
 from jax import lax
 
+from opdiff.cases import POSITIVE, UNIT, Domain, Values
 from opdiff.cases.stream import LN2
-from opdiff.cases.values import POSITIVE, UNIT, Domain, Values
-from opdiff.judge.truth import Rule
+from opdiff.judge import Rule
 from opdiff.ops import complex_truth as on_complex
 from opdiff.ops import thresholds
 from opdiff.ops.complex_truth import ComplexFunction

@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 from jax.lax import linalg
 
-from opdiff.cases.aggregates import Indices
-from opdiff.cases.case import Case
+from opdiff.cases import Array, Case, Indices, Operand
 from opdiff.cases.contractions import PAIRED_TERMS
-from opdiff.cases.dtypes import WIDE_FLOATS, Array, join_parts
-from opdiff.cases.inputs import Operand
+from opdiff.cases.dtypes import WIDE_FLOATS, join_parts
 from opdiff.cases.matrices import General, Hermitian, Plain, Triangular, adjoint, squared_norms
-from opdiff.judge.truth import Rule, Truth, magnitudes
+from opdiff.judge import Rule, Truth, magnitudes
 from opdiff.ops.contraction import contract
 from opdiff.ops.record import Function, Op, Variant
 from opdiff.ops.residuals import (

@@ -7,10 +7,10 @@ import numpy as np
 import scipy.fft
 from jax import lax
 
-from opdiff.cases.case import Dims
+from opdiff.cases import Array, Dims
 from opdiff.cases.contractions import PAIRED_TERMS
-from opdiff.cases.dtypes import COMPLEX, Array
-from opdiff.judge.truth import Rule, Truth, magnitudes
+from opdiff.cases.dtypes import COMPLEX
+from opdiff.judge import Rule, Truth, magnitudes
 from opdiff.ops.record import Op, Variant
 from opdiff.ops.shapes import Shapes, has_last_axis
 

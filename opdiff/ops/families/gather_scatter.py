@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from opdiff.cases.aggregates import Indices, Items
-from opdiff.cases.case import Case, Dims
-from opdiff.cases.dtypes import DTYPES, Array, DType, Kind
-from opdiff.cases.inputs import Operand, Source
-from opdiff.judge.truth import Truth
+from opdiff.cases import DTYPES, Array, Case, Dims, DType, Indices, Items, Operand
+from opdiff.cases.dtypes import Kind
+from opdiff.cases.inputs import Source
+from opdiff.judge import Truth
 from opdiff.ops import folds
 from opdiff.ops.folds import KERNEL_DTYPES, SUMMABLE, Fold
 from opdiff.ops.movement import UNGRIDDED, also, mover

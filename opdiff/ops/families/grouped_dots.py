@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from opdiff.cases.aggregates import Indices
-from opdiff.cases.case import Case
+from opdiff.cases import DTYPES, Array, Case, Indices, Operand
 from opdiff.cases.contractions import PAIRED_TERMS, BlockScales, GroupSizes
-from opdiff.cases.dtypes import BOOL, DTYPES, Array
-from opdiff.cases.inputs import Operand
-from opdiff.judge.truth import Rule, Truth
+from opdiff.cases.dtypes import BOOL
+from opdiff.judge import Rule, Truth
 from opdiff.ops.contraction import (
     KERNEL_DTYPES,
     SUMMABLE,

@@ -6,8 +6,7 @@ import gmpy2
 import numpy as np
 from jax import lax
 
-from opdiff.cases.dtypes import Array
-from opdiff.cases.values import UNIT
+from opdiff.cases import UNIT, Array
 from opdiff.ops import thresholds
 from opdiff.ops.pointwise import binary, unary
 from opdiff.ops.record import Function, Op

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from scipy import special
 
-from opdiff.cases.dtypes import SIGNED, SIGNED_FLOATS, WIDE_FLOATS, Array, DType
+from opdiff.cases import Array, DType
+from opdiff.cases.dtypes import SIGNED, SIGNED_FLOATS, WIDE_FLOATS
 from opdiff.cases.stream import LN2
-from opdiff.judge.truth import Rule, Truth, magnitudes
+from opdiff.judge import Rule, Truth, magnitudes
 from opdiff.ops.extrema import maximum
 from opdiff.ops.pointwise import unary
 from opdiff.ops.record import Function, Op, Variant

@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 from numpy.lib.stride_tricks import sliding_window_view
 
-from opdiff.cases.aggregates import Items, Terms
-from opdiff.cases.dtypes import WIDE_FLOATS, Array
-from opdiff.judge.truth import Rule, Truth, magnitudes
+from opdiff.cases import Array, Items, Terms
+from opdiff.cases.dtypes import WIDE_FLOATS
+from opdiff.judge import Rule, Truth, magnitudes
 from opdiff.ops.folds import along, greatest
 from opdiff.ops.record import Op, Variant
 from opdiff.ops.shapes import Shapes

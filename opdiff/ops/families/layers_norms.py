@@ -12,11 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from opdiff.cases.aggregates import Terms
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import COMPLEX, WIDE_FLOATS, Array
-from opdiff.cases.inputs import Operand
-from opdiff.judge.truth import Rule, Truth, magnitudes
+from opdiff.cases import Array, Case, Operand, Terms
+from opdiff.cases.dtypes import COMPLEX, WIDE_FLOATS
+from opdiff.judge import Rule, Truth, magnitudes
 from opdiff.ops.record import Function, Op, Variant
 from opdiff.ops.shapes import LAST_AXIS, Shapes
 

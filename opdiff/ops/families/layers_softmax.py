@@ -12,11 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from opdiff.cases.aggregates import Indices, Terms
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import DTYPES, WIDE_FLOATS, Array
-from opdiff.cases.inputs import Operand
-from opdiff.judge.truth import COMPOSITE_ROUNDINGS, Rule, Truth, magnitudes
+from opdiff.cases import DTYPES, Array, Case, Indices, Operand, Terms
+from opdiff.cases.dtypes import WIDE_FLOATS
+from opdiff.judge import Rule, Truth, magnitudes
+from opdiff.judge.truth import COMPOSITE_ROUNDINGS
 from opdiff.ops.record import Function, Op, Variant
 from opdiff.ops.shapes import LAST_AXIS, Shapes
 

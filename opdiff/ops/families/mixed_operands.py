@@ -8,11 +8,9 @@ import gmpy2
 import numpy as np
 from jax import lax
 
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import DTYPES, WIDE_FLOATS
-from opdiff.cases.inputs import Operand
-from opdiff.cases.values import POSITIVE
-from opdiff.judge.truth import Rule, Truth
+from opdiff.cases import DTYPES, POSITIVE, Case, Operand
+from opdiff.cases.dtypes import WIDE_FLOATS
+from opdiff.judge import Rule, Truth
 from opdiff.ops import thresholds
 from opdiff.ops.pointwise import ANY, binary, pointwise, unary
 from opdiff.ops.record import Function, Op, Variant

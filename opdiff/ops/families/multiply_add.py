@@ -7,9 +7,9 @@ import gmpy2
 import numpy as np
 from jax import lax
 
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import COMPLEX, INTEGERS, SIGNED_FLOATS, Array
-from opdiff.judge.truth import Rule, Truth, magnitudes
+from opdiff.cases import Array, Case
+from opdiff.cases.dtypes import COMPLEX, INTEGERS, SIGNED_FLOATS
+from opdiff.judge import Rule, Truth, magnitudes
 from opdiff.ops.pointwise import ANY, pointwise, secondary, unary
 from opdiff.ops.record import Variant
 from opdiff.ops.shapes import UNARY, Shapes

@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from opdiff.cases.aggregates import Items
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import EVERY_DTYPE, FLOATS, Array
-from opdiff.cases.inputs import Operand
-from opdiff.judge.truth import Rule, Truth
+from opdiff.cases import Array, Case, Items, Operand
+from opdiff.cases.dtypes import EVERY_DTYPE, FLOATS
+from opdiff.judge import Rule, Truth
 from opdiff.ops.folds import KERNEL_DTYPES, ORDERED
 from opdiff.ops.record import Function, Op, Variant
 from opdiff.ops.shapes import COLUMNS, DEGENERATE, LONG_AND_SHORT, Shapes
@@ -120,7 +118,7 @@ def _best_truth(
 ) -> list[Truth]:
     rising = np.sort(np.moveaxis(x, axis, -1))
     best = (rising[..., ::-1] if largest else rising)[..., :k]
-    counts = [np.zeros(best.shape[:-1], int), *[np.zeros(best.shape, int)] * ties]
+    counts = [np.zeros(best.shape[:-1], int), *([np.zeros(best.shape, int)] if ties else [])]
     # Unlike `sort`, these ops do not say where a NaN ranks.
     values = Truth(best, undefined=np.isnan(rising[..., -1:]), signed_zero=False)
     return [values, values, *(Truth(count, dtype="int32") for count in counts)]

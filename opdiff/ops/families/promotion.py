@@ -6,12 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import DTYPES, EVERY_DTYPE, SIGNED_FLOATS, Array, DType, Kind
-from opdiff.cases.inputs import Operand
+from opdiff.cases import DTYPES, Array, Case, DType, Operand, Values
+from opdiff.cases.dtypes import EVERY_DTYPE, SIGNED_FLOATS, Kind
 from opdiff.cases.subset import SomeValues
-from opdiff.cases.values import Values
-from opdiff.judge.truth import Rule, Truth
+from opdiff.judge import Rule, Truth
 from opdiff.ops.pointwise import pointwise
 from opdiff.ops.record import Op, Variant
 from opdiff.ops.shapes import Shapes, one_array

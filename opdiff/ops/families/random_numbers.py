@@ -8,12 +8,10 @@ import numpy as np
 from jax import lax
 from scipy import special
 
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import DTYPES, WIDE_FLOATS, Array
-from opdiff.cases.inputs import Operand
+from opdiff.cases import DTYPES, POSITIVE, Array, Case, Operand
+from opdiff.cases.dtypes import WIDE_FLOATS
 from opdiff.cases.subset import SomeValues
-from opdiff.cases.values import POSITIVE
-from opdiff.judge.truth import Rule, Truth
+from opdiff.judge import Rule, Truth
 from opdiff.ops.record import Function, Op, Variant
 from opdiff.ops.shapes import Shapes, one_array
 from opdiff.ops.threefry import random_bits

@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from opdiff.cases.aggregates import Items
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import BOOL, DTYPES, INTEGERS, Array
-from opdiff.cases.inputs import Operand
-from opdiff.judge.truth import Rule, Truth
+from opdiff.cases import DTYPES, Array, Case, Items, Operand
+from opdiff.cases.dtypes import BOOL, INTEGERS
+from opdiff.judge import Rule, Truth
 from opdiff.ops import folds
 from opdiff.ops.folds import KERNEL_DTYPES, along
 from opdiff.ops.record import Function, Op, Variant
@@ -27,7 +25,7 @@ def _variants(dtypes: tuple[str, ...], quick: bool, has_identity: bool) -> tuple
         Variant("columns", {"axes": (0,)}, dtypes, COLUMNS, quick=quick),
         Variant("outer_axes", {"axes": (0, 2)}, dtypes, Shapes(("5x3x19",))),
         Variant("all_axes", {"axes": (0, 1)}, dtypes, Shapes(("67x67",))),
-        *[empty] * has_identity,
+        *([empty] if has_identity else []),
     )
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from opdiff.cases.dtypes import Array
-from opdiff.judge.truth import Rule
+from opdiff.cases import Array
+from opdiff.judge import Rule
 from opdiff.ops import pointwise, thresholds
 from opdiff.ops.record import Variant
 from opdiff.ops.shapes import UNARY, Shapes

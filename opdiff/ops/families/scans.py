@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from opdiff.cases.aggregates import Items
-from opdiff.cases.dtypes import NUMBERS, SIGNED_FLOATS, Array
-from opdiff.judge.truth import Rule, Truth, magnitudes
+from opdiff.cases import Array, Items
+from opdiff.cases.dtypes import NUMBERS, SIGNED_FLOATS
+from opdiff.judge import Rule, Truth, magnitudes
 from opdiff.ops import folds
 from opdiff.ops.folds import KERNEL_DTYPES, Fold
 from opdiff.ops.record import Function, Op, Variant

@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from opdiff.cases.aggregates import Items
-from opdiff.cases.case import Case, Dims
+from opdiff.cases import Case, Dims, Items, Operand
 from opdiff.cases.dtypes import NUMBERS
-from opdiff.cases.inputs import Operand
-from opdiff.judge.truth import Truth
+from opdiff.judge import Truth
 from opdiff.ops.movement import BLOCK, SIZES, UNGRIDDED, also, mover
 from opdiff.ops.record import Function, Op, Variant
 from opdiff.ops.shapes import UNARY, Shapes, one_array

@@ -6,10 +6,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from opdiff.cases.aggregates import Indices, Items
-from opdiff.cases.case import Case, Dims
-from opdiff.cases.dtypes import DTYPES
-from opdiff.cases.inputs import Operand
+from opdiff.cases import DTYPES, Case, Dims, Indices, Items, Operand
 from opdiff.ops.movement import UNGRIDDED, also, mover
 from opdiff.ops.record import Function, Op, Variant
 

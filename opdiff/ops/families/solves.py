@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from jax.lax import linalg
 
-from opdiff.cases.case import Case, Dims
-from opdiff.cases.dtypes import Array, map_parts
-from opdiff.cases.inputs import Operand
+from opdiff.cases import Array, Case, Dims, Operand
+from opdiff.cases.dtypes import map_parts
 from opdiff.cases.matrices import Band, Plain, Triangular
 from opdiff.ops.record import Variant
 from opdiff.ops.residuals import LAPACK_DTYPES, Checks, by_residual, in_double, norm, relative

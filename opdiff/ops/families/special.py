@@ -11,12 +11,10 @@ import numpy as np
 from jax import lax
 from scipy import special
 
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import SIGNED_FLOATS, WIDE_FLOATS, Array, DType
-from opdiff.cases.inputs import Operand
+from opdiff.cases import POSITIVE, Array, Case, Domain, DType, Operand, Values
+from opdiff.cases.dtypes import SIGNED_FLOATS, WIDE_FLOATS
 from opdiff.cases.stream import portable_log
-from opdiff.cases.values import POSITIVE, Domain, Values
-from opdiff.judge.truth import Truth
+from opdiff.judge import Truth
 from opdiff.ops import special_math
 from opdiff.ops.pointwise import BROADCASTS, pointwise, unary
 from opdiff.ops.record import Function, Op, Variant

@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 from jax.lax import linalg
 
-from opdiff.cases.case import Case
-from opdiff.cases.dtypes import Array
-from opdiff.cases.inputs import Operand
+from opdiff.cases import Array, Case, Operand
 from opdiff.cases.matrices import General, Hermitian, adjoint
 from opdiff.ops.record import Variant
 from opdiff.ops.residuals import (
@@ -46,7 +44,7 @@ def _power_sums(values: Array, a: Array) -> Any:
 
 def _eig(results: Results, a: Array, left: bool = False, right: bool = False) -> tuple[Any, ...]:
     values, *vectors = results
-    problems = [(adjoint(a), values.conj())] * left + [(a, values)] * right
+    problems = ([(adjoint(a), values.conj())] if left else []) + ([(a, values)] if right else [])
     errors = [
         relative(matrix @ columns - columns * factors, norm(a) * norm(columns))
         for (matrix, factors), columns in zip(problems, vectors, strict=True)

@@ -6,10 +6,8 @@ import numpy as np
 from jax import lax
 from numpy.lib.stride_tricks import sliding_window_view
 
-from opdiff.cases.case import Case, Dims
-from opdiff.cases.dtypes import Array, widen
-from opdiff.cases.inputs import Operand
-from opdiff.judge.truth import Rule, Truth
+from opdiff.cases import Array, Case, Dims, Operand, widen
+from opdiff.judge import Rule, Truth
 from opdiff.ops import folds
 from opdiff.ops.folds import KERNEL_DTYPES, ORDERED
 from opdiff.ops.record import Op, Variant

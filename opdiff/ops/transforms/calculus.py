@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opdiff.cases.case import Dims
-from opdiff.cases.dtypes import Array
+from opdiff.cases import Array, Dims
 from opdiff.ops.record import Function
 
 WEIGHTS = 67

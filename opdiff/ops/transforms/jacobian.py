@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opdiff.cases.dtypes import Array, DType, widen
-from opdiff.judge.truth import Rule, Truth, as_truths
+from opdiff.cases import Array, DType, widen
+from opdiff.judge import Rule, Truth
+from opdiff.judge.truth import as_truths
 from opdiff.ops.record import Function
 from opdiff.ops.transforms.calculus import weight_index
 

@@ -12,9 +12,9 @@ from typing import Any
 import gmpy2
 import numpy as np
 
-from opdiff.cases.dtypes import Array, DType
+from opdiff.cases import Array, DType
+from opdiff.judge import Rule, Truth, magnitudes
 from opdiff.judge.oracle import to_mpfr
-from opdiff.judge.truth import Rule, Truth, magnitudes
 from opdiff.ops.record import Function
 from opdiff.ops.transforms.calculus import Derivative
 
@@ -82,7 +82,7 @@ class Slopes:
 
         value, undefined = on_all(self.derivative.order)
         truth = partial(Truth, undefined=undefined, signed_zero=False, any_dtype=self.dtype.is_complex)
-        label = f"along operand {at}" * (len(self.moving) > 1)
+        label = f"along operand {at}" if len(self.moving) > 1 else ""
         if not self.composite:
             return truth(value, rule=Rule.ELEMENTWISE, label=label)
         scale = magnitudes(value) + magnitudes(x * on_all(self.derivative.order + 1)[0])

@@ -7,12 +7,11 @@ from functools import cache
 
 import numpy as np
 
-from opdiff.cases.case import NO_TRANSFORM, Case
-from opdiff.cases.dtypes import WIDE_FLOATS, Array
-from opdiff.cases.inputs import Operand, make_inputs
-from opdiff.cases.values import Values
-from opdiff.judge.case import Standard
-from opdiff.judge.truth import Rule
+from opdiff.cases import NO_TRANSFORM, Array, Case, Operand, Values
+from opdiff.cases.dtypes import WIDE_FLOATS
+from opdiff.cases.inputs import make_inputs
+from opdiff.judge import Rule
+from opdiff.judge.expectation import Expectation
 from opdiff.ops import jax_op_diff
 from opdiff.ops.record import Function, Op, Variant
 from opdiff.ops.shapes import Shapes, one_array
@@ -51,9 +50,7 @@ class Transformed(Op):
         return [at for at, one in enumerate(self.plain.operands_of(case)) if one.dtype.is_inexact]
 
     def _weights(self, case: Case) -> list[Operand]:
-        return [Operand((WEIGHTS,), case.dtype, Values())] * (
-            self.derivative is not None and not self.pointwise
-        )
+        return [Operand((WEIGHTS,), case.dtype, Values())] if self.derivative and not self.pointwise else []
 
     def operands_of(self, case: Case) -> Sequence[Operand]:
         return [*self.plain.operands_of(case), *self._weights(case)]
@@ -77,16 +74,16 @@ class Transformed(Op):
         more = [drawn(seed + step) for step in range(1, math.ceil(count / draws))]
         return tuple(np.concatenate(column)[:count] for column in zip(first, *more, strict=True))
 
-    def standard(self, case: Case) -> Standard:
-        plain, moving = self.plain.standard(case), self.moving(case)
+    def expectation(self, case: Case) -> Expectation:
+        plain, moving = self.plain.expectation(case), self.moving(case)
         if self.derivative is None:
             return plain
         assert plain.truth is not None
         if plain.exact is None:
             truth = WeightedTruth(plain.truth, plain.rule, self.derivative.reverse, moving, case.dtype)
-            return Standard(case.dtype, Rule.ELEMENTWISE, truth)
+            return Expectation(case.dtype, Rule.ELEMENTWISE, truth)
         slopes = Slopes(plain.exact, self.derivative, moving, case.dtype, plain.rule is Rule.COMPOSITE)
-        return Standard(case.dtype, Rule.ELEMENTWISE, slopes, pointwise=True)
+        return Expectation(case.dtype, Rule.ELEMENTWISE, slopes, pointwise=True)
 
 
 def rows_per_call(op: Op) -> int:
@@ -136,7 +133,7 @@ def _differentiable(op: Op, derivative: Derivative) -> tuple[Variant, ...]:
 
 def _elementwise(op: Op, derivative: Derivative) -> tuple[Variant, ...]:
     """One variant for each set of parameters. None broadcasts, since that makes a gradient a sum."""
-    wanted = (*WIDE_FLOATS, *["complex64"] * (derivative.order == 1))
+    wanted = (*WIDE_FLOATS, "complex64") if derivative.order == 1 else WIDE_FLOATS
     variants: dict[str, Variant] = {}
     for variant in op.variants:
         dtypes = tuple(name for name in variant.dtypes or op.dtypes if name in wanted)

@@ -1,0 +1,1 @@
+"""Sweeps of every float32 bit pattern."""

@@ -1,0 +1,1 @@
+"""What is found out about a finding: its smallest input, a remedy and a script."""

@@ -1,0 +1,51 @@
+"""The driver's part: a task for the cases of each finding, and its answers in the report."""
+
+from collections import defaultdict
+
+from opdiff.cluster.pool import Pool
+from opdiff.investigate.task import Brief, InvestigateTask, Investigation
+from opdiff.kinds.kind import Request
+from opdiff.names import file_name
+from opdiff.plan.workload import Workload
+from opdiff.report.files import REPRO, evidence_folder
+from opdiff.report.findings import Finding
+from opdiff.report.review import Review
+from opdiff.settings import Settings
+from opdiff.worker.config import WorkerConfig
+
+
+def investigate(
+    review: Review, workload: Workload, settings: Settings, pool: Pool, worker: WorkerConfig, request: Request
+) -> None:
+    """Adds its results to the findings and files of `review`."""
+    findings = {finding.key: finding for finding in review.findings}
+    wanted = {finding.row["case_id"] for finding in review.findings}
+    cases = {kind.row_id(case): case for case, kind in workload.kinds.items() if kind.row_id(case) in wanted}
+    briefs = defaultdict(list)
+    for key, finding in findings.items():
+        claim = f"{finding.row['op_name']} in {finding.row['dtype']}: {finding.culprit}, {finding.summary}."
+        briefs[cases[finding.row["case_id"]].id].append(
+            Brief(key, finding.fault, claim, finding.known is not None)
+        )
+    seconds = settings.investigate * pool.size(worker) / max(len(findings), 1)
+    tasks = [
+        InvestigateTask(
+            worker, settings.timeout, some, workload.excerpt(some), kind, request, briefs, seconds
+        )
+        for kind, some in workload.batches(list(cases.values()), pool.size(worker))
+    ]
+    for found in [one for answer in pool.run(tasks) for one in answer]:
+        _attach(review, findings[found.key], found)
+
+
+def _attach(review: Review, finding: Finding, found: Investigation) -> None:
+    for name, text in (("stablehlo.mlir", found.stablehlo), ("optimised.hlo", found.optimised)):
+        if text:
+            finding.cells["evidence"] = evidence_folder(review.job, finding.row["case_id"])
+            review.files[f"{finding.cells['evidence']}/{name}"] = text
+    if found.remedy:
+        finding.cells["remedy"] = found.remedy
+    if found.script:
+        path = f"{REPRO}/repro-{file_name('/'.join(found.key.split()))}.py"
+        review.files[path] = found.script
+        finding.cells |= {"repro": path, "reproduces": str(found.reproduces)}

@@ -1,0 +1,124 @@
+"""The task that investigates findings, on the subject's own device."""
+
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from opdiff.investigate.remedies import remedy
+from opdiff.investigate.reproduce import Repro
+from opdiff.investigate.shrink import Shrinker, failing_call
+from opdiff.investigate.trial import Trial
+from opdiff.judge import Blame, Cause, Fault
+from opdiff.kinds.kind import CaseKind, Request
+from opdiff.runners.jax_runner import JaxRunner
+from opdiff.store import Outcome
+from opdiff.worker.context import Context
+from opdiff.worker.task import Result, Task
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What a worker needs to know of a finding."""
+
+    key: str
+    fault: Fault
+    claim: str
+    """The sentence that heads its script."""
+    known: bool
+
+
+@dataclass
+class Investigation:
+    """What was found out about the finding with this key. What was not is empty."""
+
+    key: str
+    stablehlo: str = ""
+    optimised: str = ""
+    remedy: str = ""
+    script: str = ""
+    reproduces: bool = False
+
+
+@dataclass(frozen=True)
+class InvestigateTask(Task[list[Investigation]]):
+    kind: type[CaseKind]
+    request: Request
+    briefs: Mapping[str, Sequence[Brief]]
+    """By case id."""
+    seconds_each: float
+
+    def run(self, context: Context) -> pa.Table:
+        rows, spare = [], 0.0  # Quick findings leave their time to the slow ones.
+        for case in self.cases:
+            found = [Investigation(brief.key) for brief in self.briefs[case.id]]
+            rows += found
+            try:
+                opened = self.kind(context, self.request, case)
+                programs = _program_texts(opened)
+                for investigation in found:
+                    investigation.stablehlo, investigation.optimised = programs
+                for brief, investigation in (
+                    zip(self.briefs[case.id], found, strict=True) if self.seconds_each else ()
+                ):
+                    deadline = time.monotonic() + spare + self.seconds_each
+                    if _investigate(opened, brief, deadline, investigation):
+                        spare = max(deadline - time.monotonic(), 0)
+            except Exception:
+                traceback.print_exc()  # A finding stands whatever becomes of its investigation.
+        return pa.Table.from_pylist(list(map(asdict, rows)))
+
+    def read(self, result: Result) -> list[Investigation]:
+        return [Investigation(**row) for row in result.table.to_pylist()]
+
+
+def _program_texts(case: CaseKind) -> list[str]:
+    """The StableHLO and the optimised HLO. If one cannot be made, the finding has that error already."""
+    runner, inputs, texts = case.subject.runner, case.inputs(), ["", ""]
+    assert isinstance(runner, JaxRunner)
+    for at, stage in enumerate(("lowering", "compiling")):
+        with suppress(Exception):
+            text = case.context.guarded(
+                case.case, stage, partial(runner.program_text, case.program, inputs, bool(at))
+            )
+            texts[at] = text if isinstance(text, str) else ""
+    return texts
+
+
+def _investigate(case: CaseKind, brief: Brief, deadline: float, found: Investigation) -> bool:
+    """Fills in `found`. False if the finding cannot be run again here."""
+    context, baseline = case.context, case.baseline if brief.fault.blame is not Blame.SUBJECT else None
+    # A script for a stored baseline could only be tried where that ran.
+    if (brief.fault.blame is Blame.BASELINE and not baseline) or not (example := case.example(brief.fault)):
+        return False
+    program, inputs, fault = example
+    live = [case.subject, *([baseline] if baseline else [])]
+    # A baseline that runs another form of the program, such as row by row, keeps that.
+    sides = [replace(one, program=program) if one.program.key == case.program.key else one for one in live]
+    trial = Trial(sides, case.judge, fault, deadline)
+
+    def attempt(stage: str, action: Callable[[], Any], extra_seconds: float = 0) -> Any:
+        try:
+            answer = context.guarded(case.case, stage, action, extra_seconds)
+        except Exception:
+            traceback.print_exc()
+            return None
+        return None if isinstance(answer, Outcome) else answer
+
+    shrinker = Shrinker(trial, failing_call(trial, inputs), fault)
+    if fault.place is not None and fault.cause is not Cause.UNSTABLE:
+        attempt("shrinking", shrinker.run)
+        if fault.blame in (Blame.SUBJECT, Blame.BOTH) and not brief.known:
+            found.remedy = attempt("remedies", partial(remedy, trial, case.case.dtype, inputs)) or ""
+    software = context.worker.profile.software
+    versions = ", ".join(
+        f"{name} {software[name]}" for name in ("jax", "jaxlib", "torch") if name in software
+    )
+    repro = Repro(trial, shrinker.inputs, shrinker.fault, brief.claim, versions, context.timeout / 4)
+    found.script, found.reproduces = attempt("repro", repro.written, repro.start_seconds) or ("", False)
+    return True

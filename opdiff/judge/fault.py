@@ -1,0 +1,143 @@
+"""A fault: the elements of a case that fail, as data. `report/words.py` puts it into words."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opdiff.cases import Array
+
+Scalar = bool | int | float | complex
+Shown = Scalar | tuple[str, ...] | None
+"""An element's value, or the name of each output's dtype or shape. None if there is nothing to show."""
+_MOST_LISTED = 8
+
+
+class Cause(StrEnum):
+    """In the order of findings: the gross ones, then those that have a size."""
+
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    ERROR = "error"
+    SHAPE = "shape"
+    DTYPE = "dtype"
+    NAN = "nan"
+    INF = "inf"
+    VALUE = "value"
+    ACCURACY = "accuracy"
+    RANGE = "range"
+    UNSTABLE = "unstable"
+    ZERO_SIGN = "zero_sign"
+    SUBNORMAL = "subnormal"
+
+
+FAILURES = (Cause.CRASH, Cause.TIMEOUT, Cause.ERROR)
+
+
+class Blame(StrEnum):
+    SUBJECT = "subject"
+    BASELINE = "baseline"
+    BOTH = "both"
+    NEITHER = "neither"
+    UNKNOWN = ""
+
+
+class Diagnosis(StrEnum):
+    """What is wrong with a model. Its column is called `verdict`."""
+
+    NONE = ""
+    KERNEL = "kernel"
+    FORMULA = "formula"
+    FUSION = "fusion"
+
+
+def scalar(value: Any) -> Scalar:
+    """A NumPy scalar as Python's own."""
+    kind: Any = {"b": bool, "i": int, "u": int, "c": complex}.get(np.asarray(value).dtype.kind, float)
+    return kind(value)
+
+
+def literal(value: Scalar) -> str:
+    """Text that Python reads back to the same value."""
+    return f"{value.real!r}{value.imag:+}j" if isinstance(value, complex) else repr(value)
+
+
+class Summary(NamedTuple):
+    """One operand's values if they are few, or else where it is not finite."""
+
+    shape: tuple[int, ...]
+    values: tuple[Scalar, ...] | None = None
+    nans: tuple[int, int] = (0, 0)
+    """How many there are, and the flat index of the first."""
+    infinities: tuple[int, int] = (0, 0)
+
+    @classmethod
+    def of(cls, operand: Array) -> "Summary":
+        if operand.size <= _MOST_LISTED:
+            return cls(operand.shape, tuple(map(scalar, np.ravel(operand))))
+        nans, infinities = (
+            (int(at.sum()), int(at.argmax())) for at in (np.isnan(operand), np.isinf(operand))
+        )
+        return cls(operand.shape, None, nans, infinities)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The elements of one case that fail for one cause with one blame, shown by the worst of them."""
+
+    cause: Cause
+    blame: Blame
+    elements: int = 0
+    excess: float | None = None
+    """The worst error as a multiple of what is allowed."""
+    ulp: float | None = None
+    """The largest error of the blamed side."""
+    bits_kept: float | None = None
+    inputs: tuple[Scalar, ...] = ()
+    """The operands of the worst element, in an elementwise op. Any other op has `operands`."""
+    operands: tuple[Summary, ...] = ()
+    subject_value: Shown = None
+    baseline_value: Shown = None
+    true_value: Shown = None
+    output: int = 0
+    outputs: int = 1
+    label: str = ""
+    """What the op's record calls this output."""
+    place: int | None = None
+    """The worst element's index in the flat output with all of its draws."""
+    draw: int | None = None
+    index: tuple[int, ...] = ()
+    """The worst element's index within its draw."""
+    slack: float | None = None
+    """How far from the truth that element may be."""
+    batch: int | None = None
+    """For an instability under `vmap`: the other batch size."""
+    errors: Mapping[str, str] = field(default_factory=dict)
+    """For a failure: the error of each side or step that failed."""
+    reason: str = ""
+    """A key of `report.words.REASONS`, whose sentence takes the `facts`."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    diagnosis: Diagnosis = Diagnosis.NONE
+
+    @property
+    def wrong_value(self) -> Shown:
+        """The blamed side's, or the subject's where both or neither is blamed."""
+        return self.baseline_value if self.blame is Blame.BASELINE else self.subject_value
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self), default=lambda number: {"j": [number.real, number.imag]})
+
+    @classmethod
+    def from_json(cls, text: str) -> "Fault":
+        stored = json.loads(text, object_hook=lambda item: complex(*item["j"]) if "j" in item else item)
+        given = {name: _frozen(value) for name, value in stored.items()}
+        given["operands"] = tuple(Summary(*operand) for operand in given["operands"])
+        enums = {"cause": Cause, "blame": Blame, "diagnosis": Diagnosis}
+        return cls(**{**given, **{name: enum(given[name]) for name, enum in enums.items()}})
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

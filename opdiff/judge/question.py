@@ -1,0 +1,70 @@
+"""What a job asks of its cases: which differences count, and who is blamed for them."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from opdiff.cases import Array
+from opdiff.judge.elements import CODE, PASS
+from opdiff.judge.fault import Cause
+from opdiff.settings import Tolerance
+
+
+class Codes(NamedTuple):
+    """For each element, `PASS` or the code of a cause, by who is to blame."""
+
+    subject: Array
+    baseline: Array
+    neither: Array
+
+
+@dataclass(frozen=True)
+class Question:
+    """Is each side right? Every miss of the truth counts, and the side that misses is blamed."""
+
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    subject_stands_in: bool = False
+    """The baseline cannot show what `vmap` or fusion changes, so the subject's runner replaces it there."""
+    judges: ClassVar[bool] = True
+    compares_sides: ClassVar[bool] = False
+    """The sides are held to each other too, so both are needed and no truth is."""
+
+    def asked_of(self, sides: int) -> "Question":
+        """What is left to ask when this many sides have outputs."""
+        return self
+
+    def counts_layout(self, apart: bool, wrong: bool) -> bool:
+        """Whether shapes or dtypes are a fault if they differ from each other, or from the truth's."""
+        return apart or wrong
+
+    def counted(self, codes: Codes, mutual: Array | None, apart: Array, disputed: Array) -> Codes:
+        """The misses that count. `mutual` has the codes of the subject with the baseline for its truth."""
+        if not np.any(disputed):
+            return codes
+        neither = np.where(disputed & apart & (codes.baseline != PASS), codes.baseline, codes.neither)
+        return Codes(codes.subject, np.where(disputed, PASS, codes.baseline), neither)
+
+
+class WhatChanged(Question):
+    """Between two JAX runners. A miss that both share is no finding, and the truth only assigns blame."""
+
+    compares_sides = True
+
+    def asked_of(self, sides: int) -> Question:
+        return self if sides == 2 else Question(self.tolerance)
+
+    def counts_layout(self, apart: bool, wrong: bool) -> bool:
+        return apart
+
+    def counted(self, codes: Codes, mutual: Array | None, apart: Array, disputed: Array) -> Codes:
+        changed = (codes.subject == CODE[Cause.RANGE]) != (codes.baseline == CODE[Cause.RANGE])
+        changed |= False if mutual is None else mutual != PASS
+        subject, baseline = (np.where(changed, one, PASS) for one in (codes.subject, codes.baseline))
+        return Codes(subject, baseline, codes.neither)
+
+
+class RecordOnly(Question):
+    """Nothing is asked: the outputs are stored for a later job to judge."""
+
+    judges = False

@@ -1,0 +1,189 @@
+"""From a selection to the cases that it means."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice, product
+
+from opdiff.cases import DTYPES, NO_TRANSFORM, Case
+from opdiff.cases.case import is_shape, parse_shape
+from opdiff.cases.dtypes import dtype_pattern
+from opdiff.cases.inputs import FAMILIES
+from opdiff.errors import Refusal
+from opdiff.names import fold, matches, select
+from opdiff.ops.record import Op, Variant
+from opdiff.ops.transforms.transformed import TRANSFORMS, transformed
+from opdiff.settings import Limits, Selection, Suite
+from opdiff.store import Entry
+
+GRID_DTYPES = ("float32", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+_SEE_LIST = "`opdiff mode=list` shows them all."
+
+
+class NothingSelected(Refusal):
+    """Every name exists, but no case has them all."""
+
+
+def check_names(
+    selection: Selection, ops: Mapping[str, Op], stored: Mapping[Case, str] | None = None
+) -> Selection:
+    """The selection with its patterns resolved to names. `stored` cases may have other names."""
+    stored = stored or {}
+
+    def resolve(
+        what: str, patterns: Sequence[str], names: Collection[str], hint: str = ""
+    ) -> tuple[str, ...]:
+        return tuple(select(what, patterns, dict.fromkeys(names), hint))
+
+    variants = [variant.name for op in ops.values() for variant in op.variants]
+    traps = [trap for op in ops.values() for trap in op.traps]
+    for pattern in selection.shapes:
+        if not is_shape(fold(pattern).replace("*", "1").replace("?", "1")) and "*" not in pattern:
+            raise Refusal(f'"{pattern}" is not a shape. Write scalar, 4099, 4x4, 4x8__8x4 or a glob.')
+    return replace(
+        selection,
+        ops=resolve("op", selection.ops, [*ops, *(case.op for case in stored)], _SEE_LIST),
+        categories=resolve(
+            "category", selection.categories, [*(op.category for op in ops.values()), *stored.values()]
+        ),
+        variants=resolve(
+            "variant", selection.variants, [*variants, *(case.variant for case in stored)], _SEE_LIST
+        ),
+        dtypes=resolve("dtype", [dtype_pattern(typed) for typed in selection.dtypes], DTYPES),
+        shapes=tuple(map(fold, selection.shapes)),
+        inputs=resolve("input family", selection.inputs, [*FAMILIES, *traps]),
+        transforms=resolve("transform", selection.transforms, TRANSFORMS),
+    )
+
+
+def chosen_ops(selection: Selection, ops: Mapping[str, Op]) -> list[Op]:
+    return [
+        op
+        for op in ops.values()
+        if _allowed(op.name, selection.ops) and _allowed(op.category, selection.categories)
+    ]
+
+
+def plan(selection: Selection, ops: Mapping[str, Op], limits: Limits) -> list[Case]:
+    """The catalogue's cases, with those of one program next to each other."""
+    selection = check_names(selection, ops)
+    named = [
+        name for name in TRANSFORMS[1:] if any(fold(one).endswith(f"/{name}") for one in selection.cases)
+    ]
+    cases = (
+        case
+        for plain in chosen_ops(selection, ops)
+        for transform in selection.transforms or (NO_TRANSFORM, *named)
+        if (op := transformed(plain, transform))
+        for case in _cases_of(op, transform, selection, limits)
+    )
+    return _within_limits(list(islice(cases, limits.cases + 1)), selection, limits, "")
+
+
+def narrow(
+    stored: Mapping[Case, str], selection: Selection, ops: Mapping[str, Op], limits: Limits
+) -> list[Case]:
+    """The cases of a dump, given with their categories, that pass the filters. The suite plays no part."""
+    selection = check_names(selection, ops, stored)
+    cases = [
+        case
+        for case in stored
+        if _allowed(case.op, selection.ops)
+        and _allowed(stored[case], selection.categories)
+        and _allowed(case.variant, selection.variants)
+        and _allowed(case.dtype_name, selection.dtypes)
+        and _allowed(case.inputs, selection.inputs)
+        and _allowed(case.transform, selection.transforms)
+        and (not selection.shapes or matches(case.shape, selection.shapes))
+        and (not selection.cases or matches(case.id, selection.cases))
+    ]
+    return _within_limits(cases, selection, limits, " in the dump")
+
+
+def _allowed(name: str, names: Collection[str]) -> bool:
+    return not names or name in names
+
+
+def too_many_cases(limits: Limits) -> Refusal:
+    return Refusal(f"more than {limits.cases} cases are selected. Narrow the filters or raise limits.cases.")
+
+
+def check_size(entry: Entry, limits: Limits, key: str) -> None:
+    """The limit is on one draw, as it was when the case was planned."""
+    size, limit = sum(ref.size // max(ref.shape[0], 1) for ref in entry.inputs), getattr(limits, key)
+    if size > limit:
+        raise Refusal(
+            f"{entry.case.id} in the dump has {size} bytes of operands, more than {limit}. "
+            f"Filter it out or raise limits.{key}."
+        )
+
+
+def _within_limits(cases: list[Case], selection: Selection, limits: Limits, where: str) -> list[Case]:
+    if len(cases) > limits.cases:
+        raise too_many_cases(limits)
+    if not cases:
+        filters = {key: names for key, names in vars(selection).items() if names and key != "suite"}
+        text = " ".join(
+            f"{key}={','.join(names[:4])}{',...' if names[4:] else ''}" for key, names in filters.items()
+        )
+        raise NothingSelected(f"no case{where} matches {text}. `opdiff mode=list` shows what each op takes.")
+    return cases
+
+
+def _cases_of(op: Op, transform: str, selection: Selection, limits: Limits) -> Iterator[Case]:
+    if selection.cases and not any(_may_name(op, pattern) for pattern in selection.cases):
+        return
+    # A case id names its own variant, dtype and shape, so it is looked for among all of them.
+    suite = None if selection.cases else selection.suite
+    for variant in chosen_variants(op, selection):
+        for dtype, shape in product(
+            _dtypes(op, variant, selection, suite), _shapes(op, variant, selection, suite)
+        ):
+            program = Case(op.name, variant.name, dtype, shape, "normal", transform)
+            size = op.operand_bytes(program)
+            if size > limits.case_bytes:
+                raise Refusal(
+                    f"{program.id} has {size} bytes of operands, more than {limits.case_bytes}. "
+                    "Choose a smaller shape or raise limits.case_bytes."
+                )
+            families = selection.inputs or (("normal",) if suite is Suite.GRID else ())
+            cases = (
+                replace(program, inputs=family)
+                for family in op.families(program)
+                if _allowed(family, families)
+            )
+            yield from (case for case in cases if not selection.cases or matches(case.id, selection.cases))
+
+
+def _may_name(op: Op, pattern: str) -> bool:
+    first = pattern.split("/")[0]
+    return "*" in first or matches(op.name, [first])
+
+
+def chosen_variants(op: Op, selection: Selection) -> list[Variant]:
+    suite = None if selection.cases else selection.suite
+    if selection.variants:
+        return [variant for variant in op.variants if variant.name in selection.variants]
+    if suite is Suite.GRID:
+        return [op.variants[0]] if op.shapes.grid else []
+    if suite is Suite.QUICK:
+        return [op.variants[0], *(variant for variant in op.variants[1:] if variant.quick)]
+    return list(op.variants)
+
+
+def _dtypes(op: Op, variant: Variant, selection: Selection, suite: Suite | None) -> list[str]:
+    taken = variant.dtypes or op.dtypes
+    if selection.dtypes or suite not in (Suite.QUICK, Suite.GRID):
+        return [name for name in taken if _allowed(name, selection.dtypes)]
+    wanted = GRID_DTYPES if suite is Suite.GRID and set(GRID_DTYPES) & set(taken) else op.quick_dtypes
+    return [name for name in wanted if name in taken] or [taken[0]]
+
+
+def _shapes(op: Op, variant: Variant, selection: Selection, suite: Suite | None) -> list[str]:
+    shapes = variant.shapes or op.shapes
+    if suite and not selection.shapes:
+        return list(shapes.of(suite) or shapes.quick)
+    ids = [pattern.split("/") for pattern in selection.cases if _may_name(op, pattern)]
+    typed = [*selection.shapes, *(parts[3] for parts in ids if len(parts) > 3)]
+    unlisted = [one for one in typed if is_shape(one) and shapes.accepts and shapes.accepts(parse_shape(one))]
+    candidates = dict.fromkeys([*shapes.listed, *unlisted])
+    return [label for label in candidates if not selection.shapes or matches(label, selection.shapes)]

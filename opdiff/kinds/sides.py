@@ -1,0 +1,54 @@
+"""One side of a case, and whether it gives the same bits again."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from opdiff.cases import Array
+from opdiff.judge import Blame, Fault, Status
+from opdiff.judge.stability import instability
+from opdiff.runners.base import Runner
+from opdiff.runners.program import Program
+from opdiff.store import Outcome, Site
+
+_SMALLER_BATCHES = (1, 3)
+
+
+@dataclass(frozen=True)
+class Side:
+    role: Blame
+    """Subject or baseline."""
+    site: Site
+    runner: Runner
+    program: Program
+    note: str = ""
+
+    def run(self, inputs: Sequence[Array]) -> Outcome:
+        return self.runner.run(self.program, inputs)
+
+
+Run = Callable[[Side, Sequence[Array]], Outcome]
+
+
+def instabilities(run: Run, inputs: Sequence[Array], outcomes: Sequence[tuple[Side, Outcome]]) -> list[Fault]:
+    """`outcomes` has the subject's, and then that of a live baseline."""
+    (subject, ours), *others = outcomes
+    faults = [_repeated(run, subject, inputs, ours)]
+    for baseline, theirs in others:
+        if (baseline.site, baseline.program.key) == (subject.site, subject.program.key):
+            faults[0] = instability(inputs, ours.outputs, theirs.outputs, Blame.SUBJECT) or faults[0]
+        else:
+            faults.append(_repeated(run, baseline, inputs, theirs))
+    return [fault for fault in faults if fault]
+
+
+def _repeated(run: Run, side: Side, inputs: Sequence[Array], first: Outcome) -> Fault | None:
+    """Run the first call again. Under `vmap`, also run its first rows in smaller batches."""
+    rows = side.program.rows_per_call
+    sizes = (rows, *_SMALLER_BATCHES) if rows else (1,)
+    for size in sizes if first.status is Status.RECORDED else ():
+        again = run(side, [array[:size] for array in inputs])
+        if fault := instability(inputs, first.outputs, again.outputs, side.role):
+            if size != sizes[0]:
+                fault = replace(fault, reason="other batch", facts={"size": size, "rows": rows})
+            return replace(fault, batch=size if rows else None)
+    return None

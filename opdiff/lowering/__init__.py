@@ -1,0 +1,1 @@
+"""`mode=lowering`: the StableHLO of each case, across hosts and JAX versions."""

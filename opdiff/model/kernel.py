@@ -1,0 +1,86 @@
+"""Whether the kernel of a model's equation is right on the inputs that it got."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from opdiff.cases import DTYPES, Array, identical
+from opdiff.judge import Diagnosis, Question, Rule, Status, Truth, Verdict
+from opdiff.judge.charted import charted
+from opdiff.judge.expectation import Expectation
+from opdiff.model import truths
+from opdiff.model.facts import Facts
+from opdiff.model.large import Tile, computed, judge_in_tiles, looked_up
+from opdiff.model.tiles import is_large
+
+Results = Sequence[Sequence[Array]]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    facts: Facts
+    references: Sequence[Array]
+    """Of a rerun in float64, for a primitive that has no other truth."""
+
+    def judge(self, inputs: Sequence[Array], results: Results, question: Question) -> Verdict:
+        if not (self.references or truths.has_unique_result(self.facts.primitive)):
+            return _by_bits_alone(results)
+        operands = [one[0, ...] for one in inputs]
+        alike = len({tuple((one.shape, one.dtype) for one in side) for side in results}) == 1
+        if not (alike and is_large(operands, results[0])):
+            verdict = charted(self._expectation(operands), inputs, results, question)
+        elif self._is_faithful_move(operands, results):
+            verdict = Verdict(Status.EXACT, figures={"all_close": True, "subject_ulp": 0.0})
+        else:
+            verdict = judge_in_tiles(self._tiles(operands, results), operands, results, question)
+        faults = tuple(replace(fault, diagnosis=Diagnosis.KERNEL) for fault in verdict.faults)
+        note = verdict.note or ("judged by a rerun in float64" if self.references else "")
+        return replace(verdict, faults=faults, note=note)
+
+    def _expectation(self, operands: Sequence[Array]) -> Expectation:
+        facts, dtype = self.facts, DTYPES[self.facts.outputs[0]]
+        if self.references:
+            return self._fixed([truth_of(reference) for reference, truth_of in self._reruns()])
+        known = truths.expectation_of(facts.primitive, facts.params, operands, dtype)
+        return known or Expectation(dtype, Rule.ELEMENTWISE, None)
+
+    def _fixed(self, answers: list[Truth]) -> Expectation:
+        return Expectation(DTYPES[self.facts.outputs[0]], Rule.EXACT, lambda *_: answers)
+
+    def _reruns(self) -> Iterator[tuple[Array, Callable[[Array], Truth]]]:
+        for reference, name in zip(self.references, self.facts.outputs, strict=True):
+            yield reference[0, ...], truths.rerun_truth(self.facts.primitive, reference, DTYPES[name])
+
+    def _moved(self, operands: Sequence[Array]) -> list[Array]:
+        """Empty for an equation that computes, and for a move of random keys, which is rerun."""
+        if self.references or self.facts.primitive not in truths.MOVES:
+            return []
+        return truths.moved(self.facts.primitive, self.facts.params, operands)
+
+    def _is_faithful_move(self, operands: Sequence[Array], results: Results) -> bool:
+        moved = [one[None] for one in self._moved(operands)]
+        return bool(moved) and all(all_identical(moved, side) for side in results)
+
+    def _tiles(self, operands: Sequence[Array], results: Results) -> list[Iterator[Tile]]:
+        def held_to(answer: Array, truth_of: Callable[[Array], Truth]) -> Iterator[Tile]:
+            return looked_up(answer, lambda part: self._fixed([truth_of(part)]), operands)
+
+        if self.references:
+            return [held_to(*rerun) for rerun in self._reruns()]
+        if moved := self._moved(operands):
+            return [held_to(one, Truth) for one in moved]
+        if (expectation := self._expectation(operands)).truth is None:
+            return [looked_up(one[0, ...], lambda _: expectation, operands) for one in results[0]]
+        axes = truths.axes_of(self.facts.primitive, self.facts.params, operands)
+        return [computed(expectation, results[0][0].shape[1:], operands, axes)]
+
+
+def _by_bits_alone(results: Results) -> Verdict:
+    if results[1:] and all_identical(*results):
+        return Verdict(Status.EXACT, figures={"all_close": True})
+    return Verdict(
+        Status.UNSUPPORTED, note="its result is not unique; the catalogue judges it by its residual"
+    )
+
+
+def all_identical(left: Sequence[Array], right: Sequence[Array]) -> bool:
+    return all(identical(*pair) for pair in zip(left, right, strict=True))

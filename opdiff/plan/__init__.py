@@ -1,0 +1,1 @@
+"""From settings to jobs, their cases, their batches and their workers."""

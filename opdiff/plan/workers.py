@@ -1,0 +1,56 @@
+"""Which workers a job needs, what it asks of them, and what they report of themselves."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from opdiff.identity import build
+from opdiff.judge import Question, RecordOnly, WhatChanged
+from opdiff.kinds.kind import Request
+from opdiff.settings import Mode, Settings
+from opdiff.worker.config import Profile, WorkerConfig
+
+
+def question_of(settings: Settings) -> Question:
+    baseline, tolerance = settings.baseline, settings.tolerance
+    if settings.mode is Mode.JAX_ONLY:
+        return RecordOnly(tolerance)
+    if baseline and baseline.framework == "torch":
+        return Question(tolerance, subject_stands_in=True)
+    # TensorFlow runs JAX's program, and a dump holds JAX's outputs.
+    if baseline or settings.mode is Mode.REPLAY:
+        return WhatChanged(tolerance, subject_stands_in=baseline == settings.subject)
+    return Question(tolerance)
+
+
+def requests_of(settings: Settings) -> dict[WorkerConfig, Request]:
+    """The subject's worker is last. A baseline that cannot share its process records shards for it."""
+    subject, baseline = settings.subject, settings.baseline
+    request = Request(question_of(settings), settings.seed, settings.dump)
+    if (
+        baseline is None
+        or baseline.backend == subject.backend
+        or (baseline.framework != "jax" and baseline.backend.resource == "CPU")
+    ):
+        return {WorkerConfig.of(settings, subject, baseline): request}
+    recording = Request(RecordOnly(), settings.seed, keeps_arrays=True)
+    return {WorkerConfig.of(settings, baseline): recording, WorkerConfig.of(settings, subject): request}
+
+
+def provenance_of(
+    settings: Settings,
+    workers: Sequence[WorkerConfig],
+    profiles: Mapping[WorkerConfig, Profile],
+    stored: Mapping[str, Any],
+) -> dict[str, Any]:
+    """`stored` is the provenance of the dump that is replayed."""
+    return {
+        "opdiff": build(),
+        "command": settings.command,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "mode": str(settings.mode),
+        "seed": stored.get("seed", settings.seed),
+        "tolerance": vars(settings.tolerance),
+        "subject": profiles[workers[-1]].software,
+        "baseline": profiles[workers[0]].software if settings.baseline else stored.get("subject", {}),
+    }

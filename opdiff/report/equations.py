@@ -1,0 +1,52 @@
+"""How the findings and notes of a model read."""
+
+from collections import Counter
+
+import pyarrow as pa
+
+from opdiff.cases import WHOLE_MODEL
+from opdiff.judge import FAILURES, Cause, Diagnosis, Fault, Status
+from opdiff.report.findings import CAUSES, Finding
+from opdiff.report.schema import Row, rows_of
+
+
+class EquationFinding(Finding):
+    @classmethod
+    def shows(cls, row: Row) -> bool:
+        return row["equation"] is not None
+
+    @classmethod
+    def notes(cls, table: pa.Table) -> list[str]:
+        """How far the outputs are off, which loops were sampled, and which equations did not run."""
+        notes, unjudged = [], Counter[str]()
+        for row in rows_of(table.filter(table["equation"].is_valid())):
+            if row["status"] == Status.UNSUPPORTED or row["lacks_program"]:
+                unjudged[f"{row['op_name']} at {row['source'] or 'its top level'}: {row['notes']}"] += 1
+            elif row["op_name"] == WHOLE_MODEL and row["notes"]:
+                notes.append(row["notes"])
+        return [*notes, *(f"Not judged ({count}): {what}" for what, count in unjudged.items())]
+
+    def _gravity(self, row: Row, fault: Fault) -> tuple[float, ...]:
+        return min(row["harm"], 1), -row["equation"]
+
+    @property
+    def rank(self) -> tuple[bool, int, float]:
+        if self.fault.cause in FAILURES:
+            return super().rank
+        # Of those that cost half of the digits, the earliest leads: the later ones may be its victims.
+        if self.row["harm"] >= 1:
+            return self.known is not None, CAUSES.index(Cause.SHAPE), self.row["equation"]
+        return self.known is not None, len(CAUSES) + (not self.row["source"]), -self.row["harm"]
+
+    def line(self, dtypes: str) -> list[str]:
+        culprit = f"kernel: {self.culprit}" if self.fault.diagnosis is Diagnosis.KERNEL else self.culprit
+        source = self.row["source"] or "the whole model"
+        return [source, self.row["op_name"], dtypes, culprit, self.fault.cause, self.summary]
+
+    @property
+    def culprit(self) -> str:
+        is_no_side = self.fault.diagnosis in (Diagnosis.FORMULA, Diagnosis.FUSION)
+        return str(self.fault.diagnosis) if is_no_side else super().culprit
+
+    def _right(self, truth: str) -> str:
+        return super()._right(truth) if self.fault.diagnosis is Diagnosis.KERNEL else f", in float64 {truth}"

@@ -1,0 +1,88 @@
+"""A fault in words."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opdiff.judge import Fault, Summary
+from opdiff.judge.fault import Shown, literal
+
+_APART = "{share:.0%} of output {at} differs, by {norm:.2g} of its norm"
+REASONS = {
+    "second run": "in a second run",
+    "other batch": "in a batch of {size}, not {rows}",
+    "amplifies": "turns a relative error of {inherited:.2g} into {passed_on:.2g}, {factor:.0f} times as much",
+    "stops being finite": "where values stop being finite",
+    "fused": f"the jitted model against its op-by-op run: {_APART}",
+    "runners": f"the two runners' outputs: {_APART}",
+    "lowered otherwise": "for {target} on {host} with JAX {jax}, against {other_host} with JAX {other_jax}",
+    "lowered elsewhere": "for {target} with JAX {jax}, against {other_host} with JAX {other_jax}",
+}
+_FAILED_STEPS = {"opdiff": "the op's record or opdiff itself"}
+# This many digits tell any two values of up to 32 bits apart.
+_DIGITS = 9
+
+
+def value(shown: Shown, short: bool = False) -> str:
+    if shown is None or isinstance(shown, tuple):
+        return "; ".join(shown or ())
+    if short and isinstance(shown, complex):
+        imag = value(shown.imag, short)
+        return f"{value(shown.real, short)}{'' if imag.startswith('-') else '+'}{imag}j"
+    decimals = repr(shown).partition(".")[2].partition("e")[0]
+    return f"{shown:.{_DIGITS}g}" if short and len(decimals) >= _DIGITS else literal(shown)
+
+
+def worst_input(fault: Fault, short: bool = False) -> str:
+    elements = ", ".join(value(one, short) for one in fault.inputs)
+    return elements or "; ".join(_operand(one, short) for one in fault.operands)
+
+
+def _operand(operand: Summary, short: bool) -> str:
+    if operand.values is not None:
+        values = ", ".join(value(one, short) for one in operand.values)
+        return f"[{values}]" if operand.shape else values
+    parts = [f"{'x'.join(map(str, operand.shape))} values"]
+    for name, (count, first) in (("NaN", operand.nans), ("infinite", operand.infinities)):
+        if count:
+            parts.append(f"one {name} at {first}" if count == 1 else f"{count} {name}")
+    return ", ".join(parts)
+
+
+def circumstances(fault: Fault) -> str:
+    """Which output it is in, and how it came about."""
+    output = fault.label or (f"output {fault.output}" if fault.outputs > 1 else "")
+    errors = "; ".join(f"{_FAILED_STEPS.get(step, step)}: {error}" for step, error in fault.errors.items())
+    reason = REASONS[fault.reason].format_map(fault.facts) if fault.reason else ""
+    return ", ".join(filter(None, [output, errors, reason]))
+
+
+def detail(fault: Fault) -> str:
+    draw = "" if fault.draw is None else f"draw {fault.draw}"
+    element = f"element {list(fault.index)}" if fault.index else ""
+    return ", ".join(filter(None, [circumstances(fault), draw, element]))
+
+
+def cell(fault: Fault) -> dict[str, Any]:
+    """The fault as the column `faults` and a model's dump hold it."""
+    numbers = ("cause", "blame", "elements", "excess", "ulp", "bits_kept")
+    return {
+        **{name: getattr(fault, name) for name in numbers},
+        "worst_input": worst_input(fault),
+        **{name: value(getattr(fault, name)) for name in ("subject_value", "baseline_value", "true_value")},
+        "detail": detail(fault),
+        **{name: getattr(fault, name) for name in ("output", "place", "slack", "batch")},
+        "verdict": fault.diagnosis,
+    }
+
+
+def failed_assertion(fault: Fault, shape: tuple[int, ...]) -> str:
+    values = f"{value(fault.subject_value)}, should be {value(fault.true_value)}"
+    if fault.place is None:
+        return f"{fault.cause}: {values}"
+    index = list(map(int, np.unravel_index(fault.place, shape)))
+    size = f", up to {fault.ulp:.3g} ULP" if fault.ulp else ""
+    given = f", input {worst_input(fault)}" if fault.inputs else ""
+    count = f"{fault.elements} of {math.prod(shape)} elements"
+    return f"{fault.cause}: {count}{size}. Worst at index {index}{given}: {values}"

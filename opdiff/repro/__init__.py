@@ -1,1 +1,0 @@
-"""Scripts that show a finding without opdiff."""

@@ -1,0 +1,1 @@
+"""A worker process, and the tasks that it runs."""

@@ -1,0 +1,95 @@
+"""The runners of this process, which last for all of its batches."""
+
+import importlib.metadata
+import importlib.util
+import platform
+import re
+from functools import cache
+from pathlib import Path
+
+from opdiff.errors import Refusal
+from opdiff.ops.catalogue import catalogue
+from opdiff.runners.base import Runner
+from opdiff.runners.jax_runner import JaxRunner
+from opdiff.settings import RunnerSpec
+from opdiff.store import Site
+from opdiff.worker.cache import cache_folder
+from opdiff.worker.config import Profile, WorkerConfig
+
+_LIBRARIES = ("numpy", "scipy", "ml_dtypes", "gmpy2")
+_EXTRAS = {
+    "torch": ("torch", "comparing with PyTorch", "torch"),
+    "tf": ("tensorflow", "comparing with TensorFlow", "tensorflow-cpu"),
+    "tpu": ("libtpu", "the TPU compiler", '"jax[tpu]"'),
+}
+
+
+def require(extra: str) -> None:
+    module, purpose, package = _EXTRAS[extra]
+    if importlib.util.find_spec(module) is None:
+        without = " mode=jax-only and mode=accuracy work without it." if extra == "torch" else ""
+        raise Refusal(
+            f"{purpose} needs it installed: pip install {package}, or opdiff's extra [{extra}].{without}"
+        )
+
+
+def _open(spec: RunnerSpec) -> Runner:
+    if spec.framework == "jax":
+        return JaxRunner(spec)
+    require(spec.framework)
+    if spec.framework == "tf":
+        from opdiff.runners.tf_runner import TfRunner
+
+        return TfRunner(spec)
+    from opdiff.runners.torch_runner import TorchRunner
+
+    return TorchRunner(spec)
+
+
+@cache
+def _cpu() -> tuple[str, str]:
+    """The model, and the features that XLA compiles for."""
+    listing = Path("/proc/cpuinfo").read_text()
+    model, features = (
+        re.search(rf"^(?:{key})\s*: (.*)", listing, re.M) for key in ("model name|CPU part", "flags|Features")
+    )
+    return model[1] if model else platform.machine(), features[1] if features else ""
+
+
+class Worker:
+    def __init__(self, config: WorkerConfig, node: str) -> None:
+        self.ops = catalogue(config.plugins)
+        specs = [config.runner, *([config.baseline] if config.baseline else [])]
+        self.runners = [_open(spec) for spec in specs]
+        self._others: dict[RunnerSpec, Runner] = {}
+        model, features = _cpu()
+        self.sites = []
+        for spec, runner in zip(specs, self.runners, strict=True):
+            device = model if spec.backend.platform == "cpu" else runner.device
+            self.sites.append(Site(spec.label, device, spec.backend.resource, node))
+        software = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        for runner in self.runners:
+            software |= runner.provenance()
+        hardware = {"runner": config.runner.label, "device": self.sites[0].device, "cpu": model, "node": node}
+        self.profile = Profile(software, hardware)
+        for runner, site in zip(self.runners, self.sites, strict=True):
+            if isinstance(runner, JaxRunner):
+                identity = {**runner.provenance(), "device": site.device, "cpu": model + features}
+                runner.keep_programs_in(
+                    cache_folder(config.cache_dir, identity) if config.cache_dir else None
+                )
+
+    def other_path(self, spec: RunnerSpec) -> Runner:
+        """A further runner on the same device."""
+        if spec not in self._others:
+            self._others[spec] = _open(spec)
+        return self._others[spec]
+
+    def forget_programs(self) -> None:
+        for runner in (*self.runners, *self._others.values()):
+            runner.forget_programs()
+
+
+@cache
+def worker_for(config: WorkerConfig, node: str) -> Worker:
+    return Worker(config, node)

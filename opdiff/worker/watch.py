@@ -1,0 +1,109 @@
+"""Evidence that outlives a worker: which case and stage it was running, and how it ended."""
+
+import faulthandler
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from opdiff.judge import Status
+
+_MARK_BYTES = 1024
+_LOG_BYTES = 1 << 16
+_FATAL_SIGNAL = re.compile(r"Fatal Python error: (.*)")
+
+
+@dataclass(frozen=True)
+class Death:
+    case_id: str
+    stage: str
+    status: Status | None
+    """None if nothing in the process saw it coming, as when the kernel kills it for memory."""
+    reason: str
+    log: str
+
+
+class Watch:
+    """Notes what runs, and ends a call that hangs. With no `stem` it does neither, for a debugger."""
+
+    def __init__(self, stem: Path | None) -> None:
+        self._stem = stem
+        self._open = ExitStack()
+
+    def __enter__(self) -> "Watch":
+        if self._stem:
+            self._mark_file, self._trace, log = (
+                self._open.enter_context(self._stem.with_suffix(suffix).open("wb", buffering=0))
+                for suffix in (".mark", ".trace", ".log")
+            )
+            self._open.enter_context(redirected_output(log.fileno()))
+            self._open.callback(faulthandler.disable)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open.close()
+
+    @contextmanager
+    def running(self, case_id: str, stage: str, timeout: float) -> Iterator[None]:
+        if self._stem is None:
+            yield
+            return
+        self.mark(case_id, stage)
+        # Anew each time, because gmpy2 replaces the handler of SIGFPE with one that aborts.
+        faulthandler.disable()
+        faulthandler.enable(self._trace)
+        # Only a thread outside the interpreter can end a native call that hangs.
+        faulthandler.dump_traceback_later(timeout, exit=True, file=self._trace)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+            self.mark("", "")
+
+    def mark(self, case_id: str, stage: str) -> None:
+        """Say what runs now, within the time that `running` has set."""
+        if self._stem:
+            os.pwrite(self._mark_file.fileno(), f"{stage} {case_id}".encode().ljust(_MARK_BYTES), 0)
+
+
+@contextmanager
+def redirected_output(target: int) -> Iterator[None]:
+    """At the level of file descriptors, where XLA and Ray write."""
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    try:
+        _point({1: target, 2: target})
+        yield
+    finally:
+        _point(saved)
+        for copy in saved.values():
+            os.close(copy)
+
+
+def _point(targets: dict[int, int]) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    for descriptor, target in targets.items():
+        os.dup2(target, descriptor)
+
+
+def take_evidence(stem: Path) -> Death:
+    """Read and remove what a watch left. `case_id` is empty if no case was running."""
+    mark, trace, log = (_take(stem.with_suffix(suffix)) for suffix in (".mark", ".trace", ".log"))
+    stage, _, case_id = mark.strip().partition(" ")
+    status, reason = None, ""
+    if signal := _FATAL_SIGNAL.search(trace):
+        status, reason = Status.CRASH, f"killed its process ({signal[1]})"
+    elif trace.startswith("Timeout"):
+        status, reason = Status.TIMEOUT, "did not end in time"
+    return Death(case_id, stage, status, reason, log + trace)
+
+
+def _take(path: Path) -> str:
+    if not path.exists():
+        return ""
+    text = path.read_text(errors="replace")
+    path.unlink()
+    return text[-_LOG_BYTES:]
