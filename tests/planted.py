@@ -119,6 +119,7 @@ OPS = (
     planted("flipped_zero", lambda x: jnp.where(lax.bitcast_convert_type(x, jnp.int32) << 1 == 0, x, -x)),
     planted("needles", needles, dtypes=("float32", "float64")),
     planted("wrong_in_every_dtype", lambda x: -1.001 * x, dtypes=("float32", "float64")),
+    planted("two_outputs", lambda x: (-1.001 * x, -1.5 * x), truth=lambda x: (-x, -x)),
     planted("wrong_twin", lax.neg, torch=lambda torch, x: -x * (1 + 2**-16)),
     planted("no_twin", off_by(20), torch=no_kernel),
     planted(

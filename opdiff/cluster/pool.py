@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from opdiff.errors import Refusal
 from opdiff.runners.jax_runner import adopt_environment
 from opdiff.worker.cache import prune
 from opdiff.worker.config import Profile, WorkerConfig
@@ -39,9 +40,15 @@ class Pool(ABC):
     def submit(self, task: Task[Any]) -> None:
         self.waiting[task.worker].append(Attempt(task))
 
-    @abstractmethod
     def collect(self) -> tuple[Task[Any], Result]:
         """Wait for the next task to end."""
+        task, result = self._next_result()
+        if result.refusal:
+            raise Refusal(result.refusal)
+        return task, result
+
+    @abstractmethod
+    def _next_result(self) -> tuple[Task[Any], Result]: ...
 
     def run(self, tasks: Sequence[Task[Answer]]) -> Iterator[Answer]:
         """The answers, in the order in which the tasks end."""
@@ -66,7 +73,7 @@ class InlinePool(Pool):
     def size(self, config: WorkerConfig) -> int:
         return 1
 
-    def collect(self) -> tuple[Task[Any], Result]:
+    def _next_result(self) -> tuple[Task[Any], Result]:
         attempt = next(queue for queue in self.waiting.values() if queue).popleft()
         return attempt.task, attempt.run(self.inbox / uuid.uuid4().hex, socket.gethostname(), watched=False)
 

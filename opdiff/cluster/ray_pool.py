@@ -70,7 +70,7 @@ class RayPool(Pool):
     def size(self, config: WorkerConfig) -> int:
         return max(len(self._slots_of(config)), 1)
 
-    def collect(self) -> tuple[Task[Any], Result]:
+    def _next_result(self) -> tuple[Task[Any], Result]:
         while True:
             self._dispatch()
             if ended := self._step():
@@ -112,8 +112,6 @@ class RayPool(Pool):
         except RayError as error:
             self._recover(running, running.attempt, error)
             return None
-        if isinstance(result, Refusal):
-            raise result
         if result.log.strip():
             log.info("From the batch that starts with %s:\n%s", running.attempt.task.cases[0].id, result.log)
         self._dispatch()  # The worker need not wait for its shard to travel.

@@ -65,10 +65,7 @@ def open_worker(pickled_config: bytes) -> Any:
 def run(attempt: Any, folder: str, name: str) -> Any:
     _stay_alive()
     _scratch(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
-    try:
-        return attempt.run(_scratch(folder) / name, _node_name(), watched=True)
-    except Refusal as refusal:
-        return Refusal(str(refusal))  # A subclass may not survive pickling.
+    return attempt.run(_scratch(folder) / name, _node_name(), watched=True)
 
 
 def examine(folder: str, name: str) -> Any:

@@ -10,7 +10,7 @@ from opdiff.worker.watch import Death
 
 
 def after_death(attempt: Attempt, death: Death, retries: int) -> Attempt:
-    """Without the call that killed its worker, if the evidence names one."""
+    """The next attempt, which skips the fatal call if the evidence names one."""
     call = (death.case_id, death.stage)
     if death.case_id and death.status:
         limit = f" (timeout={attempt.task.timeout:g} s)" if death.status is Status.TIMEOUT else ""
@@ -26,7 +26,7 @@ def after_death(attempt: Attempt, death: Death, retries: int) -> Attempt:
 
 
 def after_loss(attempt: Attempt, cause: str, retries: int) -> Attempt:
-    """With the same calls. A lost node or a lack of memory blames no op."""
+    """The next attempt, unchanged. A lost node or a lack of memory blames no op."""
     if attempt.losses >= retries:
         first = attempt.task.cases[0].id
         raise Unfinished(

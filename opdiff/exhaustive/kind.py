@@ -68,11 +68,11 @@ class RangeCase(CatalogueCase):
         return False
 
     def inputs(self) -> Arrays:
-        """Any will do, since these only serve to show its program."""
+        """Sample inputs, used only to print the program's HLO."""
         return self.op.inputs(replace(self.case.whole, inputs="normal"), self.request.seed)
 
     def run_side(self, side: Side, inputs: Arrays) -> Outcome:
-        """Within the time of the whole range, since setting a timeout costs more than a block."""
+        """With no timeout of its own, which would cost more than a block. The range's covers it."""
         if failed := self.context.failed_calls.get((self.case.id, side.role)):
             return failed
         self.context.watch.mark(self.case.id, side.role)

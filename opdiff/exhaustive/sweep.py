@@ -99,7 +99,7 @@ class RangeSweep:
 
     def _screen_on_device(self, device: DeviceScreen, start: int) -> bool:
         """False if the device's reference is not the truth on this block's sample."""
-        screened = device(start, self._landmarks(start))
+        screened = device(start, self._edge_places(start))
         truth = self._truth((screened.sample + start).astype(np.uint32).view(np.float32))
         if np.any(truth.undefined) or not _agree(screened.sample_reference, np.asarray(truth.value)):
             return False
@@ -116,8 +116,8 @@ class RangeSweep:
             self._doubt([inputs[at : at + HOST_BLOCK], screened.results[at : at + HOST_BLOCK]])
         return True
 
-    def _landmarks(self, start: int) -> Array:
-        """Edges and special values, where a fault that float64 shares would slip between the samples."""
+    def _edge_places(self, start: int) -> Array:
+        """Where this block has edges and special values. The host always judges those."""
         values = FLOAT32.narrow(np.array([*self._expectation.edges, *special_values(FLOAT32)]))
         places = values.view(np.uint32).astype(np.int64) - start
         # Always as many, so that the device compiles once.

@@ -18,24 +18,26 @@ def investigate(
     review: Review, workload: Workload, settings: Settings, pool: Pool, worker: WorkerConfig, request: Request
 ) -> None:
     """Adds its results to the findings and files of `review`."""
-    findings = {finding.key: finding for finding in review.findings}
     wanted = {finding.row["case_id"] for finding in review.findings}
     cases = {kind.row_id(case): case for case, kind in workload.kinds.items() if kind.row_id(case) in wanted}
     briefs = defaultdict(list)
-    for key, finding in findings.items():
+    for finding in review.findings:
         claim = f"{finding.row['op_name']} in {finding.row['dtype']}: {finding.culprit}, {finding.summary}."
         briefs[cases[finding.row["case_id"]].id].append(
-            Brief(key, finding.fault, claim, finding.known is not None)
+            Brief(finding.key, finding.fault, claim, finding.known is not None)
         )
-    seconds = settings.investigate * pool.size(worker) / max(len(findings), 1)
+    seconds = settings.investigate * pool.size(worker) / max(len(review.findings), 1)
     tasks = [
         InvestigateTask(
             worker, settings.timeout, some, workload.excerpt(some), kind, request, briefs, seconds
         )
         for kind, some in workload.batches(list(cases.values()), pool.size(worker))
     ]
-    for found in [one for answer in pool.run(tasks) for one in answer]:
-        _attach(review, findings[found.key], found)
+    answers = [one for answer in pool.run(tasks) for one in answer]
+    # Two outputs of a case can share a key. The finding that no entry covers comes first, and so wins.
+    by_key = {one.key: one for one in reversed(answers)}
+    for finding in review.findings:
+        _attach(review, finding, by_key[finding.key])
 
 
 def _attach(review: Review, finding: Finding, found: Investigation) -> None:

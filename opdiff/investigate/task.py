@@ -112,7 +112,8 @@ def _investigate(case: CaseKind, brief: Brief, deadline: float, found: Investiga
 
     shrinker = Shrinker(trial, failing_call(trial, inputs), fault)
     if fault.place is not None and fault.cause is not Cause.UNSTABLE:
-        attempt("shrinking", shrinker.run)
+        if program.pointwise or program.resizable or any(len(one) > 1 for one in inputs):
+            attempt("shrinking", shrinker.run)
         if fault.blame in (Blame.SUBJECT, Blame.BOTH) and not brief.known:
             found.remedy = attempt("remedies", partial(remedy, trial, case.case.dtype, inputs)) or ""
     software = context.worker.profile.software

@@ -150,7 +150,7 @@ class _CaseJudge:
         ]
 
     def _raw_mismatches(self, observed: list[Fault]) -> list[Fault]:
-        """The truth speaks of what is observed, so raw outputs can only be compared with each other."""
+        """For an op judged through `observe`, raw shapes and dtypes are only compared between the sides."""
         dtypes = [tuple(output.dtype.name for output in outputs) for outputs in self._results]
         shapes = self._mismatch(Cause.SHAPE, [_layout(outputs) for outputs in self._results], None)
         if shapes and observed:

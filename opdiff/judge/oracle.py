@@ -40,7 +40,7 @@ class Oracle(ABC):
 
     @abstractmethod
     def among_operands(self, index: Array, sizes: Array) -> Array:
-        """Whether each size is that of a value, or of a complex part, that its element may have read."""
+        """Whether each magnitude equals that of an operand of its element, or of a complex part of one."""
 
     @abstractmethod
     def plainness(self, index: Array) -> Array:

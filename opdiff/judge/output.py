@@ -42,7 +42,7 @@ def differing(left: Array, right: Array) -> Array:
     return np.asarray(other & ~(np.isnan(left) & np.isnan(right)))
 
 
-def _passed_on(side: Output, elements: Array, oracle: Oracle) -> Array:
+def _is_subnormal_operand(side: Output, elements: Array, oracle: Oracle) -> Array:
     """Where a result is a subnormal operand. A kernel that compares those as zeros may still return one."""
     passed_on = side.dtype.is_subnormal(side.values)
     for part in (side.values.real, side.values.imag):
@@ -187,7 +187,7 @@ class OutputJudge:
             flushed &= np.abs(truth.value) >= dtype.smallest
         yield Cause.SUBNORMAL, flushed
         # A complex result that has the right value is wrong only in the sign of its other, zero part.
-        passed_on = _passed_on(Output(values, dtype), elements, oracle) & (values != truth.value)
+        passed_on = _is_subnormal_operand(Output(values, dtype), elements, oracle) & (values != truth.value)
         for cause, misread in oracle.misread(elements):
             if cause is Cause.SUBNORMAL:
                 changed = differing(np.asarray(misread.value), truth.value) | misread.undefined

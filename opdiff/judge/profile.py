@@ -17,7 +17,7 @@ class ErrorProfile:
     """Of the errors that have a size. Flushed, undefined and wrongly non-finite results are left out."""
 
     beyond: Array = field(default_factory=lambda: np.zeros(len(BIN_EDGES) + 1, np.int64))
-    """How many errors there are, and then how many are past each edge."""
+    """The number of errors, followed by the number above each of `BIN_EDGES`."""
     binades: dict[int, tuple[float, int]] = field(default_factory=dict)
     """By the input's sign and exponent bits: the largest error, and the pattern that has it."""
 

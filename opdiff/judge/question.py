@@ -24,8 +24,8 @@ class Question:
     """Is each side right? Every miss of the truth counts, and the side that misses is blamed."""
 
     tolerance: Tolerance = field(default_factory=Tolerance)
-    subject_stands_in: bool = False
-    """The baseline cannot show what `vmap` or fusion changes, so the subject's runner replaces it there."""
+    subject_is_own_baseline: bool = False
+    """For `vmap` and chains, the baseline is the subject's own runner, row by row or step by step."""
     judges: ClassVar[bool] = True
     compares_sides: ClassVar[bool] = False
     """The sides are held to each other too, so both are needed and no truth is."""
@@ -39,7 +39,10 @@ class Question:
         return apart or wrong
 
     def counted(self, codes: Codes, mutual: Array | None, apart: Array, disputed: Array) -> Codes:
-        """The misses that count. `mutual` has the codes of the subject with the baseline for its truth."""
+        """The misses that count. `mutual` has the subject's codes when judged against the baseline's output.
+
+        `apart` marks where the sides have other bits, and `disputed` where PyTorch defines the op otherwise.
+        """
         if not np.any(disputed):
             return codes
         neither = np.where(disputed & apart & (codes.baseline != PASS), codes.baseline, codes.neither)

@@ -25,6 +25,10 @@ from opdiff.worker.context import Context
 
 class CatalogueCase(CaseKind):
     @classmethod
+    def is_asked_for(cls, settings: Settings) -> bool:
+        return True
+
+    @classmethod
     def plan(cls, selection: Selection, settings: Settings) -> Sequence[Case]:
         cases = plan(selection, catalogue(settings.plugins), settings.limits)
         if settings.mode is not Mode.LOWERING:
@@ -38,7 +42,7 @@ class CatalogueCase(CaseKind):
 
     @classmethod
     def owns(cls, entry: Entry) -> bool:
-        return not entry.facts
+        return True
 
     @classmethod
     def check_stored(cls, entry: Entry, settings: Settings) -> None:
@@ -54,7 +58,7 @@ class CatalogueCase(CaseKind):
             return
         assert op is not None
         self.op, self.category, self.is_trap = op, op.category, case.inputs in op.traps
-        if self.question.subject_stands_in and (stand_in := self._subject_as_baseline()):
+        if self.question.subject_is_own_baseline and (stand_in := self._subject_as_baseline()):
             self._stand_in, self.question = stand_in, WhatChanged(self.question.tolerance)
 
     def _subject_as_baseline(self) -> Side | None:

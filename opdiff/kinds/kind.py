@@ -19,7 +19,7 @@ from opdiff.report.findings import Finding
 from opdiff.report.rows import result_row
 from opdiff.report.schema import Row
 from opdiff.runners.program import Program
-from opdiff.settings import Selection, Settings
+from opdiff.settings import Mode, Selection, Settings
 from opdiff.store import NOWHERE, Entry, Outcome, Record
 from opdiff.worker.context import ENGINE, Context
 from opdiff.worker.task import Task
@@ -47,6 +47,11 @@ class CaseKind(ABC):
     # Planning. Cases come from `plan`, from a dump that is replayed, or from one that `capture_task` writes.
 
     @classmethod
+    def is_asked_for(cls, settings: Settings) -> bool:
+        """Whether a job with these settings can have cases of this kind."""
+        return settings.mode is not Mode.LOWERING
+
+    @classmethod
     def plan(cls, selection: Selection, settings: Settings) -> Sequence[Case]:
         """It may raise `NothingSelected`, which counts only if no kind has a case."""
         return ()
@@ -58,10 +63,12 @@ class CaseKind(ABC):
 
     @classmethod
     def capture_task(cls, settings: Settings) -> Task[Path] | None:
+        """A task that first writes this kind's cases to a dump, if they come from one."""
         return None
 
     @classmethod
     def owns(cls, entry: Entry) -> bool:
+        """Whether a stored case is of this kind. The last kind in the list that says so gets it."""
         return False
 
     @classmethod  # noqa: B027

@@ -21,7 +21,7 @@ class JudgeTask(Task[Result]):
 
     def run(self, context: Context) -> pa.Table:
         threads = self.worker.runner.backend.compile_threads or len(os.sched_getaffinity(0))
-        # Threads leave no evidence of which program killed the process, so a second attempt has none.
+        # A retry compiles without threads, so that a crash can be traced to one case.
         if threads > 1 and not context.is_retry:
             self._compile_ahead(context, threads)
         return to_table([self.kind(context, self.request, case).run() for case in self.cases])

@@ -36,7 +36,7 @@ from opdiff.worker.task import Result, Task
 
 CATEGORY = "model"
 # `timeout` is for one kernel, and a capture runs thousands.
-_KERNELS_OF_TIME = 30
+_TIMEOUT_FACTOR = 30
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class CaptureTask(Task[Path]):
     def run(self, context: Context) -> pa.Table:
         capture = Capture(self.source, self.tolerance, self.limits, context.shard.add)
         if failed := context.guarded(
-            self.cases[0], "capture", capture.run, self.timeout * (_KERNELS_OF_TIME - 1)
+            self.cases[0], "capture", capture.run, self.timeout * (_TIMEOUT_FACTOR - 1)
         ):
             raise Refusal(f"the model {failed.reason} while it was captured.")
         return to_table([])
@@ -120,7 +120,7 @@ class Capture:
             if taken < ran
         ]
         notes = [f"the float64 run starts anew after {name}" for name in sorted(walk.unshadowed)]
-        self._name_origins({*walk.harmful_origins, *(one.history.origin or 0 for one in outputs)})
+        self._keep_origins({*walk.harmful_origins, *(one.history.origin or 0 for one in outputs)})
         return outputs, [*loops, *notes]
 
     def _keep(self, step: Step) -> None:
@@ -132,7 +132,7 @@ class Capture:
         else:
             self._add(_equation_record(step))
 
-    def _name_origins(self, harmful: Collection[int]) -> None:
+    def _keep_origins(self, harmful: Collection[int]) -> None:
         """Keep the fault of the first NaN or infinity, even if it is masked, and of any that does harm."""
         for step in self._origins:
             if step.number in harmful:

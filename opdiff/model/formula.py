@@ -24,7 +24,7 @@ class History:
     error: float = 0.0
     """The largest relative error so far. A huge mask can hide a value's own error until a later step."""
     is_victim: bool = False
-    """It depends on an equation that has been named."""
+    """It depends on an equation that already has a fault."""
     origin: int | None = None
     """The number of the equation that made its NaN or infinities."""
 

@@ -9,7 +9,7 @@ from opdiff.judge.charted import charted
 from opdiff.judge.expectation import Expectation
 from opdiff.model import truths
 from opdiff.model.facts import Facts
-from opdiff.model.large import Tile, computed, judge_in_tiles, looked_up
+from opdiff.model.large import Tile, judge_in_tiles, tiles_from_answer, tiles_from_operands
 from opdiff.model.tiles import is_large
 
 Results = Sequence[Sequence[Array]]
@@ -62,16 +62,16 @@ class Kernel:
 
     def _tiles(self, operands: Sequence[Array], results: Results) -> list[Iterator[Tile]]:
         def held_to(answer: Array, truth_of: Callable[[Array], Truth]) -> Iterator[Tile]:
-            return looked_up(answer, lambda part: self._fixed([truth_of(part)]), operands)
+            return tiles_from_answer(answer, lambda part: self._fixed([truth_of(part)]), operands)
 
         if self.references:
             return [held_to(*rerun) for rerun in self._reruns()]
         if moved := self._moved(operands):
             return [held_to(one, Truth) for one in moved]
         if (expectation := self._expectation(operands)).truth is None:
-            return [looked_up(one[0, ...], lambda _: expectation, operands) for one in results[0]]
+            return [tiles_from_answer(one[0, ...], lambda _: expectation, operands) for one in results[0]]
         axes = truths.axes_of(self.facts.primitive, self.facts.params, operands)
-        return [computed(expectation, results[0][0].shape[1:], operands, axes)]
+        return [tiles_from_operands(expectation, results[0][0].shape[1:], operands, axes)]
 
 
 def _by_bits_alone(results: Results) -> Verdict:

@@ -20,13 +20,13 @@ Tile = tuple[Box, Expectation, Sequence[Array]]
 """A part of one output, what it is held to, and the operands that this takes."""
 
 
-def computed(
+def tiles_from_operands(
     expectation: Expectation, shape: Sequence[int], operands: Sequence[Array], axes: Sequence[Axes]
 ) -> Iterator[Tile]:
     return ((box, expectation, parts) for box, parts in tiles(shape, operands, axes))
 
 
-def looked_up(
+def tiles_from_answer(
     answer: Array, expectation_for: Callable[[Array], Expectation], operands: Sequence[Array]
 ) -> Iterator[Tile]:
     """For an output whose right answer is at hand. Of the operands, only subnormal values then matter."""

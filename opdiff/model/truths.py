@@ -137,7 +137,7 @@ def axes_of(primitive: str, params: Params, operands: Sequence[Array]) -> list[A
 
 
 def has_unique_result(primitive: str) -> bool:
-    """Factors may flip their signs, and the digits of a solution depend on its matrix."""
+    """False for factorisations and solves, which have no single right output."""
     op = BUILT_IN.get(primitive)
     return not (op and (op.observe or op.rule is Rule.RESIDUAL)) and primitive not in (
         "geqrf",

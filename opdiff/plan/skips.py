@@ -21,9 +21,9 @@ def skipped_rows(
     ops, rows = catalogue(settings.plugins), []
     subject = Site(settings.subject.label, "", "", "")
     live = Site(settings.baseline.label, "", "", "") if settings.baseline else None
-    for case in workload.kinds if entries else ():
+    for case, kind in workload.kinds.items() if entries else ():
         stored = workload.entries.get(case)
-        category, baseline = (stored.category, stored.site) if stored else (ops[case.op].category, live)
+        category, baseline = (stored or ops.get(case.op) or kind).category, stored.site if stored else live
         row = result_row(case, category, Verdict(Status.KNOWN), subject, baseline)
         if entry := next((one for one in entries if one.applies(row, versions_of(provenance))), None):
             rows.append({**row, "notes": f"skipped: {entry.reason}"})

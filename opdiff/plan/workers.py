@@ -14,12 +14,12 @@ from opdiff.worker.config import Profile, WorkerConfig
 def question_of(settings: Settings) -> Question:
     baseline, tolerance = settings.baseline, settings.tolerance
     if settings.mode is Mode.JAX_ONLY:
-        return RecordOnly(tolerance)
+        return RecordOnly()
     if baseline and baseline.framework == "torch":
-        return Question(tolerance, subject_stands_in=True)
+        return Question(tolerance, subject_is_own_baseline=True)
     # TensorFlow runs JAX's program, and a dump holds JAX's outputs.
     if baseline or settings.mode is Mode.REPLAY:
-        return WhatChanged(tolerance, subject_stands_in=baseline == settings.subject)
+        return WhatChanged(tolerance, subject_is_own_baseline=baseline == settings.subject)
     return Question(tolerance)
 
 

@@ -30,6 +30,10 @@ FINDING_TYPES = tuple(dict.fromkeys(kind.finding_type for kind in KINDS))
 Kinds = dict[Case, type[CaseKind]]
 
 
+def kinds_for(settings: Settings) -> list[type[CaseKind]]:
+    return [kind for kind in KINDS if kind.is_asked_for(settings)]
+
+
 @dataclass
 class Workload:
     settings: Settings
@@ -87,7 +91,7 @@ def open_workload(job: Job, captured: Path | None = None) -> Iterator[Workload]:
 def _planned(settings: Settings, selection: Selection) -> Kinds:
     kinds: Kinds = {}
     refusals = []
-    for kind in KINDS:
+    for kind in kinds_for(settings):
         try:
             kinds |= dict.fromkeys(kind.plan(selection, settings), kind)
         except NothingSelected as refusal:
@@ -100,7 +104,8 @@ def _planned(settings: Settings, selection: Selection) -> Kinds:
 def _stored(settings: Settings, entries: dict[Case, Entry], selection: Selection) -> Kinds:
     categories = {case: entry.category for case, entry in entries.items()}
     cases = narrow(categories, selection, catalogue(settings.plugins), settings.limits)
-    return {case: next(kind for kind in KINDS if kind.owns(entries[case])) for case in cases}
+    kinds = kinds_for(settings)[::-1]
+    return {case: next(kind for kind in kinds if kind.owns(entries[case])) for case in cases}
 
 
 def _union(job: Job, select: Callable[[Selection], Kinds]) -> tuple[Kinds, list[NothingSelected]]:

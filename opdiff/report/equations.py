@@ -26,7 +26,7 @@ class EquationFinding(Finding):
                 notes.append(row["notes"])
         return [*notes, *(f"Not judged ({count}): {what}" for what, count in unjudged.items())]
 
-    def _gravity(self, row: Row, fault: Fault) -> tuple[float, ...]:
+    def _severity(self, row: Row, fault: Fault) -> tuple[float, ...]:
         return min(row["harm"], 1), -row["equation"]
 
     @property
@@ -48,5 +48,9 @@ class EquationFinding(Finding):
         is_no_side = self.fault.diagnosis in (Diagnosis.FORMULA, Diagnosis.FUSION)
         return str(self.fault.diagnosis) if is_no_side else super().culprit
 
-    def _right(self, truth: str) -> str:
-        return super()._right(truth) if self.fault.diagnosis is Diagnosis.KERNEL else f", in float64 {truth}"
+    def _expected_text(self, truth: str) -> str:
+        return (
+            super()._expected_text(truth)
+            if self.fault.diagnosis is Diagnosis.KERNEL
+            else f", in float64 {truth}"
+        )

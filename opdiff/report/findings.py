@@ -43,7 +43,8 @@ class Finding:
 
     @classmethod
     def shows(cls, row: Row) -> bool:
-        return True
+        """Whether the row is one of its kind's. A subclass must say which are."""
+        return cls is Finding
 
     @classmethod
     def notes(cls, table: pa.Table) -> list[str]:
@@ -63,14 +64,14 @@ class Finding:
             self.row, self.fault, self.known = row, fault, known
 
     def _weight(self, row: Row, fault: Fault, known: Known | None) -> tuple[float, ...]:
-        """How good an example a case is. One that no entry covers is best, and a convention's is plain."""
+        """The largest is the example: an uncovered case first, and for a `once` entry the simplest."""
         if known and known.once:
             plain = row["dtype"] == "float32" and fault.blame is Blame.SUBJECT
             simple = len(fault.inputs) < 2 and all(map(cmath.isfinite, fault.inputs))
             return 0, plain, simple and not words.detail(fault), fault.excess or 0
-        return known is None, *self._gravity(row, fault)
+        return known is None, *self._severity(row, fault)
 
-    def _gravity(self, row: Row, fault: Fault) -> tuple[float, ...]:
+    def _severity(self, row: Row, fault: Fault) -> tuple[float, ...]:
         return fault.excess or 0, -len(words.worst_input(fault))
 
     @property
@@ -132,9 +133,9 @@ class Finding:
         lead = f"{fault.ulp:.3g} ULP {given}".strip() if sized else given
         kept = f", about {fault.bits_kept:g} bits kept" if fault.bits_kept else ""
         how = f" ({text})" if (text := words.circumstances(fault)) else ""
-        return f"{f'{lead} -> ' if lead else ''}{seen}{self._right(truth)}{kept}{how}"
+        return f"{f'{lead} -> ' if lead else ''}{seen}{self._expected_text(truth)}{kept}{how}"
 
-    def _right(self, truth: str) -> str:
+    def _expected_text(self, truth: str) -> str:
         return f", should be {truth}" if truth and self.fault.blame is not Blame.NEITHER else ""
 
 

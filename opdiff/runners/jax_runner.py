@@ -110,7 +110,7 @@ class JaxRunner(Runner):
         key = (self._path, program.key, *((one.shape, one.dtype.name) for one in operands))
         if key not in self._programs:
             self._programs[key] = self._executables.compiled(
-                lower, (source_digest("cases", "ops", "runners"), key) if program.is_fixed else None
+                lower, (source_digest("cases", "ops", "runners"), key) if program.cacheable_by_key else None
             )
         return self._programs[key]
 

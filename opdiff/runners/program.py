@@ -44,15 +44,15 @@ class Program(ABC):
     """JAX's options while it is traced and run."""
     pointwise = False
     resizable = False
-    """Its operands have no structure, such as being definite, so parts of them are operands too."""
+    """Its operands stay valid when they are sliced, as a definite matrix would not."""
     rows_per_call = 0
     """Under `vmap`, how many draws one call takes."""
     derivative: Derivative | None = None
     is_observed = False
     """Its outputs are not unique, so something else is judged, such as their residual."""
     stages_itself = False
-    is_fixed = False
-    """opdiff's source and JAX's version settle it, so a cache can find it by its key."""
+    cacheable_by_key = False
+    """Its code follows from its key, opdiff's source and JAX's version. A plugin's does not."""
     takes_accuracy = False
     """It has a parameter `accuracy` that it does not use yet."""
 
@@ -65,7 +65,7 @@ class Program(ABC):
 
     @abstractmethod
     def amended(self, name: str, function: Function, options: Mapping[str, Any]) -> "Program | None":
-        """With `function` in place of that of `plain`, and with more options."""
+        """A copy that calls `function`, under the same transform and with more options."""
 
     @property
     def plain(self) -> "Program":
@@ -119,7 +119,7 @@ class OpProgram(Program):
         self.derivative = op.derivative if isinstance(op, Transformed) else None
         self.key, self.pointwise, self.rows_per_call = case.program, op.pointwise, rows_per_call(op)
         self.stages_itself, self.is_observed = op.stages_itself, op.observe is not None
-        self.is_fixed = BUILT_IN.get(op.name) is self._plain_op and "dev" not in jax.__version__
+        self.cacheable_by_key = BUILT_IN.get(op.name) is self._plain_op and "dev" not in jax.__version__
         variants = self._plain_op.variants
         self.takes_accuracy = not self._variant.params and any("accuracy" in one.params for one in variants)
 

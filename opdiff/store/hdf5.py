@@ -66,7 +66,7 @@ class Hdf5File:
         return Unreadable(self.path, f"is damaged: {where}. Copy or record it again")
 
     def check(self) -> None:
-        """That it holds all that it claims to."""
+        """Raise if the file links out of itself, or declares more data than it holds."""
         links: dict[str, Any] = {}
         self.file.visititems_links(links.__setitem__)
         size = self.handle.stat().st_size

@@ -16,7 +16,7 @@ from opdiff.lowering.run import LoweringRun
 from opdiff.names import suggestion
 from opdiff.ops.catalogue import catalogue
 from opdiff.plan.jobs import Job, group_jobs
-from opdiff.plan.workload import KINDS, open_workload
+from opdiff.plan.workload import kinds_for, open_workload
 from opdiff.report.console import Terminal
 from opdiff.report.files import LOG_NAME, write_reports
 from opdiff.report.known import Known
@@ -87,7 +87,7 @@ class _Command:
         if settings.cluster.name != "attach":
             _require_extras(settings)
         with ExitStack() as stack:
-            capture = next(filter(None, (kind.capture_task(settings) for kind in KINDS)), None)
+            capture = next(filter(None, (kind.capture_task(settings) for kind in kinds_for(settings))), None)
             dump = stack.enter_context(self._captured(job, capture)) if capture else None
             workload = stack.enter_context(open_workload(job, dump))
             for refusal in workload.empty_selections:

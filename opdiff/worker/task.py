@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 import pyarrow as pa
 
 from opdiff.cases import Case
-from opdiff.report.schema import to_bytes
+from opdiff.errors import Refusal
+from opdiff.report.schema import to_bytes, to_table
 from opdiff.store import Excerpt, Outcome, ShardWriter
 from opdiff.worker.config import WorkerConfig
 from opdiff.worker.context import Context
@@ -24,6 +25,8 @@ class Result:
     table: pa.Table
     shard: Path | None
     log: str
+    refusal: str = ""
+    """Why the task could not be done, if it could not."""
 
 
 @dataclass(frozen=True)
@@ -57,20 +60,27 @@ class Attempt:
     """An attempt was lost, and no call is known to be the cause."""
     losses: int = 0
     suspect: tuple[str, str] | None = None
-    """The call that was running at the last `suspect_deaths` deaths, which nothing else explains."""
+    """The call that was running at each of the last `suspect_deaths` unexplained deaths."""
     suspect_deaths: int = 0
 
     def run(self, stem: Path, node: str, watched: bool) -> Result:
         """The files of this attempt are named `stem`, with a suffix."""
-        task, shard = self.task, None
-        records = {record.case: record for record in task.stored.records()}
+        task, shard, table, refusal = self.task, None, to_table([]), ""
         with ShardWriter(stem.parent) as writer:
             with Watch(stem if watched else None) as watch:
-                worker = worker_for(task.worker, node)
-                table = task.run(
-                    Context(worker, records, writer, watch, task.timeout, self.failed_calls, self.is_retry)
-                )
+                worker = worker_for(
+                    task.worker, node
+                )  # If this fails after a crash, the task is tried again.
+                try:
+                    records = {record.case: record for record in task.stored.records()}
+                    table = task.run(
+                        Context(
+                            worker, records, writer, watch, task.timeout, self.failed_calls, self.is_retry
+                        )
+                    )
+                except Refusal as error:
+                    refusal = str(error)
                 worker.forget_programs()
-            if task.writes_shard:
+            if task.writes_shard and not refusal:
                 writer.write(shard := stem.with_suffix(".h5"), asdict(worker.profile), to_bytes(table))
-        return Result(table, shard, take_evidence(stem).log)
+        return Result(table, shard, take_evidence(stem).log, refusal)

@@ -48,3 +48,14 @@ def test_a_new_kind_is_planned_judged_investigated_and_reported(opdiff, monkeypa
     ]
     (finding,) = run.findings
     assert (finding["variant"], finding["blame"], finding["reproduces"]) == ("by_3", "subject", "True")
+
+
+def test_a_new_kind_can_be_skipped_and_is_not_lowered(opdiff, monkeypatch, tmp_path):
+    monkeypatch.setattr(workload, "KINDS", (*workload.KINDS, Doubling))
+    (tmp_path / "known.yaml").write_text("known: [{reason: wrong, action: skip, variant: by_3}]")
+    case = "cases=neg/default/float32/7/normal"
+    assert [row["status"] for row in opdiff("mode=accuracy", case, "known=known.yaml").rows][1:] == [
+        "exact",
+        "known",
+    ]
+    assert [row["op_name"] for row in opdiff("mode=lowering", case).rows] == ["neg"]

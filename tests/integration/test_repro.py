@@ -109,3 +109,18 @@ def test_text_stays_in_its_comment():
 def test_a_case_that_cannot_be_investigated_costs_nothing(opdiff):
     run = opdiff(PLANTED, "ops=[broken_inputs,healthy]", "inputs=normal", "investigate=60")
     assert [row["status"] for row in run.rows] == ["exact", "error"] and run.dump.exists()
+
+
+def test_a_new_finding_keeps_its_script_beside_a_known_one_in_another_output(opdiff, tmp_path):
+    (tmp_path / "known.yaml").write_text("known: [{reason: small, max_ulp: 100000, once: true}]")
+    run = opdiff(
+        PLANTED, "cases=two_outputs/*/64/normal", "mode=accuracy", "known=known.yaml", "investigate=60"
+    )
+    assert [(one["known"], one["reproduces"]) for one in run.findings] == [
+        ("False", "True"),
+        ("True", "True"),
+    ]
+    assert (
+        "tree.leaves(jax.jit(f)(x0))[1]"
+        in (run.folder / "output/reports" / run.findings[0]["repro"]).read_text()
+    )
