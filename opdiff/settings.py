@@ -156,6 +156,7 @@ class Settings:
     accept: Path | None
     plugins: tuple[str, ...]
     model: str | None
+    baseline_model: str | None
     trust_programs: bool
     fail_on: FailOn
     command: str

@@ -1,3 +1,4 @@
 name: jax
 path: jit
 backend: null # Follows `backend`.
+model: null

@@ -1,3 +1,4 @@
 name: tf
 path: eager
 backend: null # Follows `backend`, but is the CPU beside a TPU.
+model: null

@@ -18,9 +18,9 @@ from opdiff.names import choose, fold, suggestion
 
 _GROUPS = ("mode", "backend", "baseline", "suite", "cluster")
 _BASELINE_BACKEND = "baseline.backend"
-_ALIASES = {"cuda": "gpu", "rocm": "gpu", "pytorch": "torch", "tensorflow": "tf"}
+_ALIASES = {"cuda": "gpu", "rocm": "gpu", "pytorch": "torch", "tensorflow": "tf", "record": "jax-only"}
 _FOLDER_KEYS = ("out", "dump_dir", "report_dir", "from_dumps", "cache_dir", "lowering.dir")
-_PATH_KEYS = (*_FOLDER_KEYS, "known", "accept", "model")
+_PATH_KEYS = (*_FOLDER_KEYS, "known", "accept", "model", "baseline.model")
 _MULTIRUN = ("-m", "--multirun")
 _SWEEP_FUNCTION = re.compile(r"(range|choice|sort|shuffle)\(.*\)")
 _OUTER_COMMA = re.compile(r",(?![^\[]*\])")

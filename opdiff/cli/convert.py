@@ -111,11 +111,16 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
     subject = _runner("jax", config)
     lowers_too = config["mode"] == Mode.LOWERING and baseline.framework != "torch" and baseline != subject
     given: dict[str, Any] = {"command": shlex.join(["opdiff", *arguments]), "swept": point.swept}
-    given |= {
-        "subject": subject,
-        "baseline": baseline if config["mode"] == Mode.COMPARE or lowers_too else None,
-    }
-    read = _structured(Settings, {**config, "selection": config}, **given)
+    original = config["baseline"]["model"]
+    read = _structured(
+        Settings,
+        {**config, "selection": config, "baseline_model": original},
+        subject=subject,
+        baseline=None,
+        **given,
+    )
+    if read.mode is Mode.COMPARE or lowers_too or read.baseline_model:
+        read = replace(read, baseline=baseline)
     _check(read)
     targets = select(
         "target", ["cuda" if fold(one) == "gpu" else one for one in read.lowering.targets], TARGETS
@@ -129,6 +134,42 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
     return replace(read, lowering=replace(read.lowering, targets=tuple(targets)), cache_dir=cache)
 
 
+def _check_model(settings: Settings) -> None:
+    mode, baseline = settings.mode, settings.baseline
+    if mode not in (Mode.JAX_ONLY, Mode.ACCURACY, Mode.REPLAY) and not (
+        mode is Mode.COMPARE and baseline and baseline.framework == "jax"
+    ):
+        raise Refusal(
+            "model= works with baseline.model=, baseline=jax, mode=accuracy, mode=record and mode=replay."
+        )
+    if mode is Mode.REPLAY and settings.dump:
+        raise Refusal("mode=replay writes no dump of a model that it traces anew. Use mode=record for that.")
+    if mode is Mode.REPLAY:
+        _check_whole_programs(settings)
+
+
+def _check_port(settings: Settings) -> None:
+    assert settings.baseline is not None
+    if settings.mode is not (Mode.COMPARE if settings.model else Mode.JAX_ONLY):
+        raise Refusal(
+            "baseline.model= goes with model= in mode=compare, or alone in mode=record. "
+            "A replay takes the original from its dump."
+        )
+    if settings.baseline.framework == "tf":
+        raise Refusal("baseline.model= takes a PyTorch program, or a JAX one with baseline=jax.")
+    _check_whole_programs(settings)
+
+
+def _check_whole_programs(settings: Settings) -> None:
+    """Two programs are compared whole, each on its framework's default path."""
+    for prefix, runner in (("", settings.subject), ("baseline.", settings.baseline)):
+        if runner and runner.path != (default := PATHS[runner.framework][0]):
+            raise Refusal(f"two programs are compared with {prefix}path={default}, not {runner.path}.")
+    for key, names in vars(settings.selection).items():
+        if names and key != "suite":
+            raise Refusal(f"two programs are compared whole, so {key}= has nothing to select. Leave it out.")
+
+
 def _check(settings: Settings) -> None:
     """Refuse settings that are each valid, but not together."""
     mode, subject, cluster = settings.mode, settings.subject, settings.cluster
@@ -136,11 +177,10 @@ def _check(settings: Settings) -> None:
         raise Refusal(f"mode=lowering lowers what jit runs, so it takes no path={subject.path}.")
     if mode is Mode.LOWERING and settings.lowering.tpu and subject.backend.platform == "tpu":
         raise Refusal("lowering.tpu pretends a TPU, so it runs on backend=cpu or gpu.")
-    against_jax = mode is Mode.COMPARE and settings.baseline and settings.baseline.framework == "jax"
-    if settings.model and not (mode in (Mode.JAX_ONLY, Mode.ACCURACY) or against_jax):
-        raise Refusal(
-            "model= works with mode=accuracy, mode=jax-only and baseline=jax. A replay needs only its dump."
-        )
+    if settings.baseline_model:
+        _check_port(settings)
+    elif settings.model:
+        _check_model(settings)
     if cluster.name == "attach" and not cluster.address:
         raise Refusal(
             "cluster=attach needs an address. Set cluster.address=HOST:PORT (or auto) or RAY_ADDRESS."

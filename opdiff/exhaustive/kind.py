@@ -15,7 +15,7 @@ from opdiff.judge import Fault, Status, Verdict
 from opdiff.judge.combine import combine
 from opdiff.judge.profile import ErrorProfile
 from opdiff.kinds.catalogue import CatalogueCase
-from opdiff.kinds.kind import Arrays
+from opdiff.kinds.program_case import Arrays
 from opdiff.kinds.selection import NothingSelected, check_names, chosen_ops, chosen_variants
 from opdiff.kinds.sides import Side
 from opdiff.names import fold, matches
@@ -63,9 +63,8 @@ class RangeCase(CatalogueCase):
     def program(self) -> Program:
         return OpProgram(self.op, self.case.whole)
 
-    @property
-    def compiles_ahead(self) -> bool:
-        return False
+    def program_ahead(self) -> Program | None:
+        return None
 
     def inputs(self) -> Arrays:
         """Sample inputs, used only to print the program's HLO."""

@@ -5,6 +5,7 @@ from collections import defaultdict
 from opdiff.cluster.pool import Pool
 from opdiff.investigate.task import Brief, InvestigateTask, Investigation
 from opdiff.kinds.kind import Request
+from opdiff.kinds.program_case import ProgramCase
 from opdiff.names import file_name
 from opdiff.plan.workload import Workload
 from opdiff.report.files import REPRO, evidence_folder
@@ -19,24 +20,30 @@ def investigate(
 ) -> None:
     """Adds its results to the findings and files of `review`."""
     wanted = {finding.row["case_id"] for finding in review.findings}
-    cases = {kind.row_id(case): case for case, kind in workload.kinds.items() if kind.row_id(case) in wanted}
+    cases = {
+        kind.row_id(case): case
+        for case, kind in workload.kinds.items()
+        if issubclass(kind, ProgramCase) and kind.row_id(case) in wanted
+    }
+    findings = [finding for finding in review.findings if finding.row["case_id"] in cases]
     briefs = defaultdict(list)
-    for finding in review.findings:
+    for finding in findings:
         claim = f"{finding.row['op_name']} in {finding.row['dtype']}: {finding.culprit}, {finding.summary}."
         briefs[cases[finding.row["case_id"]].id].append(
             Brief(finding.key, finding.fault, claim, finding.known is not None)
         )
-    seconds = settings.investigate * pool.size(worker) / max(len(review.findings), 1)
+    seconds = settings.investigate * pool.size(worker) / max(len(findings), 1)
     tasks = [
         InvestigateTask(
             worker, settings.timeout, some, workload.excerpt(some), kind, request, briefs, seconds
         )
         for kind, some in workload.batches(list(cases.values()), pool.size(worker))
+        if issubclass(kind, ProgramCase)
     ]
     answers = [one for answer in pool.run(tasks) for one in answer]
     # Two outputs of a case can share a key. The finding that no entry covers comes first, and so wins.
     by_key = {one.key: one for one in reversed(answers)}
-    for finding in review.findings:
+    for finding in findings:
         _attach(review, finding, by_key[finding.key])
 
 

@@ -15,7 +15,8 @@ from opdiff.investigate.reproduce import Repro
 from opdiff.investigate.shrink import Shrinker, failing_call
 from opdiff.investigate.trial import Trial
 from opdiff.judge import Blame, Cause, Fault
-from opdiff.kinds.kind import CaseKind, Request
+from opdiff.kinds.kind import Request
+from opdiff.kinds.program_case import ProgramCase
 from opdiff.runners.jax_runner import JaxRunner
 from opdiff.store import Outcome
 from opdiff.worker.context import Context
@@ -47,7 +48,7 @@ class Investigation:
 
 @dataclass(frozen=True)
 class InvestigateTask(Task[list[Investigation]]):
-    kind: type[CaseKind]
+    kind: type[ProgramCase]
     request: Request
     briefs: Mapping[str, Sequence[Brief]]
     """By case id."""
@@ -77,7 +78,7 @@ class InvestigateTask(Task[list[Investigation]]):
         return [Investigation(**row) for row in result.table.to_pylist()]
 
 
-def _program_texts(case: CaseKind) -> list[str]:
+def _program_texts(case: ProgramCase) -> list[str]:
     """The StableHLO and the optimised HLO. If one cannot be made, the finding has that error already."""
     runner, inputs, texts = case.subject.runner, case.inputs(), ["", ""]
     assert isinstance(runner, JaxRunner)
@@ -90,7 +91,7 @@ def _program_texts(case: CaseKind) -> list[str]:
     return texts
 
 
-def _investigate(case: CaseKind, brief: Brief, deadline: float, found: Investigation) -> bool:
+def _investigate(case: ProgramCase, brief: Brief, deadline: float, found: Investigation) -> bool:
     """Fills in `found`. False if the finding cannot be run again here."""
     context, baseline = case.context, case.baseline if brief.fault.blame is not Blame.SUBJECT else None
     # A script for a stored baseline could only be tried where that ran.

@@ -52,6 +52,8 @@ class Diagnosis(StrEnum):
     KERNEL = "kernel"
     FORMULA = "formula"
     FUSION = "fusion"
+    PORT = "port"
+    """The two programs compute different things."""
 
 
 def scalar(value: Any) -> Scalar:

@@ -7,9 +7,11 @@ from itertools import groupby
 
 from opdiff.cases import Array, Case
 from opdiff.cases.inputs import families_of
+from opdiff.errors import Refusal
 from opdiff.judge import Blame, Question, Status, Verdict, WhatChanged
 from opdiff.judge.charted import charted
-from opdiff.kinds.kind import Arrays, CaseKind, Request
+from opdiff.kinds.kind import Request
+from opdiff.kinds.program_case import Arrays, ProgramCase
 from opdiff.kinds.selection import check_size, plan
 from opdiff.kinds.sides import Side
 from opdiff.ops.catalogue import catalogue
@@ -23,7 +25,7 @@ from opdiff.store import Entry, Outcome, Record
 from opdiff.worker.context import Context
 
 
-class CatalogueCase(CaseKind):
+class CatalogueCase(ProgramCase):
     @classmethod
     def is_asked_for(cls, settings: Settings) -> bool:
         return True
@@ -46,6 +48,10 @@ class CatalogueCase(CaseKind):
 
     @classmethod
     def check_stored(cls, entry: Entry, settings: Settings) -> None:
+        if settings.model:
+            raise Refusal(
+                "the dump holds the catalogue's cases and no model. Leave out model=, or record one."
+            )
         check_size(entry, settings.limits, "case_bytes")
 
     def __init__(self, context: Context, request: Request, case: Case) -> None:
@@ -75,9 +81,8 @@ class CatalogueCase(CaseKind):
     def program(self) -> Program:
         return OpProgram(self.op, self.case)
 
-    @property
-    def compiles_ahead(self) -> bool:
-        return not self._not_comparable
+    def program_ahead(self) -> Program | None:
+        return None if self._not_comparable else self.program
 
     @property
     def baseline(self) -> Side | None:

@@ -32,6 +32,6 @@ class JudgeTask(Task[Result]):
     def _compile_ahead(self, context: Context, threads: int) -> None:
         """On all cores, while this one process holds the device."""
         opened = (self.kind(context, self.request, case) for case in self.cases)
-        programs = {one.program.key: one.program for one in opened if one.compiles_ahead}
+        programs = {program.key: program for one in opened if (program := one.program_ahead())}
         with context.watch.running("", "", self.timeout * (1 + len(programs) / threads)):
             context.worker.runners[0].compile_ahead(list(programs.values()), threads)

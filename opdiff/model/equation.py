@@ -39,6 +39,16 @@ def stored_form(value: Any) -> Array:
     return np.asarray(jax.random.key_data(value) if is_key(value) else value)
 
 
+def program_key(equation: Any, operands: Sequence[Any]) -> Any:
+    """Equations with the same key can share one compilation."""
+    key = (equation.primitive, *equation.params.items(), *((one.shape, one.dtype) for one in operands))
+    try:
+        hash(key)
+    except TypeError:
+        return equation
+    return key
+
+
 def _on_values(equation: Any, *operands: Any) -> list[Any]:
     if equation.primitive.name == "div":
         # XLA fuses a broadcast and a division into a multiplication, which is no fault of the kernel's.

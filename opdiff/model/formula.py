@@ -27,6 +27,8 @@ class History:
     """It depends on an equation that already has a fault."""
     origin: int | None = None
     """The number of the equation that made its NaN or infinities."""
+    departure: int | None = None
+    """In a replay, the number of the first equation on its way since a value that the dump has."""
 
     @classmethod
     def of(cls, values: Sequence["Value"]) -> "History":
@@ -35,12 +37,13 @@ class History:
             max((one.error for one in histories), default=0.0),
             any(one.is_victim for one in histories),
             min((one.origin for one in histories if one.origin), default=None),
+            min((one.departure for one in histories if one.departure), default=None),
         )
 
     def then(self, real: Any, error: float = 0.0) -> "History":
         """The history of a result. Its origin is dropped once the result is finite again."""
         holds = self.origin and is_inexact(real) and not np.isfinite(real).all()
-        return History(max(self.error, error), self.is_victim, self.origin if holds else None)
+        return replace(self, error=max(self.error, error), origin=self.origin if holds else None)
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,13 @@ def relative_error(values: Array, reference: Array) -> float:
             sizes.append(float(np.linalg.norm(theirs[finite])))
     gap, size = math.hypot(*gaps), math.hypot(*sizes)
     return 0.0 if gap == 0 or math.isinf(size) else gap / size if size else math.inf
+
+
+def norm_apart(values: Array, reference: Array) -> float:
+    """The relative error, which is infinite where only one of the two is finite."""
+    pieces = in_pieces(values, reference)
+    same_kind = all((np.isfinite(left) == np.isfinite(right)).all() for left, right in pieces)
+    return relative_error(values, reference) if same_kind else math.inf
 
 
 def is_noise(real: Array, shadow: Array, dtype: DType) -> bool:

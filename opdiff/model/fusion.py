@@ -35,6 +35,7 @@ def judge_outputs(
     parts = [
         f"the {side}'s are {largest_error(outputs, shadows):.2g} from float64"
         for side, outputs in zip(("subject", "baseline"), results, strict=False)
+        if shadows
     ]
     if results[1:]:
         parts.append(f"they are {max(map(relative_error, ours, other)):.2g} apart")
@@ -64,7 +65,7 @@ def outputs_apart(
 ) -> Fault | None:
     """The worst output that differs by norm past float32's tolerance. In 16 bits nearly any change does."""
     faults = []
-    for at, (left, right, shadow) in enumerate(zip(ours, theirs, shadows, strict=True)):
+    for at, (left, right, shadow) in enumerate(zip(ours, theirs, shadows or theirs, strict=True)):
         dtype = dtype_of(left)
         apart = sum(np.count_nonzero(_gaps(*pieces)) for pieces in in_pieces(left, right))
         if not apart or (is_noise(right, shadow, dtype) and np.isfinite(left).all()):
@@ -84,7 +85,7 @@ def outputs_apart(
                 size,
                 subject_value=values[0],
                 baseline_value=values[1],
-                true_value=values[2],
+                true_value=values[2] if shadows else None,
                 reason=reason,
                 facts={"share": apart / left.size, "at": at, "norm": norm},
             )

@@ -1,4 +1,4 @@
-"""The kind of case that is an equation of a model, or the whole model in one program."""
+"""The kinds of case that are an equation of a model, or the whole model in one program."""
 
 import json
 from collections.abc import Sequence
@@ -9,47 +9,39 @@ from typing import Any
 
 from jax import lax
 
-from opdiff.cases import DTYPES, WHOLE_MODEL, Array, Case
+from opdiff.cases import DTYPES, Array, Case
 from opdiff.errors import first_line
-from opdiff.judge import FAILURES, Cause, Diagnosis, Fault, Verdict
-from opdiff.kinds.kind import Arrays, CaseKind, Request
+from opdiff.judge import FAILURES, Diagnosis, Fault, Verdict
+from opdiff.kinds.kind import Request
+from opdiff.kinds.program_case import Arrays, ProgramCase
 from opdiff.kinds.selection import check_size
-from opdiff.model.capture import CaptureTask
+from opdiff.kinds.sides import Side, instabilities
 from opdiff.model.facts import Facts
-from opdiff.model.formula import harmful
-from opdiff.model.fusion import judge_outputs
-from opdiff.model.kernel import Kernel
-from opdiff.model.source import ModelSource
+from opdiff.model.stored import StoredEquation
+from opdiff.model.task import CaptureTask
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.report.equations import EquationFinding
-from opdiff.report.migration import fault_of
 from opdiff.report.schema import Row
 from opdiff.runners import jax_export
 from opdiff.runners.program import FunctionProgram, Program
-from opdiff.settings import Settings
-from opdiff.store import Entry, Excerpt, Outcome, Record
-from opdiff.worker.config import WorkerConfig
+from opdiff.settings import Mode, Settings
+from opdiff.store import Entry, Excerpt, Outcome, Record, Site
 from opdiff.worker.context import Context
 from opdiff.worker.task import Task
 
-_GROSS = (Cause.NAN, Cause.INF, Cause.VALUE, Cause.SHAPE, Cause.DTYPE)
 
+class EquationCase(ProgramCase):
+    """Run as its stored export."""
 
-class EquationCase(CaseKind):
     finding_type = EquationFinding
     stored: Record
 
     @classmethod
     def capture_task(cls, settings: Settings) -> Task[Path] | None:
-        if not settings.model:
-            return None
-        worker = replace(WorkerConfig.of(settings, settings.subject), most_workers=1)
-        case, source = (
-            Case(WHOLE_MODEL, "default", "bool", "scalar", "all"),
-            ModelSource.named(settings.model),
-        )
-        return CaptureTask(
-            worker, settings.timeout, (case,), Excerpt(), source, settings.tolerance, settings.limits
+        return (
+            CaptureTask.of(settings, Excerpt())
+            if settings.model and settings.mode is not Mode.REPLAY
+            else None
         )
 
     @classmethod
@@ -63,55 +55,45 @@ class EquationCase(CaseKind):
 
     def __init__(self, context: Context, request: Request, case: Case) -> None:
         super().__init__(context, request, case)
-        assert self.stored.equation is not None
-        self.category, self._equation = self.stored.category, self.stored.equation
-        self._facts = Facts.from_json(self._equation.facts)
+        self.category, self.equation = self.stored.category, StoredEquation(self.stored, self.question)
 
     @cached_property
     def program(self) -> FunctionProgram:
-        function = partial(_call, self._equation.program, self._facts.unexported)
-        operands = [one[0, ...] for one in self.stored.inputs]
-        return FunctionProgram(self.case.program, function, operands, {"jax_enable_x64": self._facts.x64})
+        facts, operands = self.equation.facts, [one[0, ...] for one in self.stored.inputs]
+        function = partial(_call, self.equation.export, facts.unexported)
+        return FunctionProgram(self.case.program, function, operands, {"jax_enable_x64": facts.x64})
+
+    @property
+    def subject_site(self) -> Site:
+        return _as_export(super().subject_site)
+
+    @property
+    def baseline(self) -> Side | None:
+        side = super().baseline
+        return side and replace(side, site=_as_export(side.site))
 
     def inputs(self) -> Arrays:
         return self.stored.inputs
 
     def judge(self, inputs: Arrays, results: Sequence[Arrays]) -> Verdict:
-        if self._facts.primitive == WHOLE_MODEL:
-            return judge_outputs(results, self._equation.references, self.question.tolerance)
-        return Kernel(self._facts, self._equation.references).judge(inputs, results, self.question)
+        return self.equation.judge(inputs, results)
 
     def record(self, inputs: tuple[Array, ...], outcome: Outcome) -> Record | None:
-        params = json.dumps(self.program.options)
+        assert self.stored.equation is not None
+        # Without the source, the outputs of the user's own program are those of another machine.
+        equation = self.stored.equation if self.request.model else replace(self.stored.equation, live=())
+        params, site = json.dumps(self.program.options), _as_export(self.subject_site)
         return replace(
-            self.stored, params=params, site=self.context.worker.sites[0], inputs=inputs, outcome=outcome
+            self.stored, params=params, site=site, inputs=inputs, outcome=outcome, equation=equation
         )
 
     def row(self, verdict: Verdict) -> Row:
-        facts, verdict = self._facts, self._with_captured(verdict)
-        diagnoses = [fault.diagnosis for fault in verdict.faults]
-        is_gross = any(one.cause in _GROSS for one in verdict.faults if one.diagnosis is Diagnosis.KERNEL)
-        own = 1.0 if is_gross else verdict.figures.get("matrix_rel_fro_error", 0.0)
-        harm = max(facts.harm, own if Diagnosis.KERNEL in diagnoses else 0.0)
-        inexact = [DTYPES[name] for name in facts.outputs if DTYPES[name].is_inexact]
-        rounds = f" in round {', '.join(map(str, facts.rounds))}" if facts.rounds else ""
+        verdict = self.equation.with_captured(verdict)
         return {
             **super().row(verdict),
-            "verdict": " ".join(dict.fromkeys(filter(None, diagnoses))),
-            "source": facts.source,
-            "stack": " < ".join(facts.stack) + rounds,
-            "equation": facts.number,
-            "harm": harm / harmful(inexact[0]) if inexact else float(bool(diagnoses)),
-            "lacks_program": self._equation.program is None,
+            **self.equation.cells(verdict),
+            "lacks_program": self.equation.export is None,
         }
-
-    def _with_captured(self, verdict: Verdict) -> Verdict:
-        """What the capture found holds whether or not the program ran here."""
-        faults = tuple(map(fault_of, self._facts.faults if self.question.judges else ()))
-        note = "; ".join(filter(None, [verdict.note, self._facts.note]))
-        if verdict.status in FAILURES:
-            return replace(verdict, faults=(*verdict.faults, *faults), note=note)
-        return replace(verdict.with_faults(faults), note=note)
 
     def example(self, fault: Fault) -> tuple[Program, Arrays, Fault] | None:
         if fault.diagnosis is not Diagnosis.KERNEL and fault.cause not in FAILURES:
@@ -120,7 +102,7 @@ class EquationCase(CaseKind):
 
     def _as_lax_call(self) -> Program | None:
         """Unlike a stored program, a call to `lax` can be shrunk, amended and read."""
-        facts, op = self._facts, BUILT_IN.get(self._facts.primitive)
+        facts, op = self.equation.facts, BUILT_IN.get(self.equation.facts.primitive)
         program = replace(self.program, key=(*self.program.key, "lax"))
         if facts.primitive == "dot_general" and "precision" not in facts.params:
             numbers: Any = tuple(tuple(map(tuple, pair)) for pair in facts.params["dimension_numbers"])
@@ -134,10 +116,42 @@ class EquationCase(CaseKind):
             op
             and op.pointwise
             and hasattr(lax, facts.primitive)
-            and not (facts.params or self._equation.references)
+            and not (facts.params or self.equation.references)
         ):
             return replace(program, jax=getattr(lax, facts.primitive), pointwise=True)
         return None
+
+
+class LiveEquationCase(EquationCase):
+    """Judged by what the user's own program gave in the capture, since an export may be lowered otherwise."""
+
+    @classmethod
+    def is_asked_for(cls, settings: Settings) -> bool:
+        has_one_runner = settings.mode in (Mode.ACCURACY, Mode.REPLAY)
+        return bool(settings.model) and has_one_runner and settings.subject.path in ("jit", "eager")
+
+    @classmethod
+    def recapture_task(cls, settings: Settings, stored: Excerpt) -> Task[Path] | None:
+        return CaptureTask.of(settings, stored)
+
+    @property
+    def subject_site(self) -> Site:
+        return self.context.worker.sites[0]
+
+    def verdict(self) -> Verdict:
+        # Only the export can run again, to show an instability, and it is what a dump replays.
+        inputs = self._inputs = self.inputs()
+        exported = self._outcome = self.run_side(self.subject, inputs)
+        with self.context.engine(self.case):
+            verdict = self.equation.live_verdict(self.stored_outcome)
+        return verdict.with_faults(instabilities(self.run_side, inputs, [(self.subject, exported)]))
+
+    def row(self, verdict: Verdict) -> Row:
+        return {**super().row(verdict), "lacks_program": False, "is_live": True}
+
+
+def _as_export(site: Site) -> Site:
+    return replace(site, runner=site.runner.replace(":jit", ":export"))
 
 
 @lru_cache(maxsize=64)

@@ -1,13 +1,15 @@
 """Loading the user's function, and finding the user's lines in a traceback."""
 
 import importlib
+import inspect
 import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -31,17 +33,20 @@ class ModelSource:
     function: str
     folder: str
     code: bytes | None = None
+    title: str = "the model"
+    """What a message calls it."""
 
     @classmethod
-    def named(cls, typed: str) -> Self:
+    def named(cls, typed: str, key: str = "model") -> Self:
+        title = "the model" if key == "model" else "the original"
         place, _, function = (part.strip() for part in typed.rpartition(":"))
         if not (place and function.isidentifier()):
-            raise Refusal(f'model cannot be "{typed}". It takes package.module:function or file.py:function.')
+            raise Refusal(f'{key} cannot be "{typed}". It takes package.module:function or file.py:function.')
         if not place.lower().endswith(".py"):
-            return cls(place, function, os.getcwd())
+            return cls(place, function, os.getcwd(), title=title)
         path = Path(place).expanduser().absolute()
         try:
-            return cls(str(path), function, os.getcwd(), path.read_bytes())
+            return cls(str(path), function, os.getcwd(), path.read_bytes(), title)
         except OSError as error:
             raise Refusal(f"the model file {place} cannot be read: {error.strerror}.") from error
 
@@ -64,7 +69,8 @@ class ModelSource:
             sys.path.append(self.folder)
             return importlib.import_module(self.place)
         sys.path.append(os.path.dirname(self.place))
-        module = sys.modules["opdiff_model"] = ModuleType("opdiff_model")
+        name = f"opdiff_{self.title.split()[-1]}"
+        module = sys.modules[name] = ModuleType(name)
         module.__file__ = self.place
         exec(compile(self.code, self.place, "exec"), vars(module))
         return module
@@ -80,7 +86,8 @@ class ModelSource:
                 (one.filename, one.lineno or 0, one.name) for one in traceback.extract_tb(error.__traceback__)
             ]
             where = "".join(f" at {line}" for line in self.stack(reversed(frames))[:1])
-            raise Refusal(f"the model {what}{where}: {first_line(error)}") from error
+            reason = str(error) if isinstance(error, Refusal) else first_line(error)
+            raise Refusal(f"{self.title} {what}{where}: {reason}") from error
 
     def stack(self, frames: Iterable[tuple[str, int, str]]) -> list[str]:
         """Innermost first, without JAX's frames, and up to where opdiff called the model."""
@@ -94,12 +101,40 @@ class ModelSource:
                 lines.append(f"{file.removeprefix(self.folder + os.sep)}:{line} ({function})")
         return lines
 
+    def stack_of(self, equation: Any, outer: Sequence[str]) -> list[str]:
+        """`outer` is the stack of the equation that holds this one."""
+        frames = getattr(equation.source_info.traceback, "frames", ())
+        own = self.stack((one.file_name, one.line_num, one.function_name) for one in frames)
+        return [*own, *(one for one in outer if one not in own)]
+
+
+def named_values(function: Any, arguments: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """The arguments by their parameters' names, and then what the function holds, which may be weights."""
+    names: list[str] = []
+    with suppress(TypeError, ValueError):
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+        names = [
+            one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)
+        ]
+    yield from ((names[at] if at < len(names) else f"args[{at}]", one) for at, one in enumerate(arguments))
+    yield "", getattr(function, "__self__", function)
+    if isinstance(function, partial):
+        yield from function.keywords.items()
+        yield from named_values(function.func, function.args)
+    with suppress(TypeError, ValueError):
+        held = inspect.getclosurevars(inspect.unwrap(function))
+        yield from {**held.globals, **held.nonlocals}.items()
+
 
 def is_installed(file: str) -> bool:
     return any(folder in file for folder in _INSTALLED)
 
 
-def source_of(stack: list[str]) -> str:
-    """`file:line`. The user's own line says more than one in a library of layers."""
-    frame = next((one for one in stack if not is_installed(one)), stack[0] if stack else "")
-    return frame.rpartition(" (")[0]
+def users_frame(stack: Sequence[str]) -> str:
+    """The user's own line says more than one in a library of layers."""
+    return next((one for one in stack if not is_installed(one)), stack[0] if stack else "")
+
+
+def source_of(stack: Sequence[str]) -> str:
+    """`file:line`."""
+    return users_frame(stack).rpartition(" (")[0]

@@ -60,7 +60,8 @@ def moved(primitive: str, params: Params, operands: Sequence[Array]) -> list[Arr
     return [np.asarray(one) for one in (outputs if isinstance(outputs, list) else [outputs])]
 
 
-def _dot(left: Array, right: Array, dimension_numbers: Any) -> Truth:
+def as_matrices(left: Array, right: Array, dimension_numbers: Any) -> tuple[Array, Array, list[int]]:
+    """The operands of a `dot_general` as two stacks of matrices, and the shape of its result."""
     (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
     terms = math.prod(left.shape[axis] for axis in left_summed)
     batch = [left.shape[axis] for axis in left_batch]
@@ -72,9 +73,13 @@ def _dot(left: Array, right: Array, dimension_numbers: Any) -> Truth:
 
     left, left_dims = as_rows(left, left_batch, left_summed)
     right, right_dims = as_rows(right, right_batch, right_summed)
-    right, shape = right.swapaxes(1, 2), [*batch, *left_dims, *right_dims]
+    return left, right.swapaxes(1, 2), [*batch, *left_dims, *right_dims]
+
+
+def _dot(left: Array, right: Array, dimension_numbers: Any) -> Truth:
+    left, right, shape = as_matrices(left, right, dimension_numbers)
     value, scale = (left @ right).reshape(shape), (magnitudes(left) @ magnitudes(right)).reshape(shape)
-    return Truth(value, scale=scale, terms=terms, rule=Rule.SUM, any_dtype=True)
+    return Truth(value, scale=scale, terms=left.shape[2], rule=Rule.SUM, any_dtype=True)
 
 
 def _cast(x: Array, to: DType) -> Truth:

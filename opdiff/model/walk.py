@@ -14,7 +14,7 @@ import numpy as np
 from opdiff.cases import widen
 from opdiff.judge import Fault
 from opdiff.model import formula, jaxprs, truths
-from opdiff.model.equation import EquationProgram, is_storable
+from opdiff.model.equation import EquationProgram, is_storable, program_key
 from opdiff.model.formula import History, Value, error_of
 from opdiff.model.jaxprs import is_inexact, is_key
 from opdiff.model.source import ModelSource
@@ -64,12 +64,17 @@ class Walk:
             program, arguments, step, lambda value, aval: Value(jaxprs.as_array(value, aval))
         )
 
+    def loop_notes(self) -> list[str]:
+        return [
+            f"the loop at {line} was sampled: {taken} of {ran} rounds"
+            for line, (taken, ran) in self.sampled_loops.items()
+            if taken < ran
+        ]
+
     def _step(
         self, equation: Any, operands: list[Value], outer: Sequence[str], rounds: tuple[int, ...]
     ) -> list[Value]:
-        frames = getattr(equation.source_info.traceback, "frames", ())
-        own = self._source.stack((one.file_name, one.line_num, one.function_name) for one in frames)
-        stack, name = [*own, *(one for one in outer if one not in own)], equation.primitive.name
+        stack, name = self._source.stack_of(equation, outer), equation.primitive.name
         if (inner := jaxprs.called(equation)) is not None:
             return self.run(inner, operands, stack, rounds)
         if name == "cond":
@@ -126,15 +131,7 @@ class Walk:
         return Value(real, shadow, history.then(real, error))
 
     def _program(self, equation: Any, operands: Sequence[Any]) -> EquationProgram:
-        key: Any = (
-            equation.primitive,
-            *equation.params.items(),
-            *((one.shape, one.dtype) for one in operands),
-        )
-        try:
-            hash(key)
-        except TypeError:
-            key = equation
+        key = program_key(equation, operands)
         if key not in self._programs:
             self._programs[key] = EquationProgram(equation, operands, len(self._programs) + 1)
         return self._programs[key]

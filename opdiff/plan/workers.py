@@ -1,12 +1,14 @@
 """Which workers a job needs, what it asks of them, and what they report of themselves."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
 from opdiff.identity import build
 from opdiff.judge import Question, RecordOnly, WhatChanged
 from opdiff.kinds.kind import Request
+from opdiff.model.source import ModelSource
 from opdiff.settings import Mode, Settings
 from opdiff.worker.config import Profile, WorkerConfig
 
@@ -26,14 +28,20 @@ def question_of(settings: Settings) -> Question:
 def requests_of(settings: Settings) -> dict[WorkerConfig, Request]:
     """The subject's worker is last. A baseline that cannot share its process records shards for it."""
     subject, baseline = settings.subject, settings.baseline
-    request = Request(question_of(settings), settings.seed, settings.dump)
+    models = [
+        ModelSource.named(typed, key) if typed else None
+        for key, typed in (("model", settings.model), ("baseline.model", settings.baseline_model))
+    ]
+    request = Request(question_of(settings), settings.seed, settings.dump, settings.limits, *models)
+    if baseline and settings.mode is Mode.JAX_ONLY:
+        return {WorkerConfig.of(settings, baseline): request}
     if (
         baseline is None
         or baseline.backend == subject.backend
         or (baseline.framework != "jax" and baseline.backend.resource == "CPU")
     ):
         return {WorkerConfig.of(settings, subject, baseline): request}
-    recording = Request(RecordOnly(), settings.seed, keeps_arrays=True)
+    recording = replace(request, question=RecordOnly(), keeps_arrays=True)
     return {WorkerConfig.of(settings, baseline): recording, WorkerConfig.of(settings, subject): request}
 
 

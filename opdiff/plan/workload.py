@@ -1,12 +1,13 @@
 """The cases of one job, planned anew or read from a dump, each with its kind."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -16,21 +17,25 @@ from opdiff.exhaustive.kind import RangeCase
 from opdiff.kinds.catalogue import CatalogueCase
 from opdiff.kinds.kind import CaseKind
 from opdiff.kinds.selection import NothingSelected, narrow, too_many_cases
-from opdiff.model.kind import EquationCase
+from opdiff.model.kind import EquationCase, LiveEquationCase
 from opdiff.ops.catalogue import catalogue
 from opdiff.plan.batches import cut
 from opdiff.plan.jax_op_diff import in_our_format
 from opdiff.plan.jobs import Job
+from opdiff.port.kind import PortCase
 from opdiff.settings import Mode, Selection, Settings
 from opdiff.store import Dump, Entry, Excerpt, find_dump
+from opdiff.worker.task import Task
 
-KINDS: tuple[type[CaseKind], ...] = (CatalogueCase, RangeCase, EquationCase)
+KINDS: tuple[type[CaseKind], ...] = (CatalogueCase, RangeCase, EquationCase, LiveEquationCase, PortCase)
 """In the order in which their cases run."""
 FINDING_TYPES = tuple(dict.fromkeys(kind.finding_type for kind in KINDS))
 Kinds = dict[Case, type[CaseKind]]
 
 
 def kinds_for(settings: Settings) -> list[type[CaseKind]]:
+    if settings.baseline_model:
+        return [PortCase]
     return [kind for kind in KINDS if kind.is_asked_for(settings)]
 
 
@@ -42,6 +47,8 @@ class Workload:
     empty_selections: list[NothingSelected]
     dump: Dump | None = None
     entries: dict[Case, Entry] = field(default_factory=dict)
+    recorded: Mapping[str, Any] = field(default_factory=dict)
+    """The provenance of the dump that is replayed."""
 
     def batches(
         self, cases: Sequence[Case], workers: int
@@ -54,6 +61,13 @@ class Workload:
 
     def excerpt(self, cases: Sequence[Case]) -> Excerpt:
         return Excerpt.of_open(self.dump, (self.entries[case] for case in cases)) if self.dump else Excerpt()
+
+    def recapture_task(self) -> Task[Path] | None:
+        """A task that makes this job's cases anew from the user's source, for these stored ones."""
+        if not (self.settings.mode is Mode.REPLAY and self.settings.model):
+            return None
+        kind = next(iter(self.kinds.values()))
+        return kind.recapture_task(self.settings, self.excerpt(list(self.kinds)))
 
     def finish(self, table: pa.Table) -> pa.Table:
         """The rows of a report, from a table with a row for each case in the order of the plan."""
@@ -76,7 +90,8 @@ def open_workload(job: Job, captured: Path | None = None) -> Iterator[Workload]:
         dump = stack.enter_context(Dump(path))
         entries = {entry.case: entry for entry in dump.entries()}
         kinds, empty = _union(job, partial(_stored, settings, entries))
-        if not (captured or settings.trust_programs) and any(entries[case].program for case in kinds):
+        runs_stored = not (captured or settings.model)
+        if runs_stored and not settings.trust_programs and any(entries[case].program for case in kinds):
             raise Refusal(
                 f"the dump {dump.path} holds programs, and replaying them runs its author's code. "
                 "If you trust it, add trust_programs=true."
@@ -85,7 +100,7 @@ def open_workload(job: Job, captured: Path | None = None) -> Iterator[Workload]:
             for case, kind in kinds.items():
                 kind.check_stored(entries[case], settings)
         dump.verify()
-        yield Workload(settings, kinds, empty, dump, entries)
+        yield Workload(settings, kinds, empty, dump, entries, dump.provenance)
 
 
 def _planned(settings: Settings, selection: Selection) -> Kinds:

@@ -77,8 +77,11 @@ class Terminal:
         known = [finding for finding in review.findings if finding.known]
         heading = _count(len(fresh), "finding")
         self.say(f"{review.job}: {heading}" if review.job else heading, "bold")
-        for line in aligned([_cells(group) for group in _grouped(fresh)]):
+        groups = _grouped(fresh)
+        for group, line in zip(groups, aligned(list(map(_cells, groups))), strict=True):
             self.say(line)
+            for detail in group[0].details:
+                self.say(f"    {detail}")
         for note in review.notes:
             self.say(note)
         if conventions := [finding for finding in known if finding.known and finding.known.shipped]:
@@ -111,6 +114,8 @@ class Terminal:
         counts = ", ".join(f"{review.counts[status]} {status}" for status in Status if review.counts[status])
         self.say()
         self.say(f"{_count(len(review.table), 'case')}: {counts}. {_count(len(known), 'known finding')}.")
+        if review.conclusion:
+            self.say(review.conclusion, "bold")
 
 
 def _count(number: int, thing: str) -> str:
@@ -126,10 +131,7 @@ def _grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
     """One line serves all variants and dtypes that have an op's fault."""
     groups = defaultdict(list)
     for finding in findings:
-        row, fault = finding.row, finding.fault
-        groups[
-            row["source"], row["op_name"], row["transform"], fault.diagnosis, fault.cause, fault.blame
-        ].append(finding)
+        groups[finding.group].append(finding)
     return list(groups.values())
 
 

@@ -1,30 +1,52 @@
 """How the findings and notes of a model read."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from opdiff.cases import WHOLE_MODEL
 from opdiff.judge import FAILURES, Cause, Diagnosis, Fault, Status
 from opdiff.report.findings import CAUSES, Finding
+from opdiff.report.known import Versions
 from opdiff.report.schema import Row, rows_of
+from opdiff.report.upgrade import since_dump
+
+_COLUMNS = ("op_name", "source", "subject", "baseline", "status", "all_close", "torch_missing", "is_live")
+_ONLY_EXPORTS = (
+    "Exported programs ran, so this tested only the compiler and the chip. "
+    "mode=replay with model= also tests how this JAX traces and lowers your source."
+)
+
+
+def _equations(table: pa.Table) -> pa.Table:
+    return table.filter(pc.and_(pc.equal(table["category"], "model"), table["equation"].is_valid()))
 
 
 class EquationFinding(Finding):
     @classmethod
     def shows(cls, row: Row) -> bool:
-        return row["equation"] is not None
+        return row["category"] == "model" and row["equation"] is not None
 
     @classmethod
     def notes(cls, table: pa.Table) -> list[str]:
         """How far the outputs are off, which loops were sampled, and which equations did not run."""
         notes, unjudged = [], Counter[str]()
-        for row in rows_of(table.filter(table["equation"].is_valid())):
+        for row in rows_of(_equations(table)):
             if row["status"] == Status.UNSUPPORTED or row["lacks_program"]:
                 unjudged[f"{row['op_name']} at {row['source'] or 'its top level'}: {row['notes']}"] += 1
             elif row["op_name"] == WHOLE_MODEL and row["notes"]:
                 notes.append(row["notes"])
         return [*notes, *(f"Not judged ({count}): {what}" for what, count in unjudged.items())]
+
+    @classmethod
+    def conclusion(cls, table: pa.Table, findings: Sequence[Finding], versions: Versions) -> str:
+        rows = list(rows_of(_equations(table), _COLUMNS))
+        whole = next((row for row in rows if row["op_name"] == WHOLE_MODEL), None)
+        if whole and whole["is_live"]:
+            return since_dump(whole, rows, findings, versions) if whole["baseline"] else ""
+        return _ONLY_EXPORTS if any(row["all_close"] is not None for row in rows) else ""
 
     def _severity(self, row: Row, fault: Fault) -> tuple[float, ...]:
         return min(row["harm"], 1), -row["equation"]
@@ -40,17 +62,19 @@ class EquationFinding(Finding):
 
     def line(self, dtypes: str) -> list[str]:
         culprit = f"kernel: {self.culprit}" if self.fault.diagnosis is Diagnosis.KERNEL else self.culprit
-        source = self.row["source"] or "the whole model"
+        source = self.row["source"] or (
+            "the whole model" if self.row["op_name"] == WHOLE_MODEL else "its top level"
+        )
         return [source, self.row["op_name"], dtypes, culprit, self.fault.cause, self.summary]
 
     @property
     def culprit(self) -> str:
-        is_no_side = self.fault.diagnosis in (Diagnosis.FORMULA, Diagnosis.FUSION)
+        is_no_side = self.fault.diagnosis in (Diagnosis.FORMULA, Diagnosis.FUSION, Diagnosis.PORT)
         return str(self.fault.diagnosis) if is_no_side else super().culprit
 
     def _expected_text(self, truth: str) -> str:
         return (
             super()._expected_text(truth)
-            if self.fault.diagnosis is Diagnosis.KERNEL
+            if self.fault.diagnosis is Diagnosis.KERNEL or not truth
             else f", in float64 {truth}"
         )

@@ -9,7 +9,7 @@ import pyarrow as pa
 from opdiff.cases import NO_TRANSFORM
 from opdiff.judge import FAILURES, Blame, Cause, Fault
 from opdiff.report import words
-from opdiff.report.known import Known
+from opdiff.report.known import Known, Versions
 from opdiff.report.schema import Row
 from opdiff.settings import FRAMEWORKS
 
@@ -23,6 +23,15 @@ def op_label(row: Row) -> str:
     return name if row["transform"] == NO_TRANSFORM else f"{row['transform']} of {name}"
 
 
+def jax_side(side: str, row: Row, versions: Versions) -> str:
+    """One of two JAX runners, by what tells them apart: their versions, their platforms or paths, or both."""
+    jax = {one: versions.get(one, {}).get("jax") for one in ("subject", "baseline")}
+    if all(jax.values()) and jax["subject"] != jax["baseline"]:
+        platforms = {row[one].split(":")[1] for one in jax}
+        return f"JAX {jax[side]}" + (f" as {row[side]}" if len(platforms) > 1 else "")
+    return f"the {side}" if row["subject"] == row["baseline"] else str(row[side])
+
+
 @dataclass
 class Finding:
     """Ranked and worded for an op. A kind of case that reads otherwise has a subclass."""
@@ -32,6 +41,7 @@ class Finding:
     fault: Fault
     known: Known | None
     """An entry that covers it, if every one of its cases is covered."""
+    versions: Versions = field(default_factory=dict)
     cases: int = 0
     most_elements: int = 0
     ulp: float | None = None
@@ -50,6 +60,11 @@ class Finding:
     def notes(cls, table: pa.Table) -> list[str]:
         """What a report says below its findings."""
         return []
+
+    @classmethod
+    def conclusion(cls, table: pa.Table, findings: Sequence["Finding"], versions: Versions) -> str:
+        """The answer to the job's question, if that takes one sentence."""
+        return ""
 
     def add(self, row: Row, fault: Fault, known: Known | None, new_case: bool) -> None:
         self.cases += new_case
@@ -90,6 +105,17 @@ class Finding:
         gravity = min(CAUSES.index(cause), CAUSES.index(Cause.ZERO_SIGN))
         return self.known is not None, gravity, -(self.fault.excess or 0)
 
+    @property
+    def group(self) -> tuple[str, ...]:
+        """Findings of one group share a line on the console."""
+        row, fault = self.row, self.fault
+        return row["source"], row["op_name"], row["transform"], fault.diagnosis, fault.cause, fault.blame
+
+    @property
+    def details(self) -> list[str]:
+        """What the console says below its line."""
+        return []
+
     def line(self, dtypes: str) -> list[str]:
         """The columns of its line on the console."""
         return [op_label(self.row), dtypes, self.culprit, self.fault.cause, self.summary]
@@ -99,7 +125,7 @@ class Finding:
         subject, baseline = (self.row[one].split(":")[0] for one in ("subject", "baseline"))
         if subject != baseline:
             return FRAMEWORKS.get(subject if side == "subject" else baseline, side)
-        return f"the {side}" if self.row["subject"] == self.row["baseline"] else str(self.row[side])
+        return jax_side(side, self.row, self.versions)
 
     @property
     def culprit(self) -> str:
@@ -140,9 +166,9 @@ class Finding:
 
 
 class Findings:
-    def __init__(self, types: Sequence[type[Finding]]) -> None:
+    def __init__(self, types: Sequence[type[Finding]], versions: Versions) -> None:
         """A row gets the last of the `types` that shows it."""
-        self._types = types
+        self._types, self._versions = types, versions
         self._findings: dict[tuple[object, ...], Finding] = {}
 
     def add(self, row: Row, covered: Sequence[tuple[Fault, Known | None]]) -> None:
@@ -153,7 +179,8 @@ class Findings:
             if known and known.once:
                 key = (row["job"], known)
             if key not in self._findings:
-                self._findings[key] = [one for one in self._types if one.shows(row)][-1](row, fault, known)
+                kind = [one for one in self._types if one.shows(row)][-1]
+                self._findings[key] = kind(row, fault, known, self._versions)
             self._findings[key].add(row, fault, known, new_case=key not in seen)
             seen.add(key)
 

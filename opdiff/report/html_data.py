@@ -21,6 +21,7 @@ from opdiff.report.tables import INVESTIGATED, all_findings
 
 MOST_FINDINGS = 5000
 _MOST_CELLS, _MOST_POINTS, _LONGEST_TEXT = 20_000, 150_000, 300
+_LONGEST_NOTE = 2000
 _SIDES = ("subject", "baseline")
 _COLUMNS = (
     *("op_name", "transform", "dtype", "status", "coverage"),
@@ -118,7 +119,12 @@ def _finding(finding: Finding) -> Row:
 def report_data(reviews: Sequence[Review]) -> dict[str, Any]:
     findings = all_findings(reviews)
     notes = [f"Stale: {entry.origin} ({entry.reason})" for one in reviews for entry in one.stale]
-    notes += [note for one in reviews for note in (*one.notes, *map(": ".join, one.remarks()))]
+    notes += [
+        note
+        for one in reviews
+        for note in (one.conclusion, *one.notes, *map(": ".join, one.remarks()))
+        if note
+    ]
     if len(findings) > MOST_FINDINGS:
         notes.append(f"Only the first {MOST_FINDINGS} findings are listed. findings.csv has all.")
     return {
@@ -128,7 +134,7 @@ def report_data(reviews: Sequence[Review]) -> dict[str, Any]:
         ],
         "fresh": sum(not finding.known for finding in findings),
         "findings": [_finding(finding) for finding in findings[:MOST_FINDINGS]],
-        "notes": [note[:_LONGEST_TEXT] for note in notes[:200]],
+        "notes": [note[:_LONGEST_NOTE] for note in notes[:200]],
         "cells": list(_cells(reviews)),
         "edges": BIN_EDGES,
         "tpu": {

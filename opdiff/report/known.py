@@ -36,6 +36,14 @@ def _fits(name: str, patterns: Patterns) -> bool:
     return (not wanted or matches(name, wanted)) and not matches(name, unwanted)
 
 
+def _names_runner(row: Row, side: str, patterns: Patterns) -> bool:
+    """For a model, `jit` also names its export, which stands in where the source is not at hand."""
+    label = row[side] or NO_BASELINE
+    return _fits(label, patterns) or (
+        row["category"] == "model" and _fits(label.replace(":export", ":jit"), patterns)
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class Known:
     """One entry. `docs/known-differences.md` describes the fields."""
@@ -68,8 +76,8 @@ class Known:
         if not all(_fits(row[column], getattr(self, key)) for key, column in CASE_COLUMNS.items()):
             return False
         sides = [blame] if blame in (Blame.SUBJECT, Blame.BASELINE) else ["subject", "baseline"]
-        return _fits(row["baseline"] or NO_BASELINE, self.baseline) and any(
-            row[side] and _fits(row[side], self.runner) and self._has_versions(side, versions)
+        return _names_runner(row, "baseline", self.baseline) and any(
+            row[side] and _names_runner(row, side, self.runner) and self._has_versions(side, versions)
             for side in sides
         )
 

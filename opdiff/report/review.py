@@ -20,6 +20,7 @@ _COLUMNS = (
     *CASE_COLUMNS.values(),
     *("case_id", "job", "subject", "baseline", "status", "all_close", "coverage", "fault_data"),
     *("source", "stack", "equation", "harm"),
+    *("baseline_source", "baseline_stack", "function", "module", "share"),
 )
 _FAILING = (Status.DIFF, Status.ERROR, Status.CRASH, Status.TIMEOUT)
 
@@ -34,6 +35,7 @@ class Review:
     provenance: Mapping[str, Any]
     entries: Sequence[Known]
     notes: Sequence[str]
+    conclusion: str
     files: dict[str, str] = field(default_factory=dict)
     """What the findings refer to, by its path in the report folder."""
 
@@ -62,7 +64,7 @@ def review(
     def entries_for(op: str) -> list[Known]:
         return [one for one in entries if len(one.op) != 1 or one.op[0] == op or _is_open(one.op[0])]
 
-    findings, statuses = Findings(types), []
+    findings, statuses = Findings(types, versions), []
     tested: set[Known] = set()
     needed: set[Known] = set()
     table = with_column(table, "job", [job] * len(table))
@@ -78,8 +80,10 @@ def review(
         statuses.append(_status(row, covered))
     stale = [one for one in entries if one in tested - needed]
     table = with_column(table, "status", statuses)
-    notes = [note for one in dict.fromkeys(types) for note in one.notes(table)]
-    return Review(job, table, findings.ranked(), stale, Counter(statuses), provenance, known, notes)
+    ranked, kinds = findings.ranked(), dict.fromkeys(types)
+    notes = [note for one in kinds for note in one.notes(table)]
+    conclusion = " ".join(filter(None, (one.conclusion(table, ranked, versions) for one in kinds)))
+    return Review(job, table, ranked, stale, Counter(statuses), provenance, known, notes, conclusion)
 
 
 def provenance_rows(reviews: Sequence[Review]) -> Iterator[list[str]]:

@@ -25,9 +25,12 @@ def verdict_cells(verdict: Verdict) -> Row:
     }
 
 
+def case_cells(case: Case) -> Row:
+    return {column: getattr(case, field) for column, field in _CASE_FIELDS.items()}
+
+
 def result_row(case: Case, category: str, verdict: Verdict, subject: Site, baseline: Site | None) -> Row:
-    names = {column: getattr(case, field) for column, field in _CASE_FIELDS.items()}
-    row = {**names, "category": category, **verdict_cells(verdict)}
+    row = {**case_cells(case), "category": category, **verdict_cells(verdict)}
     for side, site in (("subject", subject), ("baseline", baseline or NOWHERE)):
         row |= {side: site.runner, f"{side}_device": site.device}
         row |= {f"{side}_resource": site.resource, f"{side}_node": site.node}

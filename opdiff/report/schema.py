@@ -48,12 +48,15 @@ RESULTS = pa.schema(
         *_columns(_NUMBER, "harm"),
         *_columns(_TEXT, "subject_device", "subject_resource", "subject_node"),
         *_columns(_TEXT, "baseline_device", "baseline_resource", "baseline_node"),
+        *_columns(_TEXT, "baseline_source", "baseline_stack", "function", "module"),
+        *_columns(_NUMBER, "share"),
         ("faults", pa.list_(FAULT)),
         *_columns(PROFILE, "subject_profile", "baseline_profile"),
         *_columns(CURVE, "subject_curve", "baseline_curve"),
-        # For the reports alone: each fault as `Fault.to_json` gives it, and an equation that has no program.
+        # For the reports alone: each fault as `Fault.to_json` gives it, an equation that has no program,
+        # and one that is judged by the user's own program and not by its export.
         ("fault_data", pa.list_(_TEXT)),
-        ("lacks_program", _FLAG),
+        *_columns(_FLAG, "lacks_program", "is_live"),
     ]
 )
 

@@ -7,23 +7,25 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from opdiff.report import words
 from opdiff.report.findings import Finding
 from opdiff.report.known_file import accepting
 from opdiff.report.review import Review
-from opdiff.report.schema import RESULTS, Row, rows_of
+from opdiff.report.schema import FAULT, RESULTS, Row, rows_of
 
 _RESULT_COLUMNS = RESULTS.names[: RESULTS.get_field_index("faults")]
 PROVENANCE_KEY, INVESTIGATIONS_KEY, KNOWN_KEY = b"opdiff", b"opdiff.investigations", b"opdiff.known"
 INVESTIGATED = ("repro", "reproduces", "remedy", "evidence")
-_FINDING_COLUMNS = (
+FINDING_COLUMNS = (
     *("op_name", "variant", "dtype", "transform", "cause", "blame", "known", "cases", "case_id"),
     *("worst_input", "subject_value", "baseline_value", "true_value"),
     *("ulp", "excess", "bits_kept", "elements", "coverage", "detail", "subject", "baseline", "job", "reason"),
     *("verdict", "source", "stack", "equation"),
     *INVESTIGATED,
+    *("baseline_source", "baseline_stack", "function", "module", "share"),
 )
 _NUMBERS = re.compile(r"([-+0-9.,; ejx\[\]]|inf|nan|values|one|NaN|infinite|at|True|False)*")
 
@@ -62,14 +64,26 @@ def write_parquet(path: Path, reviews: Sequence[Review]) -> None:
 
 
 def write_findings_csv(path: Path, reviews: Sequence[Review]) -> None:
-    write_csv(path, _FINDING_COLUMNS, map(_finding_row, all_findings(reviews)))
+    write_csv(path, FINDING_COLUMNS, map(finding_row, all_findings(reviews)))
+
+
+def findings_table(review: Review) -> pa.Table:
+    """The findings that no convention covers, with each in words. The metadata have the report's notes."""
+    rows = [{**finding_row(one), "summary": one.summary} for one in review.findings if not one.known]
+    types = {field.name: field.type for field in (*RESULTS, *FAULT)} | {
+        "known": pa.bool_(),
+        "cases": pa.int64(),
+    }
+    schema = pa.schema([(name, types.get(name, pa.string())) for name in (*FINDING_COLUMNS, "summary")])
+    notes = "\n".join(filter(None, [*review.notes, review.conclusion]))
+    return pa.Table.from_pylist(rows, schema.with_metadata({"notes": notes}))
 
 
 def all_findings(reviews: Sequence[Review]) -> list[Finding]:
     return sorted((finding for one in reviews for finding in one.findings), key=lambda finding: finding.rank)
 
 
-def _finding_row(finding: Finding) -> Row:
+def finding_row(finding: Finding) -> Row:
     return {
         **finding.row,
         **words.cell(finding.fault),

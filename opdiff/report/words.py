@@ -7,6 +7,7 @@ import numpy as np
 
 from opdiff.judge import Fault, Summary
 from opdiff.judge.fault import Shown, literal
+from opdiff.report import slips
 
 _APART = "{share:.0%} of output {at} differs, by {norm:.2g} of its norm"
 REASONS = {
@@ -16,6 +17,8 @@ REASONS = {
     "stops being finite": "where values stop being finite",
     "fused": f"the jitted model against its op-by-op run: {_APART}",
     "runners": f"the two runners' outputs: {_APART}",
+    "changed": f"{_APART}; it was {{before:.2g}} from float64, and is {{now:.2g}}",
+    "other mathematics": f"{_APART}, in float64 too: it computes something else, or takes another branch",
     "lowered otherwise": "for {target} on {host} with JAX {jax}, against {other_host} with JAX {other_jax}",
     "lowered elsewhere": "for {target} with JAX {jax}, against {other_host} with JAX {other_jax}",
 }
@@ -54,8 +57,13 @@ def circumstances(fault: Fault) -> str:
     """Which output it is in, and how it came about."""
     output = fault.label or (f"output {fault.output}" if fault.outputs > 1 else "")
     errors = "; ".join(f"{_FAILED_STEPS.get(step, step)}: {error}" for step, error in fault.errors.items())
-    reason = REASONS[fault.reason].format_map(fault.facts) if fault.reason else ""
-    return ", ".join(filter(None, [output, errors, reason]))
+    return ", ".join(filter(None, [output, errors, _reason(fault)]))
+
+
+def _reason(fault: Fault) -> str:
+    if fault.reason in slips.SENTENCES:
+        return slips.sentence(fault.reason, fault.facts)
+    return REASONS[fault.reason].format_map(fault.facts) if fault.reason else ""
 
 
 def detail(fault: Fault) -> str:

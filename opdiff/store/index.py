@@ -16,7 +16,8 @@ from opdiff.judge import Status
 from opdiff.store.record import Site
 
 FORMAT = "opdiff-dump"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest. A file has the lowest version that can hold its cases."""
 BLOB = np.dtype([("offset", "<u8"), ("size", "<u8"), ("sha256", "V32")])
 _STORED_STATUSES = (Status.RECORDED, Status.UNSUPPORTED, Status.ERROR, Status.CRASH, Status.TIMEOUT)
 
@@ -46,13 +47,21 @@ class Entry:
     inputs: tuple[ArrayRef, ...]
     outputs: tuple[ArrayRef, ...]
     facts: str = ""
-    """With the next two, for the equation of a model."""
+    """With the next three, for the equation of a model."""
     program: tuple[ArrayRef, ...] = ()
     references: tuple[ArrayRef, ...] = ()
+    live: tuple[ArrayRef, ...] = ()
+    trace: str = ""
+    """With the next, for an original."""
+    values: tuple[ArrayRef, ...] = ()
+
+    @property
+    def format_version(self) -> int:
+        return 2 if self.trace else 1
 
     @property
     def arrays(self) -> tuple[ArrayRef, ...]:
-        return self.inputs + self.outputs + self.program + self.references
+        return self.inputs + self.outputs + self.program + self.references + self.live + self.values
 
     @property
     def size(self) -> int:
@@ -89,7 +98,10 @@ def encode(entry: Entry, renumber: Callable[[int], int] = int) -> bytes:
             "equation": entry.facts,
             "program": refs(entry.program),
             "references": refs(entry.references),
+            "live": refs(entry.live),
         }
+    if entry.trace:
+        line |= {"trace": entry.trace, "values": refs(entry.values)}
     return json.dumps(line, separators=(",", ":")).encode() + b"\n"
 
 
@@ -116,9 +128,12 @@ def decode(lines: Iterable[bytes]) -> Iterator[Entry]:
         entry = Entry(case, category, params, int(line["revision"]), where, status, reason, inputs, outputs)
         if "equation" in line:
             (facts,) = _texts(line, "equation")
+            program, references = refs(line["program"]), refs(line["references"])
             entry = replace(
-                entry, facts=facts, program=refs(line["program"]), references=refs(line["references"])
+                entry, facts=facts, program=program, references=references, live=refs(line.get("live", []))
             )
+        if "trace" in line:
+            entry = replace(entry, trace=_texts(line, "trace")[0], values=refs(line["values"]))
         yield entry
 
 

@@ -15,7 +15,7 @@ PREVIOUS_NAME = "dump.previous.h5"
 
 def merge(shards: Sequence[Path], target: Path, provenance: Mapping[str, Any]) -> None:
     """Each distinct array is stored once. Only the index is held in memory."""
-    heap, index = Heap(), bytearray()
+    heap, index, version = Heap(), bytearray(), 1
     fresh: dict[Path, list[int]] = {path: [] for path in shards}
     for path in shards:
         with Dump(path) as shard:
@@ -27,8 +27,9 @@ def merge(shards: Sequence[Path], target: Path, provenance: Mapping[str, Any]) -
                     fresh[path].append(blob)
             for entry in shard.entries():
                 index += encode(entry, numbers.__getitem__)
+                version = max(version, entry.format_version)
     sections: dict[str, bytes | bytearray] = {"index": index, "provenance": json.dumps(provenance).encode()}
-    write_file(target, heap, _pieces(fresh), sections)
+    write_file(target, heap, _pieces(fresh), sections, version)
 
 
 def _pieces(fresh: Mapping[Path, list[int]]) -> Iterator[memoryview]:

@@ -14,7 +14,7 @@ from opdiff.cases import DTYPES, Array
 from opdiff.cases.memory import aligned_empty
 from opdiff.store.hdf5 import Hdf5File, Unreadable
 from opdiff.store.index import BLOB, FORMAT, FORMAT_VERSION, ArrayRef, Entry, decode
-from opdiff.store.record import Equation, Outcome, Record
+from opdiff.store.record import Equation, Outcome, Record, StoredTrace
 
 DUMP_NAME = "dump.h5"
 _PIECE = 1 << 23
@@ -128,6 +128,13 @@ def records_of(entries: Iterable[Entry], blob: Callable[[int], Array]) -> list[R
     def array(ref: ArrayRef) -> Array:
         return np.frombuffer(blob(ref.blob).data.toreadonly(), DTYPES[ref.dtype].numpy).reshape(ref.shape)
 
+    def arrays(refs: Iterable[ArrayRef]) -> tuple[Array, ...]:
+        return tuple(map(array, refs))
+
+    def equation(entry: Entry) -> Equation:
+        program = next(map(array, entry.program), None)
+        return Equation(entry.facts, program, arrays(entry.references), arrays(entry.live))
+
     return [
         Record(
             entry.case,
@@ -135,11 +142,10 @@ def records_of(entries: Iterable[Entry], blob: Callable[[int], Array]) -> list[R
             entry.params,
             entry.revision,
             entry.site,
-            tuple(map(array, entry.inputs)),
-            Outcome(entry.status, tuple(map(array, entry.outputs)), entry.reason),
-            Equation(entry.facts, next(map(array, entry.program), None), tuple(map(array, entry.references)))
-            if entry.facts
-            else None,
+            arrays(entry.inputs),
+            Outcome(entry.status, arrays(entry.outputs), entry.reason),
+            equation(entry) if entry.facts else None,
+            StoredTrace(entry.trace, arrays(entry.values)) if entry.trace else None,
         )
         for entry in entries
     ]

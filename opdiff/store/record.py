@@ -36,6 +36,16 @@ class Equation:
     facts: str
     program: Array | None
     references: tuple[Array, ...]
+    live: tuple[Array, ...] = ()
+    """The outputs of the user's own program. The record's outcome has those of its export."""
+
+
+@dataclass(frozen=True)
+class StoredTrace:
+    """Every value of an original, as `port/stored.py` lays them out."""
+
+    nodes: str
+    values: tuple[Array, ...]
 
 
 @dataclass(frozen=True)
@@ -48,3 +58,4 @@ class Record:
     inputs: tuple[Array, ...]
     outcome: Outcome
     equation: Equation | None = None
+    trace: StoredTrace | None = None

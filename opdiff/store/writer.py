@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 
 from opdiff.cases import Array, dtype_of, in_pieces
-from opdiff.store.index import BLOB, FORMAT, FORMAT_VERSION, ArrayRef, Entry, encode
+from opdiff.store.index import BLOB, FORMAT, ArrayRef, Entry, encode
 from opdiff.store.record import Record
 
 _PIECE = 1 << 23
@@ -44,7 +44,11 @@ class Heap:
 
 
 def write_file(
-    path: Path, heap: Heap, contents: Iterable[bytes | memoryview], sections: Mapping[str, bytes | bytearray]
+    path: Path,
+    heap: Heap,
+    contents: Iterable[bytes | memoryview],
+    sections: Mapping[str, bytes | bytearray],
+    version: int,
 ) -> None:
     """`contents` are the heap's bytes in order, in pieces of any size."""
     tables = {name: np.frombuffer(data, np.uint8) for name, data in sections.items()}
@@ -53,7 +57,7 @@ def write_file(
     with path.open("w+b") as raw, h5py.File(raw, "w", libver=("v110", "v110")) as file:
         # Fixed-length strings, because those of variable length lie outside the checksums.
         file.attrs["format"] = np.bytes_(FORMAT)
-        file.attrs["format_version"] = FORMAT_VERSION
+        file.attrs["format_version"] = version
         for name, table in tables.items():
             digest = hashlib.sha256(table.data).hexdigest()
             file.create_dataset(name, data=table).attrs["sha256"] = np.bytes_(digest)
@@ -87,7 +91,7 @@ class ShardWriter:
     def __init__(self, folder: Path) -> None:
         self._heap = Heap()
         self._contents = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY, dir=str(folder))  # noqa: SIM115
-        self._index = bytearray()
+        self._index, self._version = bytearray(), 1
         # Cases share their inputs, which need hashing once.
         self._seen: dict[int, tuple[int, weakref.ref[Array]]] = {}
 
@@ -104,10 +108,12 @@ class ShardWriter:
         entry = Entry(*described, outcome.status, outcome.reason, *arrays)
         if equation := record.equation:
             program = self._place([] if equation.program is None else [equation.program])
-            entry = replace(
-                entry, facts=equation.facts, program=program, references=self._place(equation.references)
-            )
+            references, live = self._place(equation.references), self._place(equation.live)
+            entry = replace(entry, facts=equation.facts, program=program, references=references, live=live)
+        if trace := record.trace:
+            entry = replace(entry, trace=trace.nodes, values=self._place(trace.values))
         self._index += encode(entry)
+        self._version = max(self._version, entry.format_version)
 
     def _place(self, arrays: Sequence[Array]) -> tuple[ArrayRef, ...]:
         return tuple(ArrayRef(self._blob(array), dtype_of(array).name, array.shape) for array in arrays)
@@ -132,4 +138,4 @@ class ShardWriter:
             "results": results,
         }
         self._contents.seek(0)
-        write_file(path, self._heap, iter(partial(self._contents.read, _PIECE), b""), sections)
+        write_file(path, self._heap, iter(partial(self._contents.read, _PIECE), b""), sections, self._version)

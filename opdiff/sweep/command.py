@@ -6,6 +6,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from opdiff.cluster.pool import OpenPool
@@ -16,7 +17,7 @@ from opdiff.lowering.run import LoweringRun
 from opdiff.names import suggestion
 from opdiff.ops.catalogue import catalogue
 from opdiff.plan.jobs import Job, group_jobs
-from opdiff.plan.workload import kinds_for, open_workload
+from opdiff.plan.workload import Workload, kinds_for, open_workload
 from opdiff.report.console import Terminal
 from opdiff.report.files import LOG_NAME, write_reports
 from opdiff.report.known import Known
@@ -87,14 +88,23 @@ class _Command:
         if settings.cluster.name != "attach":
             _require_extras(settings)
         with ExitStack() as stack:
-            capture = next(filter(None, (kind.capture_task(settings) for kind in kinds_for(settings))), None)
-            dump = stack.enter_context(self._captured(job, capture)) if capture else None
-            workload = stack.enter_context(open_workload(job, dump))
+            workload = self._workload(job, stack)
             for refusal in workload.empty_selections:
                 self._fail(job, refusal)
             run_type = LoweringRun if settings.mode is Mode.LOWERING else JobRun
             run = run_type(job, workload, self._known[settings.known], self._terminal)
             self._finished.append((job, run.run(self._connect()), run))
+
+    def _workload(self, job: Job, stack: ExitStack) -> Workload:
+        def captured_by(task: Task[Path] | None) -> Workload:
+            dump = stack.enter_context(self._captured(job, task)) if task else None
+            return stack.enter_context(open_workload(job, dump))
+
+        tasks = (kind.capture_task(job.settings) for kind in kinds_for(job.settings))
+        workload = captured_by(next(filter(None, tasks), None))
+        if again := workload.recapture_task():
+            return replace(captured_by(again), recorded=workload.recorded)
+        return workload
 
     @contextmanager
     def _captured(self, job: Job, task: Task[Path]) -> Iterator[Path]:

@@ -34,6 +34,10 @@ class JobRun:
         self._job, self._workload, self._known, self._terminal = job, workload, known, terminal
         self._settings = job.settings
         self._requests = requests_of(job.settings)
+        if len(workload.kinds) == 1:  # Further workers would only take time and memory.
+            self._requests = {
+                replace(one, most_workers=1): request for one, request in self._requests.items()
+            }
         self._workers = list(self._requests)
         stores_arrays = {kind.stores_arrays for kind in workload.kinds.values()}
         if len(self._workers) > 1 and False in stores_arrays:
@@ -59,6 +63,8 @@ class JobRun:
         )
 
     def run(self, open_pool: OpenPool) -> Review:
+        if not all(kind.is_resumable for kind in self._workload.kinds.values()):
+            self.journal.discard()
         self.journal.open_inbox()
         try:
             with open_pool(self._workers, self.journal.inbox) as pool:
@@ -97,8 +103,7 @@ class JobRun:
         self.journal.discard()
 
     def _start(self, pool: Pool) -> dict[str, Any]:
-        stored = self._workload.dump.provenance if self._workload.dump else {}
-        provenance = provenance_of(self._settings, self._workers, pool.start(), stored)
+        provenance = provenance_of(self._settings, self._workers, pool.start(), self._workload.recorded)
         for worker in self._workers:
             if (backend := worker.runner.backend).platform != backend.name:
                 self._terminal.notice(

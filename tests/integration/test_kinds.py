@@ -7,12 +7,12 @@ from opdiff.cases import Case
 from opdiff.judge import Rule
 from opdiff.judge.charted import charted
 from opdiff.judge.expectation import Expectation
-from opdiff.kinds.kind import CaseKind
+from opdiff.kinds.program_case import ProgramCase
 from opdiff.plan import workload
 from opdiff.runners.program import FunctionProgram
 
 
-class Doubling(CaseKind):
+class Doubling(ProgramCase):
     category, stores_arrays = "doubling", False
 
     @classmethod

@@ -1,0 +1,104 @@
+"""`opdiff.explain`: what `model=` finds, in the calling process."""
+
+import importlib.metadata
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import pyarrow as pa
+
+from opdiff.cli.compose import compose_points
+from opdiff.cli.convert import to_settings
+from opdiff.errors import Refusal
+from opdiff.judge import Question
+from opdiff.model.capture import Capture
+from opdiff.model.source import ModelSource, named_values
+from opdiff.model.stored import StoredEquation
+from opdiff.model.traced import Traced
+from opdiff.plan.workload import FINDING_TYPES
+from opdiff.port.check import check_port, trace_original
+from opdiff.port.verdict import WHOLE_PORT, rows_of_slips
+from opdiff.report.known_file import conventions
+from opdiff.report.ports import CATEGORY
+from opdiff.report.review import review
+from opdiff.report.rows import result_row
+from opdiff.report.schema import Row, to_table
+from opdiff.report.tables import findings_table
+from opdiff.settings import PATHS, Settings
+from opdiff.store import Record, Site
+
+
+def explain(
+    fn: Callable[..., Any], *args: Any, baseline: tuple[Any, Sequence[Any]] | None = None
+) -> pa.Table:
+    """The findings on a JAX function, with the columns of `findings.csv`. It writes no files.
+
+    With `baseline`, the `(fn, args)` of a PyTorch or JAX program, they say where `fn` departs from that.
+    """
+    settings = to_settings(compose_points([])[0], [])
+    source = ModelSource("", "", os.getcwd())
+    if baseline is None:
+        rows = _model_rows(source, fn, args, settings)
+    else:
+        rows = _port_rows(source, fn, args, baseline, settings)
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib")}
+    return findings_table(review("", to_table(rows), conventions(), {"subject": versions}, FINDING_TYPES))
+
+
+def _site(framework: str, platform: str) -> Site:
+    return Site(f"{framework}:{platform}:{PATHS[framework][0]}", "", "", "")
+
+
+def _model_rows(source: ModelSource, fn: Any, args: tuple[Any, ...], settings: Settings) -> list[Row]:
+    rows, site = [], _site("jax", jax.default_backend())
+
+    def judge(record: Record) -> None:
+        equation = StoredEquation(record, Question(settings.tolerance))
+        verdict = equation.with_captured(equation.live_verdict())
+        rows.append(
+            {
+                **result_row(record.case, record.category, verdict, site, None),
+                **equation.cells(verdict),
+                "is_live": True,
+            }
+        )
+
+    Capture(source, settings.tolerance, settings.limits, judge, is_for_dump=False).run(
+        Traced.of(source, fn, args)
+    )
+    return rows
+
+
+def _port_rows(
+    source: ModelSource, fn: Any, args: tuple[Any, ...], baseline: Any, settings: Settings
+) -> list[Row]:
+    if not (
+        isinstance(baseline, tuple | list) and len(baseline) == 2 and isinstance(baseline[1], tuple | list)
+    ):
+        raise Refusal("baseline takes (fn, args), where args is a tuple.")
+    function, arguments = baseline[0], tuple(baseline[1])
+    framework = _framework_of(function, arguments)
+    theirs = ModelSource("", "", source.folder, title="the original")
+    original = trace_original(framework, theirs, function, arguments, settings.limits)
+    verdict = check_port(source, fn, args, original, settings.limits)
+    sites = _site("jax", jax.default_backend()), _site(framework, original.platform)
+    return rows_of_slips(result_row(WHOLE_PORT, CATEGORY, verdict, *sites))
+
+
+def _framework_of(function: Any, arguments: tuple[Any, ...]) -> str:
+    """By the first array or module among its arguments, or else among what it refers to."""
+    if (torch := sys.modules.get("torch")) is None:
+        return "jax"
+    for _, value in named_values(function, arguments):
+        for leaf in jax.tree.leaves(value):
+            if isinstance(leaf, jax.Array):
+                return "jax"
+            if (
+                isinstance(leaf, torch.Tensor | torch.nn.Module)
+                or leaf is torch
+                or leaf is torch.nn.functional
+            ):
+                return "torch"
+    return "jax"

@@ -1,0 +1,94 @@
+"""The records that a capture writes: one for each equation, and one for the whole model."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from opdiff.cases import WHOLE_MODEL, Array, Case, dtype_of
+from opdiff.cases.case import shape_label
+from opdiff.judge import Status
+from opdiff.model import jaxprs, truths
+from opdiff.model.equation import is_storable, stored_form
+from opdiff.model.facts import Facts
+from opdiff.model.source import source_of
+from opdiff.model.traced import Traced
+from opdiff.model.walk import Step
+from opdiff.report import words
+from opdiff.runners.jax_export import export_or_reason
+from opdiff.store import NOWHERE, Outcome, Record
+from opdiff.store.record import Equation
+
+CATEGORY = "model"
+Export = tuple[Array | None, str]
+"""An artifact's bytes, or why there are none."""
+NO_EXPORT: Export = (None, "it is not needed")
+
+
+def facts_of(step: Step) -> Facts:
+    return Facts(step.primitive, step.number, source_of(step.stack), step.stack, list(step.rounds))
+
+
+def equation_record(step: Step, exports: bool = True) -> Record:
+    facts = replace(facts_of(step), faults=[words.cell(fault) for fault in step.faults], harm=step.harm)
+    if (program := step.program) is None:
+        return record(facts, "default", [], [], (None, "it has an effect or works on what is no array"), [])
+    references = []
+    if program.expectation(step.operands) is None and truths.has_unique_result(step.primitive):
+        references = program.in_float64(step.operands, step.operands) or []
+    facts = replace(facts, params=program.params, x64=program.x64)
+    inputs, outputs = (list(map(stored_form, arrays)) for arrays in (step.operands, step.outputs))
+    return record(
+        facts, program.name, inputs, outputs, program.exported if exports else NO_EXPORT, references
+    )
+
+
+def storable_outputs(traced: Traced, values: Sequence[Any]) -> list[Array]:
+    """`values` has one for each of the program's outputs."""
+    names = jaxprs.opened(traced.jaxpr)[0].outvars
+    return [stored_form(one) for one, name in zip(values, names, strict=True) if is_storable(name.aval)]
+
+
+def whole_export(traced: Traced) -> Export:
+    """Constants become operands, so that the program does not hold the weights again."""
+    jaxpr, operands = jaxprs.opened(traced.jaxpr)[0], traced.operands()
+    generators = [jax.random.key_impl(one) if jaxprs.is_key(one) else None for one in operands]
+    count = len(jaxpr.constvars)
+
+    def whole(*arrays: Any) -> list[Any]:
+        given = [
+            jax.random.wrap_key_data(one, impl=impl) if impl else one
+            for one, impl in zip(arrays, generators, strict=True)
+        ]
+        outputs = zip(jax.core.eval_jaxpr(jaxpr, given[:count], *given[count:]), jaxpr.outvars, strict=True)
+        kept = [one for one, name in outputs if is_storable(name.aval)]
+        return [jax.random.key_data(one) if jaxprs.is_key(one) else one for one in kept]
+
+    return export_or_reason(whole, list(map(stored_form, operands)))
+
+
+def record(
+    facts: Facts,
+    variant: str,
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    export: Export,
+    references: Sequence[Array],
+) -> Record:
+    facts = replace(facts, outputs=[one.dtype.name for one in outputs], unexported=export[1])
+    shown = outputs if facts.primitive == WHOLE_MODEL else inputs
+    shape = shape_label(one.shape for one in shown[:4])
+    dtypes = [dtype_of(one) for one in (*outputs, *inputs)]
+    dtype = next((one.name for one in dtypes if one.is_inexact), dtypes[0].name if dtypes else "bool")
+    name = re.sub(r"^[^a-z]+|[^a-z0-9_]", "_", facts.primitive.lower()).lstrip("_") or "primitive"
+    equation = Equation(facts.as_json(), export[0], as_draws(references), as_draws(outputs))
+    case = Case(name, variant, dtype, shape, f"eq{facts.number:05}")
+    return Record(case, CATEGORY, "{}", 1, NOWHERE, as_draws(inputs), Outcome(Status.RECORDED), equation)
+
+
+def as_draws(arrays: Sequence[Array]) -> tuple[Array, ...]:
+    """With the first axis that every stored array has."""
+    return tuple(np.asarray(one)[None] for one in arrays)

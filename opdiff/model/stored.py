@@ -1,0 +1,67 @@
+"""The record of an equation or of a whole model: its verdict, and the cells that it adds to a row."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opdiff.cases import DTYPES, WHOLE_MODEL, Array
+from opdiff.judge import FAILURES, Cause, Diagnosis, Question, Status, Verdict
+from opdiff.kinds.outcomes import decide
+from opdiff.model.changes import RETRACED, judge_change
+from opdiff.model.facts import Facts
+from opdiff.model.formula import harmful
+from opdiff.model.fusion import judge_outputs
+from opdiff.model.kernel import Kernel
+from opdiff.report.migration import fault_of
+from opdiff.report.schema import Row
+from opdiff.store import Outcome, Record
+
+_GROSS = (Cause.NAN, Cause.INF, Cause.VALUE, Cause.SHAPE, Cause.DTYPE)
+Results = Sequence[Sequence[Array]]
+
+
+class StoredEquation:
+    def __init__(self, record: Record, question: Question) -> None:
+        assert record.equation is not None
+        self._inputs, self._question = record.inputs, question
+        self.facts = Facts.from_json(record.equation.facts)
+        self.export, self.references, self.live = (
+            record.equation.program,
+            record.equation.references,
+            record.equation.live,
+        )
+
+    def judge(self, inputs: Sequence[Array], results: Results) -> Verdict:
+        if self.facts.primitive == WHOLE_MODEL:
+            return judge_outputs(results, self.references, self._question.tolerance)
+        return Kernel(self.facts, self.references).judge(inputs, results, self._question)
+
+    def live_verdict(self, before: Outcome | None = None) -> Verdict:
+        """On the outputs of the user's own program, against the truth or those of an earlier dump."""
+        if not self.live:
+            return Verdict(Status.UNSUPPORTED, note=self.facts.unexported)
+        if before and before.outputs and self.facts.primitive in (WHOLE_MODEL, RETRACED):
+            return judge_change([self.live, before.outputs], self.references, self._question.tolerance)
+        return decide(self._inputs, Outcome(Status.RECORDED, self.live), before, self.judge)
+
+    def with_captured(self, verdict: Verdict) -> Verdict:
+        """What the capture found holds whether or not the program ran here."""
+        faults = tuple(map(fault_of, self.facts.faults if self._question.judges else ()))
+        note = "; ".join(filter(None, [verdict.note, self.facts.note]))
+        if verdict.status in FAILURES:
+            return replace(verdict, faults=(*verdict.faults, *faults), note=note)
+        return replace(verdict.with_faults(faults), note=note)
+
+    def cells(self, verdict: Verdict) -> Row:
+        facts, diagnoses = self.facts, [fault.diagnosis for fault in verdict.faults]
+        is_gross = any(one.cause in _GROSS for one in verdict.faults if one.diagnosis is Diagnosis.KERNEL)
+        own = 1.0 if is_gross else verdict.figures.get("matrix_rel_fro_error", 0.0)
+        harm = max(facts.harm, own if Diagnosis.KERNEL in diagnoses or facts.primitive == RETRACED else 0.0)
+        inexact = [DTYPES[name] for name in facts.outputs if DTYPES[name].is_inexact]
+        rounds = f" in round {', '.join(map(str, facts.rounds))}" if facts.rounds else ""
+        return {
+            "verdict": " ".join(dict.fromkeys(filter(None, diagnoses))),
+            "source": facts.source,
+            "stack": " < ".join(facts.stack) + rounds,
+            "equation": facts.number,
+            "harm": harm / harmful(inexact[0]) if inexact else float(bool(diagnoses)),
+        }

@@ -1,0 +1,107 @@
+"""Which values of the port the original has too."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from opdiff.cases import Array
+from opdiff.port.arguments import Arguments
+from opdiff.port.jax_trace import JaxTrace
+from opdiff.port.layouts import is_transpose, layout_of
+from opdiff.port.trace import Node, Role, Trace
+from opdiff.port.values import Index, is_telling
+
+
+class Matching:
+    def __init__(self, port: JaxTrace, original: Trace, arguments: Arguments) -> None:
+        self.port, self.original, self.arguments = port, original, arguments
+        used = set(original.ancestors([output.node for output in original.outputs]))
+        # A piece that the original takes and never uses, as for a spare head, leads a search nowhere.
+        idle = {at for at, node in enumerate(original.nodes) if node.role is Role.MOVE} - used
+        self._index = Index(
+            [np.empty(0) if at in idle else node.value for at, node in enumerate(original.nodes)]
+        )
+        self.twins: dict[int, list[int]] = {}
+        """For each matched node of the port, the original's nodes with its numbers."""
+        self._unpaired = set(arguments.our_rest)
+        self.covered: set[int] = set()
+        """The original's nodes that are matched."""
+        self.depth = [0] * len(port.nodes)
+        """For each node of the port, the longest chain of unmatched computed values that ends in it."""
+        for at, pair in arguments.whole.items():
+            if is_telling(port.nodes[at].value):
+                self._note(at, [arguments.theirs[pair.theirs]])
+        for at in range(len(port.nodes)):
+            self.examine(at)
+
+    def _note(self, at: int, twins: list[int]) -> None:
+        self.twins[at] = twins
+        self.covered.update(twins)
+
+    def find(self, value: Array) -> list[int]:
+        """The original's nodes with these numbers, if one has them in a layout that fits."""
+        found = self._index.find(value) if is_telling(value) else []
+        by_shape = {self.original.nodes[at].value.shape: at for at in reversed(found)}
+        tries = dict.fromkeys([*found[:2], *by_shape.values()])
+        return found if any(layout_of(value, self.original.nodes[at].value) for at in tries) else []
+
+    def has_exact_twin(self, value: Array) -> bool:
+        """With the same axes, and not only the same numbers in a flat order."""
+        others = (self.original.nodes[at].value for at in self._index.find(value))
+        return any(is_transpose(value, other) for other in others)
+
+    def is_output(self, at: int) -> bool:
+        """Whether the original returns the numbers that this node holds."""
+        value = self.port.nodes[at].value
+        others = (self.original.nodes[output.node].value for output in self.original.outputs)
+        return any(other.size == value.size and layout_of(value, other) for other in others)
+
+    def examine(self, at: int) -> None:
+        """Match a node whose value is new. A mere rearrangement of a matched value proves nothing more."""
+        node = self.port.nodes[at]
+        if node.inputs:
+            self.twins.pop(at, None)
+            source = self.port.origin(at)
+            is_rearranged = (
+                source != at
+                and source in self.twins
+                and self.port.nodes[source].value.size <= node.value.size
+            )
+            if (
+                not is_rearranged
+                and (twins := self.find(node.value))
+                and not self._hides_an_argument(node, twins)
+            ):
+                self._note(at, twins)
+        self.update_depth(at)
+
+    def _hides_an_argument(self, node: Node, twins: list[int]) -> bool:
+        """A scale left at 1 or a bias at 0 passes a matched value on, and would never be looked at."""
+        sources = list(map(self.port.origin, node.inputs))
+        return any(self.twins.get(at) == twins for at in sources) and any(
+            at in self._unpaired for at in sources
+        )
+
+    def accept(self, at: int, twin: int) -> None:
+        """The node now holds this value of the original's."""
+        self._note(at, self.find(self.port.nodes[at].value) or [twin])
+        self.depth[at] = 0
+
+    def update_depth(self, at: int) -> None:
+        node = self.port.nodes[at]
+        before = max((self.depth[earlier] for earlier in node.inputs), default=0)
+        self.depth[at] = 0 if at in self.twins else before + node.counts
+
+    def coverage(self) -> list[tuple[int, int]]:
+        """For each side, how many of the computed values that lead to an output match, and of how many."""
+        sides: list[tuple[Trace, Callable[[int], bool]]] = [
+            (self.port, self.twins.__contains__),
+            (self.original, self.covered.__contains__),
+        ]
+        tallies = []
+        for trace, is_matched in sides:
+            computed = [
+                at for at in trace.ancestors([one.node for one in trace.outputs]) if trace.nodes[at].counts
+            ]
+            tallies.append((sum(map(is_matched, computed)), len(computed)))
+        return tallies

@@ -1,0 +1,161 @@
+"""Slips in which no formula is wrong: a wrong argument, operand or layout, or a step that is left out."""
+
+import math
+from collections import defaultdict
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from opdiff.cases import Array, Dims
+from opdiff.port.layouts import layout_of, layouts
+from opdiff.port.stretch import Explanation, Stretch, constant
+from opdiff.port.trace import Role, Trace
+from opdiff.port.values import agree, are_shuffled, is_float, numbers
+
+
+def wrong_argument(stretch: Stretch) -> Explanation | None:
+    """An input or a weight that is wrong in itself, or is not the one that belongs there."""
+    matching, port, original = stretch.matching, stretch.matching.port, stretch.matching.original
+    end, their_end = stretch.end, stretch.theirs[-1]
+    if not port.is_argument(end) or (end in matching.twins and not original.is_argument(their_end)):
+        return None
+    rows = "".join(node.op for node in {**stretch.unmatched, end: port.nodes[end]}.values() if node.is_row)
+    facts: dict[str, Any] = {
+        "argument": (port.nodes[port.origin(end)].name or "a constant") + rows,
+        "theirs": original.nodes[original.origin(their_end)].name or "value",
+    }
+    ours, wanted = stretch.value, stretch.wanted
+    twins = [original.nodes[original.origin(at)] for at in matching.find(ours)]
+    if are_shuffled(ours, wanted):
+        reason = _how_shuffled(ours, wanted)
+    elif swapped := next((node.name for node in twins if node.role is Role.ARGUMENT and node.name), None):
+        reason, facts["holds"] = "swapped", swapped
+    elif ours.size > 1 and is_float(ours) and not np.ptp(numbers(ours)):
+        reason, facts["value"] = "initial", float(ours.flat[0].real)
+    else:
+        reason = "other values"
+    return Explanation(end, reason, facts)
+
+
+def _how_shuffled(ours: Array, theirs: Array) -> str:
+    if layout_of(ours, theirs):
+        return "transposed"
+    choices = (axes for count in (1, 2, 3) for axes in combinations(range(ours.ndim), count))
+    return "flipped" if any(agree(np.flip(ours, axes), theirs) for axes in choices) else "shuffled"
+
+
+def exchanged(stretch: Stretch) -> Explanation | None:
+    """Two values that are each right, used in each other's place, such as a query and a key."""
+    port, twins = stretch.matching.port, stretch.matching.twins
+    if port.origin(stretch.end) in twins and are_shuffled(stretch.value, stretch.wanted):
+        stretch = stretch.extended(2)  # Their product is only transposed, and so has matched.
+    starts = [at for at in stretch.ours[:-1] if at in twins][-6:]
+    for first, second in combinations(starts, 2):
+        left, right = port.nodes[first], port.nodes[second]
+        if left.value.shape != right.value.shape or first in right.inputs:
+            continue
+        if stretch.agrees_with({first: constant(right.value), second: constant(left.value)}):
+            is_one_split = left.role is Role.MOVE and port.source(first) == port.source(second)
+            facts = {"first": _made_from(port, first), "second": _made_from(port, second)}
+            return Explanation(first if is_one_split else stretch.first, "exchanged", facts)
+    return None
+
+
+def _made_from(port: Trace, at: int) -> str:
+    """An argument's path, or a value's line with the weight that it was made with."""
+    if port.is_argument(at):
+        return port.nodes[port.origin(at)].name or "a constant"
+    names = [port.nodes[port.origin(one)].name for one in port.nodes[at].inputs if port.is_argument(one)]
+    weights = list(filter(None, names))
+    return f"a value of {port.source(at)}" + (f" (from {weights[-1]})" if weights else "")
+
+
+def rearranged(stretch: Stretch) -> Explanation | None:
+    """The right numbers in the wrong places, as after a reshape that should have been a transpose."""
+    matching, port, end = stretch.matching, stretch.matching.port, stretch.end
+    if stretch.first != end or not are_shuffled(stretch.value, stretch.wanted):
+        return None
+    chain = [at for at in stretch.ours if port.origin(at) == port.origin(end) != at] + _moves_after(port, end)
+    odd = [at for at in chain if not matching.has_exact_twin(port.nodes[at].value)]
+    turns = [at for at in chain if port.nodes[at].op in ("transpose", "rev")]
+    # A reshape that is odd after a transpose was given the wrong order by that.
+    culprits = [at for at in turns if odd and at < odd[0]][-1:] or odd[:1] or turns[-1:] or chain[-1:]
+    return Explanation(culprits[0] if culprits else end, "order", {})
+
+
+def _moves_after(port: Trace, at: int) -> list[int]:
+    """The chain of those that keep all of its elements."""
+    for later in port.consumers[at]:
+        if port.nodes[later].role is Role.MOVE and port.nodes[later].value.size == port.nodes[at].value.size:
+            return [later, *_moves_after(port, later)]
+    return []
+
+
+def reshaped(stretch: Stretch) -> Explanation | None:
+    """One line that arranges several values wrongly, such as a query and a key, so that none mends alone."""
+    matching, port, by_line = stretch.matching, stretch.matching.port, defaultdict(list)
+    for at, node in stretch.unmatched.items():
+        if (
+            node.op == "reshape"
+            and port.origin(at) in matching.twins
+            and not matching.has_exact_twin(node.value)
+        ):
+            by_line[port.source(at), node.value.shape].append(at)
+    for (_, shape), places in by_line.items():
+        forms = {at: _their_forms(stretch, at) for at in places}
+        for common in set.intersection(*map(set, forms.values())):
+            for layout in layouts(shape, common) if math.prod(common) == math.prod(shape) else ():
+                if stretch.agrees_with(
+                    {at: constant(layout.arranged(forms[at][common], shape)) for at in places}
+                ):
+                    return Explanation(places[0], "order", {})
+    return None
+
+
+def _their_forms(stretch: Stretch, at: int) -> dict[Dims, Array]:
+    """By shape, the first array in which the original holds a node's numbers."""
+    matching = stretch.matching
+    values = [matching.original.nodes[one].value for one in matching.twins[matching.port.origin(at)]]
+    return {value.shape: value for value in reversed(values)}
+
+
+def other_weights(stretch: Stretch) -> Explanation | None:
+    """Weights that are right in themselves, but belong to another layer."""
+    port, original, twins = stretch.matching.port, stretch.matching.original, stretch.matching.twins
+    ours = [at for at in stretch.ours if at in twins and port.is_argument(at)]
+    shared = {original.origin(twin) for at in ours for twin in twins[at]}
+    read = {original.origin(at) for at in stretch.theirs if original.is_argument(at)}
+    misplaced = [at for at in ours if not read & set(map(original.origin, twins[at]))]
+    facts = {
+        "our_names": [name for at in misplaced if (name := port.nodes[port.origin(at)].name)],
+        "their_names": [name for at in sorted(read - shared) if (name := original.nodes[at].name)],
+    }
+    if not all(facts.values()):
+        return None
+    reader = next(at for at in stretch.ours if misplaced[0] in port.nodes[at].inputs)
+    return Explanation(reader, "other weights", facts)
+
+
+def missing_step(stretch: Stretch) -> Explanation | None:
+    """The port's value is one that the original has too, but the original uses another in its place."""
+    port, twins = stretch.matching.port, stretch.matching.twins
+    start = next((at for at in (stretch.end, port.origin(stretch.end)) if at in twins), None)
+    if start is None:
+        return None
+    reader = next((at for at in port.consumers[stretch.end] if at not in twins), stretch.end)
+    steps = [node for node in stretch.their_unmatched.values() if node.counts]
+    if not (steps and set(twins[start]) & set(stretch.theirs)):
+        # A piece of a larger value is chosen where that is split, and any other value where it is read.
+        return Explanation(start if port.nodes[start].role is Role.MOVE else reader, "other operand", {})
+    calls = list(dict.fromkeys(node.call.partition("(")[0] or node.op for node in steps))
+    while port.nodes[reader].role is Role.MOVE and port.consumers[reader]:
+        reader = port.consumers[reader][0]
+    # The step belongs where the value is read if the value has a right use too, or is one term of several.
+    is_output = any(one.node == start for one in port.outputs)
+    has_right_use = is_output or any(at in twins for at in port.consumers[start])
+    is_at_reader = (
+        has_right_use or calls == [port.nodes[reader].op] or port.nodes[start].role is Role.ARGUMENT
+    )
+    facts = {"after": port.source(start), "next": port.source(reader), "steps": ", ".join(calls[:4])}
+    return Explanation(reader if is_at_reader else start, "missing step", facts)

@@ -1,0 +1,162 @@
+"""How the findings and notes of a port read."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from opdiff.judge import Diagnosis, Fault
+from opdiff.report import slips, words
+from opdiff.report.findings import Finding
+from opdiff.report.known import Known, Versions
+from opdiff.report.schema import Row
+
+CATEGORY = "port"
+_MOST_FRAMES = 4
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """What a comparison measured besides its slips."""
+
+    slips: int
+    stops_early: bool
+    """After the last slip nothing matched again."""
+    coverage: Sequence[tuple[int, int]]
+    """For the port and the original: how many computed values match, of how many."""
+    arguments: tuple[int, int]
+    """How many of the port's the original has too, of how many."""
+    gap: float | None
+    """Between the real outputs, by relative norm."""
+    errors: tuple[float, float] | None
+    """Of each side's real outputs from float64, if the mathematics agree."""
+    has_ties: bool
+    casts: Sequence[tuple[str, str, str, str]]
+    """The port's line and format, and the original's."""
+    rounded: Sequence[str]
+    """The lines at which the two only differ by the rounding of a constant."""
+    uncompared: tuple[list[str], list[str]]
+    """The outputs that only the port has, and only the original."""
+    not_finite: int
+
+    def lines(self) -> list[str]:
+        """The last one is the conclusion."""
+        (ours, our_total), (theirs, their_total) = self.coverage
+        mended = (
+            "With the original's value put in at each finding, " if self.slips and not self.errors else ""
+        )
+        lines = [
+            f"{mended}{ours} of the port's {our_total} computed values and {theirs} of the original's "
+            f"{their_total} match, and {self.arguments[0]} of the port's {self.arguments[1]} arguments."
+        ]
+        if not self.stops_early and (ours < our_total or theirs < their_total):
+            lines[0] += " The others lie between values that match."
+        lines += [f"Rounding differs: {one} has {a}, and {other} has {b}." for one, a, other, b in self.casts]
+        if self.rounded:
+            lines.append(f"Constants differ only by their rounding at {slips.some(list(self.rounded))}.")
+        for side, names in zip(("port", "original"), self.uncompared, strict=True):
+            lines += (
+                [f"Not compared, since only the {side} has all of it: {slips.some(names)}."] if names else []
+            )
+        if self.not_finite:
+            lines.append(
+                f"Not compared, being NaN or infinite on both sides: {self.not_finite} output values."
+            )
+        return [*lines, self._conclusion()]
+
+    def _conclusion(self) -> str:
+        apart = "" if self.gap is None else f" The outputs are {self.gap:.2g} apart"
+        if self.errors is None:
+            rest = (
+                " Nothing after the last could be compared: mend it and run again."
+                if self.stops_early
+                else ""
+            )
+            places = "one place" if self.slips == 1 else f"{self.slips} places"
+            return f"The port departs from the original in {places}.{apart}{'.' if apart else ''}{rest}"
+        ours, theirs = self.errors
+        if self.slips:
+            cause = "which is more than the original's rounding explains"
+        elif math.isinf(theirs):
+            cause = "and the original overflows in its own dtypes"
+        else:
+            cause = (
+                "since rounding tips a comparison, as in a ReLU"
+                if self.has_ties
+                else "which rounding explains"
+            )
+        partly = " in the outputs that were compared" if any(self.uncompared) or self.not_finite else ""
+        return (
+            f"The port computes what the original does{partly}: they agree in float64.{apart}, {cause}. "
+            f"The port is {ours:.2g} from float64, and the original {theirs:.2g}."
+        )
+
+
+def _lines(table: pa.Table) -> list[str]:
+    """Its first row has them."""
+    notes = table.filter(pc.equal(table["category"], CATEGORY))["notes"]
+    return (notes[0].as_py() or "").splitlines() if len(notes) else []
+
+
+class PortFinding(Finding):
+    @classmethod
+    def shows(cls, row: Row) -> bool:
+        return bool(row["category"] == CATEGORY and row["equation"] is not None)
+
+    @classmethod
+    def notes(cls, table: pa.Table) -> list[str]:
+        return _lines(table)[:-1]
+
+    @classmethod
+    def conclusion(cls, table: pa.Table, findings: Sequence[Finding], versions: Versions) -> str:
+        return "".join(_lines(table)[-1:])
+
+    def add(self, row: Row, fault: Fault, known: Known | None, new_case: bool) -> None:
+        super().add(row, fault, known, new_case)
+        self.cells["remedy"] = slips.cure(self.fault.reason, self.fault.facts)
+
+    @property
+    def rank(self) -> tuple[bool, int, float]:
+        return self.known is not None, 0, self.row["equation"]
+
+    @property
+    def group(self) -> tuple[str, ...]:
+        return (self.key,)
+
+    def line(self, dtypes: str) -> list[str]:
+        theirs = self.row["baseline_source"] or "the original"
+        said = ". ".join(filter(None, [words.circumstances(self.fault), self.cells["remedy"]]))
+        return [self.row["source"] or "its top level", f"differs from {theirs}", said]
+
+    @property
+    def details(self) -> list[str]:
+        row, facts = self.row, self.fault.facts
+        # A library's layer is several calls below the user's line.
+        inner = row["baseline_stack"].partition(" < ")[0].rpartition("site-packages/")[2]
+        place = [row["module"], "" if inner.startswith(f"{row['baseline_source']} ") else inner]
+        parts = [f"In {' at '.join(filter(None, place))}"] if any(place) else []
+        frames = [one.rpartition(" (")[0] for one in row["stack"].split(" < ") if "site-packages" not in one]
+        parts += [f"The calls are {' < '.join(frames[:_MOST_FRAMES])}"] if frames[1:] else []
+        parts += [f"It occurs {facts['places']} times"] if facts["places"] > 1 else []
+        if self.fault.subject_value is not None:
+            values = (
+                words.value(one, short=True) for one in (self.fault.subject_value, self.fault.baseline_value)
+            )
+            at = f" at {list(self.fault.index)}" if self.fault.index else ""
+            parts.append(f"Worst{at}: {' against '.join(values)}")
+        if row["share"] is not None:
+            parts.append(f"It makes {100 * row['share']:.3g}% of the gap in the outputs")
+        return [". ".join(parts) + "."] if parts else []
+
+    @property
+    def culprit(self) -> str:
+        return str(Diagnosis.PORT)
+
+    @property
+    def summary(self) -> str:
+        theirs = self.row["baseline_source"] or "the original"
+        return " ".join([f"Differs from {theirs}: {words.circumstances(self.fault)}.", *self.details]).rstrip(
+            "."
+        )
