@@ -20,7 +20,7 @@ import opdiff
 from opdiff.errors import Refusal, first_line
 
 _OURS = Path(opdiff.__file__).parent
-_NOT_THE_USERS = tuple(f"{path}{os.sep}" for path in (Path(jax.__file__).parent, _OURS))
+_JAX = f"{Path(jax.__file__).parent}{os.sep}"
 _EXAMPLES, _STANDARD = f"{_OURS / 'examples'}{os.sep}", sysconfig.get_path("stdlib")
 _INSTALLED = ("site-packages", "dist-packages")
 
@@ -82,10 +82,12 @@ class ModelSource:
         except MemoryError:
             raise
         except (Exception, SystemExit) as error:
-            frames = [
-                (one.filename, one.lineno or 0, one.name) for one in traceback.extract_tb(error.__traceback__)
-            ]
-            where = "".join(f" at {line}" for line in self.stack(reversed(frames))[:1])
+            # opdiff's tracer lies between the user's line and the op that raised.
+            frames = [one for one in traceback.extract_tb(error.__traceback__) if not _is_ours(one.filename)]
+            line = users_frame(
+                self.stack((one.filename, one.lineno or 0, one.name) for one in reversed(frames))
+            )
+            where = f" at {line}" if line else ""
             reason = str(error) if isinstance(error, Refusal) else first_line(error)
             raise Refusal(f"{self.title} {what}{where}: {reason}") from error
 
@@ -93,11 +95,10 @@ class ModelSource:
         """Innermost first, without JAX's frames, and up to where opdiff called the model."""
         lines = []
         for file, line, function in frames:
-            ours = file.startswith(_NOT_THE_USERS) and not file.startswith(_EXAMPLES)
-            if ours and file.startswith(_NOT_THE_USERS[1]):
+            if _is_ours(file):
                 break
             standard = file.startswith((_STANDARD, "<frozen")) and not is_installed(file)
-            if not (ours or standard):
+            if not (file.startswith(_JAX) or standard):
                 lines.append(f"{file.removeprefix(self.folder + os.sep)}:{line} ({function})")
         return lines
 
@@ -124,6 +125,10 @@ def named_values(function: Any, arguments: Sequence[Any]) -> Iterator[tuple[str,
     with suppress(TypeError, ValueError):
         held = inspect.getclosurevars(inspect.unwrap(function))
         yield from {**held.globals, **held.nonlocals}.items()
+
+
+def _is_ours(file: str) -> bool:
+    return file.startswith(f"{_OURS}{os.sep}") and not file.startswith(_EXAMPLES)
 
 
 def is_installed(file: str) -> bool:

@@ -147,7 +147,9 @@ class Candidates:
 
 
 def _kind_of(array: Array) -> type:
-    return float if is_float(array) else bool if array.dtype == bool else int
+    if is_float(array):
+        return complex if array.dtype.kind == "c" else float
+    return bool if array.dtype == bool else int
 
 
 def _broadcast(mine: Array, other: Array) -> list[Array]:
@@ -157,7 +159,7 @@ def _broadcast(mine: Array, other: Array) -> list[Array]:
     if mine.dtype == bool and mask.dtype == bool:
         forms = [mask, ~mask]
     else:
-        forms = [other] if is_float(other) == is_float(mine) else []
+        forms = [other] if is_float(other) == is_float(mine) and other.dtype.kind != "c" else []
     options = [one for form in forms for one in spread(form, mine.shape)]
     # A mask that is right but for its sense is used wrongly, further on.
     return [] if any(np.array_equal(one, mine) for one in options) else options

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from opdiff.errors import Refusal
-from opdiff.port.arguments import Arguments, pair_arguments
+from opdiff.port.arguments import pair_arguments
 from opdiff.port.candidates import Substitution
 from opdiff.port.jax_trace import JaxTrace
 from opdiff.port.matching import Matching
@@ -13,6 +13,7 @@ from opdiff.port.outputs import Outputs, likeliest_pairs, noise_of, pair_outputs
 from opdiff.port.pairing import Pair
 from opdiff.port.repair import Repair
 from opdiff.port.rounding import Rounding, judge_rounding
+from opdiff.port.search import WINDOW, Search
 from opdiff.port.shares import share_out
 from opdiff.port.slip import Slip, at_output
 from opdiff.port.trace import Trace
@@ -44,7 +45,7 @@ def compare(port: JaxTrace, original: Trace) -> Comparison:
     noise = noise_of(port), noise_of(original)
     matching = Matching(port, original, arguments)
     result, repair = Comparison(matching, pair_outputs(port, original, arguments, noise)), Repair(matching)
-    if result.outputs.differ and (slip := _other_arguments(port, original, arguments)):
+    if result.outputs.differ and (slip := _other_arguments(matching, result.outputs)):
         result.slips = [slip]
     elif ends := _ends_to_search(port, result.outputs):
         repair.run(ends, _their_outputs(port, original, result.outputs))
@@ -55,12 +56,13 @@ def compare(port: JaxTrace, original: Trace) -> Comparison:
     outputs = result.outputs
     result.pairs = [*outputs.pairs, *likeliest_pairs(wide_outputs(port), wide_outputs(original), outputs)]
     result.slips += [_transposed_output(matching, pair) for pair in outputs.transposed]
+    result.slips += _cut_outputs(matching, outputs)[:1]
     if not result.slips:
         _require_evidence(port, result.pairs)
         result.rounding = judge_rounding(matching, result.pairs)
         result.slips = result.rounding.slips
-    elif not (outputs.differ or outputs.transposed):
-        share_out(matching, result.slips, repair.patches, result.pairs)
+    elif repair.slips and not outputs.differ:
+        share_out(matching, repair.slips, repair.patches, result.pairs)
     return result
 
 
@@ -101,8 +103,9 @@ def _require_evidence(port: Trace, pairs: list[Pair]) -> None:
         )
 
 
-def _other_arguments(port: Trace, original: Trace, arguments: Arguments) -> Slip | None:
+def _other_arguments(matching: Matching, outputs: Outputs) -> Slip | None:
     """Many arrays of the same sizes with other values, as when no checkpoint was loaded."""
+    port, original, arguments = matching.port, matching.original, matching.arguments
     ours, theirs = (
         [port.nodes[at] for at in arguments.our_rest],
         [original.nodes[at] for at in arguments.their_rest],
@@ -111,6 +114,13 @@ def _other_arguments(port: Trace, original: Trace, arguments: Arguments) -> Slip
         return None
     is_shuffled = is_telling(ours[0].value) and Index([node.value for node in theirs]).find(ours[0].value)
     if is_shuffled or sum(node.value.size for node in ours) != sum(node.value.size for node in theirs):
+        return None
+    # Weights that were folded or scaled as they were loaded lead back to the original's values.
+    end = next(
+        (at for at, depth in enumerate(matching.depth) if depth >= WINDOW),
+        _ends_that_differ(port, outputs)[0],
+    )
+    if any(Search(matching, end, ()).nearly_matched()):
         return None
     first = port.with_a_line(min(arguments.our_rest, key=lambda at: port.consumers[at][:1]))
     our_names, their_names = ([node.name or "a constant" for node in side] for side in (ours, theirs))
@@ -122,6 +132,12 @@ def _other_arguments(port: Trace, original: Trace, arguments: Arguments) -> Slip
     }
     other = original.with_a_line(arguments.their_rest[0])
     return Slip(first, other, port.source(first), "arguments", facts, places=1, is_last=True)
+
+
+def _cut_outputs(matching: Matching, outputs: Outputs) -> list[Slip]:
+    """An output that is right as far as it goes, but is only a part of the other side's."""
+    cut = [one for one in outputs.pairs if one.ours in outputs.our_rest or one.theirs in outputs.their_rest]
+    return [] if outputs.differ else [at_output(matching, pair, "cut output", None) for pair in cut]
 
 
 def _transposed_output(matching: Matching, pair: Pair) -> Slip:

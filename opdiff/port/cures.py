@@ -1,5 +1,6 @@
 """The usual slips. Each cure is tried on the port's own values, and only offered if the two then agree."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product, takewhile
@@ -12,17 +13,30 @@ from opdiff.port import float64
 from opdiff.port.functions import EXACT_GELU, TANH_GELU, functions_of
 from opdiff.port.jax_trace import JaxTrace
 from opdiff.port.stretch import Explanation, Stretch, constant
+from opdiff.port.trace import Role
 from opdiff.port.values import MASKED, TOLERANCE, agree, is_float, is_telling, numbers
 
 # The original's value may be a table that was rounded to float32.
 _TABLE_TOLERANCE = 1e-6
 _MOST_LITERALS = 12
+_MOST_DIGITS = 5
 
 
 def cure_of(stretch: Stretch) -> Explanation | None:
     if not is_float(stretch.value) or stretch.value.dtype.kind == "c":
         return None
-    kinds = (_function, _bessel, _padding, _epsilon_place, _literal, _rotary_pairing, _mask, _factor)
+    kinds = (
+        _function,
+        _bessel,
+        _padding,
+        _kernel,
+        _epsilon_place,
+        _literal,
+        _rotary_pairing,
+        _mask,
+        _factor,
+        _counts,
+    )
     return next((cure for kind in kinds for cure in kind(stretch)), None)
 
 
@@ -31,15 +45,12 @@ def _call_around(port: JaxTrace, at: int) -> list[int]:
     node = port.nodes[at]
 
     def is_same(other: int) -> bool:
-        return bool(node.call) and (port.nodes[other].stack, port.nodes[other].call) == (
-            node.stack,
-            node.call,
+        return (
+            bool(node.call) and port.nodes[other].call == node.call and port.nodes[other].stack == node.stack
         )
 
-    before, after = (
-        takewhile(is_same, range(at - 1, -1, -1)),
-        takewhile(is_same, range(at + 1, len(port.nodes))),
-    )
+    before = takewhile(is_same, range(at - 1, -1, -1))
+    after = takewhile(is_same, range(at + 1, len(port.nodes)))
     return sorted([*before, at, *after])
 
 
@@ -103,7 +114,8 @@ def other_paddings(port: JaxTrace, at: int) -> Iterator[tuple[dict[str, Any], Ca
         equation.invars[1].aval.shape[axis] for axis in params["dimension_numbers"].rhs_spec[2:]
     ]
     spatial = [axis for axis, length in enumerate(window) if length > 1]
-    halves = {(max(window) - 1) // 2, max(window) // 2, max(window) - 1, max(window) // 2 - 1, 0}
+    span = (max(window) - 1) * max(params.get("rhs_dilation") or params.get("window_dilation") or [1])
+    halves = {span // 2, (span + 1) // 2, span, (span + 1) // 2 - 1, 0}
     for pads in sorted(product(halves - {-1}, repeat=2), key=lambda pads: pads[0] != pads[1]):
         other = tuple(pads if axis in spatial else one for axis, one in enumerate(padding))
         if other != padding:
@@ -123,6 +135,24 @@ def _padding(stretch: Stretch) -> Iterator[Explanation]:
             value = function(*(port.nodes[one].value for one in node.inputs))
             if value.shape == node.value.shape and stretch.agrees_with({at: constant(value)}):
                 yield Explanation(at, "padding", facts)
+
+
+def _kernel(stretch: Stretch) -> Iterator[Explanation]:
+    """A convolution whose kernel is flipped, or has its height and width exchanged."""
+    port = stretch.matching.port
+    for at, node in stretch.unmatched.items():
+        if node.op == "conv_general_dilated":
+            x, kernel = (port.nodes[one].value for one in node.inputs)
+            axes = port.equations[at].params["dimension_numbers"].rhs_spec[2:]
+            forms = {
+                "flipped kernel": np.flip(kernel, axes),
+                "turned kernel": kernel.swapaxes(axes[0], axes[-1]),
+            }
+            for reason, form in forms.items():
+                if form.shape == kernel.shape and stretch.agrees_with(
+                    {at: constant(port.steps[at](x, form))}
+                ):
+                    yield Explanation(at, reason, {})
 
 
 def _epsilon_place(stretch: Stretch) -> Iterator[Explanation]:
@@ -156,10 +186,9 @@ def _literal(stretch: Stretch) -> Iterator[Explanation]:
         if fit := _fitted(stretch, at):
             fits.append((fit[0], -at, fit[1]))
     for _, at, value in sorted(fits):
-        old, reader = (
-            float(port.nodes[-at].value.flat[0]),
-            next(one for one in port.consumers[-at] if one in stretch.ours),
-        )
+        old, reader = float(port.nodes[-at].value.flat[0]), -at
+        while port.nodes[reader].role is not Role.COMPUTE and reader != stretch.end:
+            reader = next(one for one in port.consumers[reader] if one in stretch.ours)
         is_epsilon = port.nodes[reader].op in ("add", "max") and max(abs(old), abs(value)) <= 1e-2
         # A ReLU whose threshold must lie below all values is a step too many.
         if is_epsilon or port.nodes[reader].op not in ("max", "min"):
@@ -190,7 +219,9 @@ def _fitted(stretch: Stretch, at: int) -> tuple[int, float] | None:
                 (0, 0.0),
                 *((n, float(f"{root:.{n}g}")) for n in range(1, 18)),
             ]
-            return next(one for one in forms if stretch.agrees_with(changes(one[1]), tolerance))
+            fit = next(one for one in forms if stretch.agrees_with(changes(one[1]), tolerance))
+            # Some number fits any one value, so there it has to be a short one.
+            return fit if wanted.size > 2 or fit[0] <= _MOST_DIGITS else None
     return None
 
 
@@ -206,20 +237,25 @@ def _root(function: Callable[[float], float], start: float) -> float:
 
 def _rotary_pairing(stretch: Stretch) -> Iterator[Explanation]:
     """Neighbours along the last axis on one side, and its two halves on the other."""
-    port, width = stretch.matching.port, stretch.value.shape[-1:] or (1,)
-    halves_first = np.arange(width[0]).reshape(-1, 2 - width[0] % 2).T.ravel()
-    for at in stretch.ours[:-1] if width[0] % 2 == 0 else ():
-        x = port.nodes[at].value
-        if x.shape != stretch.value.shape or stretch.matching.depth[at]:
-            continue
+    port, by_width = stretch.matching.port, defaultdict(list)
+    for at in (at for at in stretch.ours[:-1] if not stretch.matching.depth[at]):
+        shape = port.nodes[at].value.shape
+        if shape and shape[-1] % 2 == 0 and any(_is_cut(port, later) for later in port.consumers[at]):
+            by_width[shape[-1]].append(at)
+    # A query and a key may both be rotated before anything can be compared.
+    for width, places in by_width.items():
+        halves_first = np.arange(width).reshape(-1, 2).T.ravel()
         for reason, order in (("pairs halves", halves_first), ("pairs neighbours", np.argsort(halves_first))):
-            rotated = stretch.with_changes({at: constant(x[..., order])})
-            if agree(rotated[..., np.argsort(order)], stretch.wanted, tolerance=_TABLE_TOLERANCE):
-                yield Explanation(_first_reader(stretch, at), reason, {})
+            rotated = stretch.with_changes({at: constant(port.nodes[at].value[..., order]) for at in places})
+            forms = [rotated, *([rotated[..., np.argsort(order)]] if rotated.shape[-1:] == (width,) else [])]
+            if any(agree(form, stretch.wanted, tolerance=_TABLE_TOLERANCE) for form in forms):
+                yield Explanation(
+                    next(at for at in port.consumers[places[0]] if _is_cut(port, at)), reason, {}
+                )
 
 
-def _first_reader(stretch: Stretch, at: int) -> int:
-    return next(one for one in stretch.matching.port.consumers[at] if one in stretch.ours)
+def _is_cut(port: JaxTrace, at: int) -> bool:
+    return port.nodes[at].op in ("slice", "split", "gather", "reshape")
 
 
 def _mask(stretch: Stretch) -> Iterator[Explanation]:
@@ -241,3 +277,14 @@ def _factor(stretch: Stretch) -> Iterator[Explanation]:
         and agree(ours * factor, theirs)
     ):
         yield Explanation(stretch.end, "factor", {"factor": float(factor)})
+
+
+def _counts(stretch: Stretch) -> Iterator[Explanation]:
+    """A mean that divides by one count, where the original leaves out padding or masked elements."""
+    port = stretch.matching.port
+    node = port.nodes[stretch.end]
+    if node.op == "div" and stretch.value.size > 2:
+        total, count = (port.nodes[one].value for one in node.inputs)
+        wanted = np.rint(np.nan_to_num(total / stretch.wanted, nan=1.0))
+        if not (count % 1).any() and wanted.min() >= 1 and agree(total / wanted, stretch.wanted):
+            yield Explanation(stretch.end, "counts", {"least": int(wanted.min()), "most": int(wanted.max())})

@@ -137,6 +137,10 @@ class _Tracer:
             return self.run(inner, operands, place)
         if name == "cond":
             return self.run(params["branches"][int(values[0])], operands[1:], place)
+        if name == "custom_linear_solve":
+            lengths = params["const_lengths"]
+            constants = operands[lengths.matvec + lengths.vecmat :][: lengths.solve]
+            return self.run(params["jaxprs"].solve, [*constants, *operands[sum(lengths) :]], place)
         if name == "scan" and params["length"]:
             return self._scan(equation, operands, place)
         if name == "while" and not jaxprs.opened(params["cond_jaxpr"])[0].outvars[0].aval.ndim:

@@ -9,7 +9,13 @@ from opdiff.port.arguments import Arguments
 from opdiff.port.jax_trace import JaxTrace
 from opdiff.port.layouts import is_transpose, layout_of
 from opdiff.port.trace import Node, Role, Trace
-from opdiff.port.values import Index, is_telling
+from opdiff.port.values import Index, is_float, is_telling
+
+_MOST_NODES = 12
+
+
+def _is_initial(node: Node) -> bool:
+    return bool(node.name) and is_float(node.value) and node.value.size > 1 and not is_telling(node.value)
 
 
 class Matching:
@@ -23,9 +29,11 @@ class Matching:
         )
         self.twins: dict[int, list[int]] = {}
         """For each matched node of the port, the original's nodes with its numbers."""
-        self._unpaired = set(arguments.our_rest)
+        lacks_weights = any(is_telling(original.nodes[at].value) for at in arguments.their_rest)
+        self._unloaded = {at for at in arguments.our_rest if lacks_weights and _is_initial(port.nodes[at])}
         self.covered: set[int] = set()
-        """The original's nodes that are matched."""
+        """The original's nodes that match one which leads to an output of the port."""
+        self._used = set(port.ancestors([output.node for output in port.outputs]))
         self.depth = [0] * len(port.nodes)
         """For each node of the port, the longest chain of unmatched computed values that ends in it."""
         for at, pair in arguments.whole.items():
@@ -36,14 +44,14 @@ class Matching:
 
     def _note(self, at: int, twins: list[int]) -> None:
         self.twins[at] = twins
-        self.covered.update(twins)
+        self.covered.update(twins if at in self._used else ())
 
-    def find(self, value: Array) -> list[int]:
+    def find(self, value: Array, slack: float = 0.0) -> list[int]:
         """The original's nodes with these numbers, if one has them in a layout that fits."""
-        found = self._index.find(value) if is_telling(value) else []
+        found = self._index.find(value, slack) if is_telling(value) else []
         by_shape = {self.original.nodes[at].value.shape: at for at in reversed(found)}
         tries = dict.fromkeys([*found[:2], *by_shape.values()])
-        return found if any(layout_of(value, self.original.nodes[at].value) for at in tries) else []
+        return found if any(layout_of(value, self.original.nodes[at].value, slack) for at in tries) else []
 
     def has_exact_twin(self, value: Array) -> bool:
         """With the same axes, and not only the same numbers in a flat order."""
@@ -62,25 +70,18 @@ class Matching:
         if node.inputs:
             self.twins.pop(at, None)
             source = self.port.origin(at)
-            is_rearranged = (
-                source != at
-                and source in self.twins
-                and self.port.nodes[source].value.size <= node.value.size
-            )
-            if (
-                not is_rearranged
-                and (twins := self.find(node.value))
-                and not self._hides_an_argument(node, twins)
-            ):
+            has_all = source != at and self.port.nodes[source].value.size <= node.value.size
+            twins = [] if has_all and source in self.twins else self.find(node.value)
+            if twins and not self._hides_an_argument(at):
                 self._note(at, twins)
         self.update_depth(at)
 
-    def _hides_an_argument(self, node: Node, twins: list[int]) -> bool:
-        """A scale left at 1 or a bias at 0 passes a matched value on, and would never be looked at."""
-        sources = list(map(self.port.origin, node.inputs))
-        return any(self.twins.get(at) == twins for at in sources) and any(
-            at in self._unpaired for at in sources
-        )
+    def _hides_an_argument(self, at: int) -> bool:
+        """A scale left at 1 or a bias at 0 passes matched values on, and would never be looked at."""
+        if not self._unloaded:
+            return False
+        near = self.port.ancestors([at], lambda one: one not in self.twins, _MOST_NODES)
+        return not self._unloaded.isdisjoint(near)
 
     def accept(self, at: int, twin: int) -> None:
         """The node now holds this value of the original's."""

@@ -96,13 +96,14 @@ def _zeros(values: Sequence[Array], rest: dict[int, int], levels: list[float]) -
 
 
 def _transposed(port: Trace, original: Trace, arguments: Arguments, pairs: Sequence[Pair]) -> list[Pair]:
-    """Square matrices that only agree when transposed. The gradient of a transposed weight rightly does."""
+    """Arrays of one shape that only agree when transposed, as none of the arguments is."""
     turned = [one for one in arguments.pairs if not one.layout.is_plain]
     given = {port.nodes[arguments.ours[one.ours]].value[one.our_part].squeeze().shape for one in turned}
     found = []
     for one in (one for one in pairs if not one.layout.is_plain):
         ours, theirs = port.outputs[one.ours].real.squeeze(), original.outputs[one.theirs].real.squeeze()
-        if ours.ndim == 2 and ours.shape == theirs.shape and ours.shape not in given:
+        follows_argument = ours.shape in given or (ours.ndim > 2 and ours.ndim in map(len, given))
+        if ours.shape == theirs.shape and not follows_argument:
             found.append(one)
     return found
 

@@ -3,19 +3,23 @@
 import heapq
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
 from opdiff.cases import Array
 from opdiff.port.candidates import Site, Substitution, site_of
 from opdiff.port.constants import is_rounding
+from opdiff.port.cures import cure_of
 from opdiff.port.matching import Matching
-from opdiff.port.search import WINDOW, Search
+from opdiff.port.search import WINDOW, Found, Search
 from opdiff.port.slip import Slip, blame_the_caller, describe, unresolved
 from opdiff.port.stretch import Stretch
 from opdiff.port.values import is_float, numbers
 
 _MOST_FAILURES = 3
+_MOST_NEAR = 3
+_VAGUE = ("differs", "extra step", "missing step", "other operand")
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,12 @@ class Patch:
             return wanted
         moved = numbers(value) + (numbers(wanted) - numbers(self.before))
         return np.where(np.isfinite(moved) & (value != self.before), moved, numbers(wanted))
+
+
+def _is_repeat(vague: Slip, other: Slip) -> bool:
+    if other.reason in _VAGUE:
+        return vague.source == other.source or (other.reason == "differs" and vague.source in other.lines)
+    return vague.source == other.source or (vague.reason == "differs" and other.source in vague.lines)
 
 
 class Repair:
@@ -62,14 +72,28 @@ class Repair:
             self._refresh(previous := at)
             if at not in relevant or not self._is_due(at, at in outputs):
                 continue
-            search = Search(self._matching, at, set(self._sites))
-            found = search.run() if failures < _MOST_FAILURES else None
-            if found := found or search.at_the_end([one for one in last_resort if one.ours == at]):
+            ends = [one for one in last_resort if one.ours == at]
+            if found := self._search(at, ends, failures < _MOST_FAILURES):
                 failures, previous = 0, None
                 self._patch(found, site_of(self._matching, found.ours, found.theirs))
                 heapq.heappush(self._waiting, at)
             else:
                 failures, self._failed_at[at] = failures + 1, max(self._matching.depth[at], 1)
+
+    def _search(self, at: int, ends: Sequence[Substitution], makes_trials: bool) -> Substitution | None:
+        matching = self._matching
+        search = Search(matching, at, set(self._sites))
+        for near in islice(search.nearly_matched(), _MOST_NEAR):
+            if is_rounding(Stretch.before(matching, near)):
+                return near
+        sure, weak, is_likely = search.run() if makes_trials else Found()
+        later = sure or search.at_the_end(ends)
+        if not (weak and later):
+            return weak or later
+        # One slip is likelier than two, unless the earlier one has more to show for itself.
+        if cure_of(Stretch.before(matching, later)):
+            return later
+        return weak if is_likely or cure_of(Stretch.before(matching, weak)) else later
 
     def _refresh(self, at: int) -> None:
         port, matching = self._port, self._matching
@@ -125,7 +149,13 @@ class Repair:
             if self._port.nodes[stretch.end].counts and stretch.end not in self._matching.twins
             else None
         )
-        return self._counted(slip or describe(stretch))
+        slip = slip or describe(stretch)
+        # What only collects or picks from earlier values, at an output, shows what is left of earlier slips.
+        is_output = any(self._port.origin(one.node) == stretch.end for one in self._port.outputs)
+        only_collects = is_output and not any(node.counts for node in stretch.unmatched.values())
+        if self.slips and only_collects and slip.reason in ("differs", "other indices"):
+            return self.slips[-1]
+        return self._counted(slip)
 
     def _counted(self, slip: Slip) -> Slip:
         same = next((one for one in self.slips if one.key == slip.key), None)
@@ -151,10 +181,9 @@ class Repair:
             blame_the_caller(self._port, slip)
 
     def _merge_repeats(self) -> None:
-        """A stretch through a line whose slip is known shows that slip again, as in a helper used twice."""
-        for slip in [one for one in self.slips if one.reason == "differs"]:
-            if cause := next(
-                (one for one in self.slips if one.reason != "differs" and one.source in slip.lines), None
-            ):
+        """A vague slip that shares its lines with another is that one again, in another layer or step."""
+        for slip in [one for one in reversed(self.slips) if one.reason in _VAGUE]:
+            if cause := next((one for one in self.slips if one is not slip and _is_repeat(slip, one)), None):
+                cause.places += slip.places
                 self.slips.remove(slip)
                 self.patches = [replace(one, slip=cause) if one.slip is slip else one for one in self.patches]

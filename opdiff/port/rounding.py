@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from opdiff.cases import Array, dtype_of
+from opdiff.cases import DTYPES, Array, dtype_of
 from opdiff.model.formula import norm_apart
 from opdiff.port.casts import Cast, casts_of, precision
 from opdiff.port.jax_trace import JaxTrace
@@ -19,7 +19,7 @@ from opdiff.port.slip import Slip, at_output
 from opdiff.port.values import is_float, is_telling, numbers, scale_of
 
 _FACTOR = 16
-"""A port may be this many times as far from float64 as its original, or as one rounding of its outputs."""
+"""A port may be this many times as far from float64 as its original, or as one rounding of the outputs."""
 _CHOOSERS = dict.fromkeys(("lt", "le", "gt", "ge", "argmax", "argmin", "top_k"), 0) | {
     "select_and_scatter_add": 1
 }
@@ -34,6 +34,8 @@ class Rounding:
     slips: list[Slip] = field(default_factory=list)
     has_ties: bool = False
     """The port is less accurate, but only because rounding tips a comparison."""
+    is_less_accurate: bool = False
+    """With no cast to account for it, that is only a slip if it costs half of the original's digits."""
 
 
 def judge_rounding(matching: Matching, pairs: Sequence[Pair]) -> Rounding:
@@ -41,6 +43,9 @@ def judge_rounding(matching: Matching, pairs: Sequence[Pair]) -> Rounding:
     port, original = matching.port, matching.original
     real, wide = (real_outputs(port), real_outputs(original)), (wide_outputs(port), wide_outputs(original))
     ours = theirs = allowed = 0.0
+    # A port that is given narrow arguments and returns narrow outputs is meant to be narrow.
+    given = [DTYPES[port.nodes[at].format] for at in matching.arguments.ours]
+    chosen = max((dtype.roundoff for dtype in given if dtype.is_inexact), default=0.0)
     for pair in (pair for pair in pairs if is_float(real[0][pair.ours])):
         (mine, other), true = pair.aligned(*real), pair.aligned(*wide)[1]
         errors = norm_apart(mine, true), norm_apart(other, true)
@@ -50,13 +55,15 @@ def judge_rounding(matching: Matching, pairs: Sequence[Pair]) -> Rounding:
         else:
             allowed = max(allowed, errors[1])
         allowed = max(allowed, dtype_of(other if is_float(other) else mine).roundoff)
+        allowed = max(allowed, min(dtype_of(mine).roundoff, chosen))
         ours, theirs = max(ours, errors[0]), max(theirs, errors[1])
     result = Rounding((ours, theirs), casts_of(matching))
     if ours <= _FACTOR * allowed:
         return result
+    result.is_less_accurate = True
     result.slips = _harmful_casts(matching, result, pairs, allowed)
     result.has_ties = not result.slips and ours <= 4 * _effect_of_ties(port, pairs)
-    if not (result.slips or result.has_ties):
+    if not (result.slips or result.has_ties) and ours > math.sqrt(allowed) / 2:
         worst = max(pairs, key=lambda pair: gap([pair], *real) or 0.0)
         result.slips = [at_output(matching, worst, "less accurate", worst.aligned(*real))]
     return result

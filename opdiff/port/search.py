@@ -8,14 +8,16 @@ import heapq
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
-from opdiff.cases import Array
+from opdiff.cases import Array, dtype_of
 from opdiff.port.candidates import Candidates, Site, Substitution, ranks_of, site_of
+from opdiff.port.layouts import layout_of
 from opdiff.port.matching import Matching
 from opdiff.port.trace import Role
-from opdiff.port.values import agree, is_float, is_telling
+from opdiff.port.values import agree, is_float, is_telling, scale_of
 
 WINDOW = 40
 """A chain of this many unmatched values is searched. Two ways to write one thing rejoin far sooner."""
@@ -25,6 +27,15 @@ _CONVINCING = 10
 """So many new matches end the search."""
 _MOST_TRIALS, _FURTHER_TRIALS, _MOST_REFINEMENTS = 1500, 300, 400
 _MOST_NODES = 600
+_MOST_ROUNDINGS = 256
+
+
+class Found(NamedTuple):
+    sure: Substitution | None = None
+    weak: Substitution | None = None
+    """Only a few values match after it, which may be an accident of algebra."""
+    is_likely: bool = False
+    """The weak one brings a value that the port lacks, or an argument in another's place."""
 
 
 class Search:
@@ -39,6 +50,13 @@ class Search:
         )
         self._ours = ranks_of(self._port, self._places, matching.twins)
         self._theirs = ranks_of(self._original, self._their_places(), matching.covered)
+        self._their_outputs = set(
+            self._original.ancestors(
+                [one.node for one in self._original.outputs],
+                lambda at: self._original.nodes[at].role is Role.MOVE,
+            )
+        )
+        self._our_outputs = {one.node for one in self._port.outputs if not self._port.consumers[one.node]}
         self._candidates = Candidates(matching, self._ours, self._theirs, known)
 
     def _their_places(self) -> list[int]:
@@ -56,8 +74,9 @@ class Search:
         read = original.ancestors(sorted(found - covered), lambda at: at not in covered, 3 * _MOST_NODES)
         return sorted({*found, *read})
 
-    def run(self) -> Substitution | None:
-        return next(filter(None, map(self._moved_epsilon, self._places)), None) or self._by_trials()
+    def run(self) -> Found:
+        moved = next(filter(None, map(self._moved_epsilon, self._places)), None)
+        return Found(sure=moved) if moved else self._by_trials()
 
     def at_the_end(self, options: Sequence[Substitution]) -> Substitution | None:
         """For an output, after which nothing can match: the original's, or the earliest that gives it."""
@@ -88,24 +107,63 @@ class Search:
         ]
         return Substitution(end, twins[0], value) if twins and not agree(nodes[end].value, value) else None
 
-    def _by_trials(self) -> Substitution | None:
+    def _by_trials(self) -> Found:
         """A few matches can be an accident of algebra, so a weak result is not taken at once."""
-        best, most, last = None, 0, _MOST_TRIALS
+        best, score, last = None, (False, 2), _MOST_TRIALS
         for number, trial in enumerate(self._candidates.among(self._places, list(self._theirs))):
             if number >= last:
                 break
             if not next(self._matches_gained(trial, _HORIZON), None):
                 continue
             if site_of(self._matching, trial.ours, trial.theirs) in self._candidates.known:
-                return self._with_fewest_readers(trial)
-            if self._is_evident(trial):
-                return self._with_fewest_readers(self._earliest(trial))
-            gained = list(self._matches_gained(trial, WINDOW))
-            if len(gained) > most:
-                best, most, last = trial, len(gained), min(last, number + _FURTHER_TRIALS)
-            if most >= _CONVINCING or self._port.origin(self._places[-1]) in gained:
-                break
-        return best and self._with_fewest_readers(self._earliest(best))
+                return Found(sure=self._with_fewest_readers(trial))
+            gained = (
+                [] if (is_evident := self._is_evident(trial)) else list(self._matches_gained(trial, WINDOW))
+            )
+            if is_evident or len(gained) >= _CONVINCING or self._port.origin(self._places[-1]) in gained:
+                return Found(self._refined(trial), None if is_evident else best and self._refined(best))
+            # A value that is matched already gains a few more by chance most easily.
+            is_new = self._original.origin(trial.theirs) not in self._matching.covered
+            is_swap = self._port.is_argument(trial.ours) and self._original.is_argument(trial.theirs)
+            if (new_score := (is_new or (is_swap and len(gained) > 1), len(gained))) > score:
+                best, score, last = trial, new_score, min(last, number + _FURTHER_TRIALS)
+        return Found(weak=best and self._refined(best), is_likely=score[0])
+
+    def _refined(self, found: Substitution) -> Substitution:
+        return self._with_fewest_readers(self._earliest(self._before_clamp(found)))
+
+    def _before_clamp(self, found: Substitution) -> Substitution:
+        """A ReLU's result can stand in for its input if the port has one next, but is the wrong partner."""
+        node, gains = self._original.nodes[found.theirs], None
+        inputs = [at for at in node.inputs[:1] if at in self._theirs and at not in self._matching.covered]
+        for trial in self._candidates.among([found.ours], inputs if node.counts else []):
+            gains = gains or len([*self._matches_gained(found, _HORIZON)])
+            if len([*self._matches_gained(trial, _HORIZON)]) > gains:
+                return trial
+        return found
+
+    def nearly_matched(self) -> Iterator[Substitution]:
+        """The first values after an unpaired argument that are the original's but for its rounding.
+
+        Such an argument was computed as it was loaded, as a folded batch norm or a sum of two biases is.
+        """
+        nodes, roundoffs = self._port.nodes, dict[int, float]()
+        for at in (at for at in self._places if at not in self._matching.twins):
+            node, source = nodes[at], self._port.origin(at)
+            if source in self._matching.arguments.our_rest and is_telling(node.value):
+                roundoffs[at] = dtype_of(nodes[source].value).roundoff
+            elif inherited := [roundoffs[one] for one in node.inputs if one in roundoffs]:
+                roundoffs[at] = max(inherited)
+            if node.counts and at in roundoffs:
+                slack = min(_MOST_ROUNDINGS * roundoffs[at], 0.1) * scale_of(node.value)
+                yield from islice(self._nearly_equal(at, slack), 1)
+
+    def _nearly_equal(self, at: int, slack: float) -> Iterator[Substitution]:
+        mine = self._port.nodes[at].value
+        for theirs in self._matching.find(mine, slack):
+            other = self._original.nodes[theirs].value
+            if theirs not in self._matching.covered and (layout := layout_of(mine, other, slack)):
+                yield Substitution(at, theirs, layout.arranged(other, mine.shape))
 
     def _is_evident(self, trial: Substitution) -> bool:
         """Whether the two correspond as arguments that lack a partner, or as nearly equal values."""
@@ -133,10 +191,17 @@ class Search:
                 yield at, values[at]
 
     def _matches_gained(self, trial: Substitution, horizon: int) -> Iterator[int]:
-        """The computed nodes that now match something new, which the original computes after its value."""
+        """The nodes that now match something new, which the original computes after its value."""
         start = self._original.origin(trial.theirs)
         for at, value in self._changed(trial, self._places[-1], horizon):
-            twins = self._matching.find(value) if self._port.nodes[at].role is Role.COMPUTE else []
+            source = self._port.origin(at)
+            # A fused projection only matches once it is split.
+            is_piece = source > trial.ours and value.size < self._port.nodes[source].value.size
+            twins = (
+                self._matching.find(value) if is_piece or self._port.nodes[at].role is Role.COMPUTE else []
+            )
+            if at in self._our_outputs and not self._their_outputs & set(twins):
+                continue  # An output that equals some value on the original's way is not mended.
             if twins and twins[0] > start and twins[0] not in self._matching.covered:
                 yield at
 

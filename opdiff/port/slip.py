@@ -125,14 +125,18 @@ def _who_draws(port: bool, original: bool) -> dict[str, Any]:
 
 def _unexplained(stretch: Stretch) -> Explanation:
     matching = stretch.matching
-    is_extra = matching.original.origin(stretch.theirs[-1]) in matching.covered and is_telling(stretch.value)
+    starts = {twin for at in stretch.ours for twin in matching.twins.get(at, ())}
+    is_extra = matching.original.origin(stretch.theirs[-1]) in starts and is_telling(stretch.value)
     first, last = matching.port.source(stretch.first), matching.port.source(stretch.end)
     reason = (
         "extra step"
         if is_extra
         else {"b": "other mask", "i": "other indices"}.get(stretch.value.dtype.kind, "differs")
     )
-    return Explanation(stretch.first, reason, {"last": "" if last == first else last})
+    calls = [node.call for node in stretch.their_unmatched.values() if node.counts and node.call]
+    return Explanation(
+        stretch.first, reason, {"last": "" if last == first else last, "calls": list(dict.fromkeys(calls))}
+    )
 
 
 _EXPLANATIONS = (
@@ -148,9 +152,13 @@ _EXPLANATIONS = (
 """The first that fits is taken."""
 
 
-def at_output(matching: Matching, pair: Pair, reason: str, values: tuple[Array, Array]) -> Slip:
+def at_output(matching: Matching, pair: Pair, reason: str, values: tuple[Array, Array] | None) -> Slip:
     ours, theirs = matching.port.outputs[pair.ours], matching.original.outputs[pair.theirs]
-    facts = {"ours": ours.name, "theirs": theirs.name}
+    facts = {
+        "ours": ours.name,
+        "theirs": theirs.name,
+        "shapes": [str(ours.real.shape), str(theirs.real.shape)],
+    }
     return Slip(ours.node, theirs.node, matching.port.source(ours.node), reason, facts, values, places=1)
 
 

@@ -69,16 +69,20 @@ class Stretch:
         nodes, unmatched, at = self.matching.port.nodes, self.unmatched, self.end
 
         def is_new(one: int) -> bool:
-            is_part = (
-                nodes[one].op == "slice" and nodes[self.matching.port.origin(one)].role is not Role.ARGUMENT
-            )
-            return is_telling(nodes[one].value) and (nodes[one].role is Role.COMPUTE or is_part)
+            is_part = nodes[one].op in ("slice", "split") and not self.matching.port.is_argument(one)
+            return nodes[one].counts or (is_part and is_telling(nodes[one].value))
 
-        has_new: dict[int, bool] = {}
+        has_new, has_data = dict[int, bool](), dict.fromkeys(set(self.ours) - set(unmatched), True)
         for one, node in unmatched.items():
             has_new[one] = is_new(one) or any(has_new.get(earlier) for earlier in node.inputs)
+            has_data[one] = any(has_data.get(earlier) for earlier in node.inputs)
+
+        def priority(one: int) -> tuple[bool, bool, int]:
+            """Tables and indices are seldom built alike, so a way through the data says more."""
+            return has_data[one], nodes[one].value.size >= nodes[at].value.size, self.matching.depth[one]
+
         while earlier := [one for one in nodes[at].inputs if has_new.get(one)]:
-            at = max(earlier, key=self.matching.depth.__getitem__)
+            at = max(earlier, key=priority)
         return at
 
     def extended(self, steps: int) -> Self:

@@ -74,7 +74,7 @@ def _addcdiv(_: Any, tensor1: Any, tensor2: Any, value: float = 1, **__: Any) ->
     yield "scaled", value * tensor1 / tensor2
 
 
-INNER: dict[str, Callable[..., Steps]] = {
+_BY_OP: dict[str, Callable[..., Steps]] = {
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "convolution": _convolution,
@@ -84,3 +84,11 @@ INNER: dict[str, Callable[..., Steps]] = {
     **dict.fromkeys(("_softmax", "_safe_softmax", "_log_softmax"), _softmax),
     **dict.fromkeys(("addmm", "baddbmm"), _addmm),
 }
+
+
+def inner_steps(function: Any, op: str, result: Any, given: dict[str, Any]) -> Steps:
+    if op in _BY_OP:
+        yield from _BY_OP[op](result, **given)
+    elif "loss" in op and "backward" not in op and given.get("reduction", 1):
+        terms = function(**{**given, "reduction": 0})
+        yield "terms", terms[0] if isinstance(terms, tuple) else terms

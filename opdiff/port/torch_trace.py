@@ -17,9 +17,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from opdiff.cases import Array
 from opdiff.errors import Refusal
 from opdiff.model.source import ModelSource, named_values
-from opdiff.port.torch_inner import INNER
+from opdiff.port.torch_inner import inner_steps
 from opdiff.port.torch_memory import WideMemory, to_numpy, wide_dtype
 from opdiff.port.trace import Node, Output, Role, Trace
 from opdiff.settings import Limits
@@ -76,6 +77,18 @@ def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _leaves(f"{path}.{field.name}", getattr(value, field.name))
 
 
+def _tensor_behind(value: Any) -> Any:
+    """For a view of what `Tensor.numpy` gave, the same view of the tensor."""
+    base = value
+    while isinstance(base, np.ndarray):
+        base = base.base
+    if base is value or not isinstance(base, torch.Tensor) or min(value.strides, default=0) < 0:
+        return value
+    offset = base.storage_offset() + (value.ctypes.data - base.data_ptr()) // value.itemsize
+    strides = [stride // value.itemsize for stride in value.strides]
+    return base.as_strided(value.shape, strides, offset) if base.itemsize == value.itemsize else value
+
+
 def _tensors(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in _tensors(item)]
@@ -88,6 +101,8 @@ class _Tracer(TorchDispatchMode):
         self.trace, self._source = Trace(limits=limits), source
         self._names: dict[int, str] = {}
         self._memory = WideMemory(self.trace, self._names)
+        self._items: dict[float, tuple[int, Array]] = {}
+        """For each number that `item` gave, its node and its real value."""
         self._module_names: dict[int, str] = {}
         self._modules: list[tuple[str, ExitStack]] = []
         self._forward: dict[int, tuple[tuple[str, ...], str]] = {}
@@ -101,15 +116,16 @@ class _Tracer(TorchDispatchMode):
                 )
 
     def add_output(self, name: str, value: Any) -> None:
-        base = getattr(value, "base", None)
-        if isinstance(base, torch.Tensor) and base.shape == value.shape:  # From `Tensor.numpy`.
-            value = base
+        value = _tensor_behind(value)
         if isinstance(value, torch.Tensor):
             at, real = self._memory.node_of(value), to_numpy(value)
             self.trace.platform = "gpu" if value.is_cuda else self.trace.platform
+        elif isinstance(value, float) and value in self._items:
+            at, real = self._items[value]
         else:
-            real = np.asarray(value)
-            at = self.trace.add(Node("output", Role.COMPUTE, (), real, real.dtype.name, is_rounded=True))
+            # It was computed outside PyTorch, most likely from the last value inside.
+            real, last = np.asarray(value), tuple(range(len(self.trace.nodes)))[-1:]
+            at = self.trace.add(Node("output", Role.COMPUTE, last, real, real.dtype.name, is_rounded=True))
         self.trace.outputs.append(Output(name, at, real))
 
     @contextmanager
@@ -170,7 +186,9 @@ class _Tracer(TorchDispatchMode):
             memory.before_write(tensor)
         result = func(*args, **kwargs)
         if op == "_local_scalar_dense" and operands[0].is_floating_point():
-            return memory.read(operands[0]).item()  # Else a rounded number would enter the run in float64.
+            item = memory.read(operands[0]).item()  # Else a rounded number would enter the run in float64.
+            self._items[item] = inputs[0], to_numpy(operands[0]).copy()
+            return item
         stack, module = self._place()
         node = Node(
             op,
@@ -209,7 +227,7 @@ class _Tracer(TorchDispatchMode):
                 func(*list(wide.values())[:positional], **dict(list(wide.items())[positional:]))
             )
             with suppress(Exception):
-                self._note_inner(node, results[0], wide)
+                self._note_inner(func, node, results[0], wide)
             return results
         return None
 
@@ -221,9 +239,9 @@ class _Tracer(TorchDispatchMode):
             return tensor if keeps_dtype else tensor.to(wide_dtype(tensor.dtype))
         return wide_dtype(value) if isinstance(value, torch.dtype) else value
 
-    def _note_inner(self, node: Node, result: Any, given: dict[str, Any]) -> None:
+    def _note_inner(self, func: Any, node: Node, result: Any, given: dict[str, Any]) -> None:
         """PyTorch keeps these values in float32 at least."""
-        for step, value in INNER[node.op](result, **given) if node.op in INNER else ():
+        for step, value in inner_steps(func, node.op, result, given):
             format = "float64" if self.trace.nodes[node.inputs[0]].format == "float64" else "float32"
             inner = dataclasses.replace(node, op=f"{node.op}: {step}", value=to_numpy(value), format=format)
             node.inputs = (*node.inputs[: len(_tensors(list(given.values())))], self.trace.add(inner))
@@ -250,4 +268,4 @@ def _operand_format(op: str, operands: list[Any]) -> str:
 
 def _call_text(op: str, given: dict[str, Any]) -> str:
     plain = [f"{name}={one}" for name, one in given.items() if one is not None and not _tensors(one)]
-    return f"{op.lstrip('_').removeprefix('native_')}({', '.join(plain)})"
+    return f"{op.lstrip('_').removeprefix('native_')}" + (f"({', '.join(plain)})" if plain else "")

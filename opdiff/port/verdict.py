@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opdiff.cases import DTYPES, Array, Case, dtype_of, identical, in_pieces, widen
+from opdiff.cases import DTYPES, Array, Case, Dims, dtype_of, identical, in_pieces, widen
 from opdiff.cases.case import shape_label
 from opdiff.cases.memory import largest
 from opdiff.judge import Blame, Cause, Diagnosis, Fault, Status, Verdict
@@ -14,6 +14,7 @@ from opdiff.model.formula import norm_apart, value_at
 from opdiff.model.source import source_of, users_frame
 from opdiff.port.compare import Comparison
 from opdiff.port.outputs import real_outputs
+from opdiff.port.pairing import Pair
 from opdiff.port.slip import Slip
 from opdiff.port.trace import Node, Trace
 from opdiff.port.values import TOLERANCE, numbers, scale_of
@@ -24,6 +25,7 @@ from opdiff.report.schema import Row, faults_of
 WHOLE_PORT = Case(CATEGORY, "default", "bool", "scalar", "all")
 """The one case that a pair of programs is planned as."""
 _MOST_CASTS = 8
+_POSITIONAL = re.compile(r"output\[\d+\]")
 
 
 def verdict_of(result: Comparison) -> Verdict:
@@ -46,23 +48,36 @@ def _agreement(result: Comparison, pairs: list[tuple[Array, Array]]) -> Agreemen
         (_place(port, cast.ours), cast.formats[0], _place(original, cast.theirs), cast.formats[1])
         for cast in (rounding.casts[:_MOST_CASTS] if rounding else ())
     ]
-    rests = ([], []) if outputs.differ else (outputs.our_rest, outputs.their_rest)
+    given = [at for at in arguments.ours if port.nodes[at].value.size > 1]
+    names = [(port.outputs[pair.ours].name, original.outputs[pair.theirs].name) for pair in outputs.pairs]
     return Agreement(
         slips=len(result.slips),
         stops_early=any(slip.is_last for slip in result.slips),
         coverage=matching.coverage(),
-        arguments=(len(arguments.ours) - len(arguments.our_rest), len(arguments.ours)),
+        arguments=(len(set(given) - set(arguments.our_rest)), len(given)),
         gap=max((norm_apart(*pair) for pair in pairs), default=None),
         errors=rounding.errors if rounding else None,
         has_ties=bool(rounding and rounding.has_ties),
+        is_less_accurate=bool(rounding and rounding.is_less_accurate),
         casts=casts,
         rounded=list(dict.fromkeys(_place(port, at) for at in result.rounded)),
         uncompared=(
-            [port.outputs[at].name for at in rests[0]],
-            [original.outputs[at].name for at in rests[1]],
+            _unpaired(port, {pair.ours for pair in result.pairs}, outputs.our_rest),
+            _unpaired(original, {pair.theirs for pair in result.pairs}, outputs.their_rest),
         ),
+        moved=[one for one in names if one[0] != one[1] and all(map(_POSITIONAL.fullmatch, one))],
+        turned=[_turned(result, pair) for pair in outputs.pairs if not pair.layout.is_plain],
         not_finite=sum(int((~np.isfinite(left) & ~np.isfinite(right)).sum()) for left, right in pairs),
     )
+
+
+def _unpaired(trace: Trace, paired: set[int], rest: list[int]) -> list[str]:
+    return [f"{trace.outputs[at].name} {trace.outputs[at].real.shape}" for at in rest if at not in paired]
+
+
+def _turned(result: Comparison, pair: Pair) -> tuple[str, Dims, Dims]:
+    ours, theirs = result.matching.port.outputs[pair.ours], result.matching.original.outputs[pair.theirs]
+    return ours.name, ours.real[pair.our_part].shape, theirs.real[pair.their_part].shape
 
 
 def _place(trace: Trace, at: int) -> str:

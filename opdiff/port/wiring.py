@@ -66,9 +66,20 @@ def _made_from(port: Trace, at: int) -> str:
     """An argument's path, or a value's line with the weight that it was made with."""
     if port.is_argument(at):
         return port.nodes[port.origin(at)].name or "a constant"
-    names = [port.nodes[port.origin(one)].name for one in port.nodes[at].inputs if port.is_argument(one)]
-    weights = list(filter(None, names))
-    return f"a value of {port.source(at)}" + (f" (from {weights[-1]})" if weights else "")
+    inputs = port.nodes[port.origin(at)].inputs
+    weights = [
+        name for one in inputs if port.is_argument(one) and (name := port.nodes[port.origin(one)].name)
+    ]
+    return f"{_piece(port, at)} of {port.source(at)}" + (f" (from {weights[-1]})" if weights else "")
+
+
+def _piece(trace: Trace, at: int) -> str:
+    """Which result of a split it is."""
+    node = trace.nodes[at]
+    if node.op not in ("split", "unstack"):
+        return "a value"
+    siblings = [one for one in trace.consumers[node.inputs[0]] if trace.nodes[one].op == node.op]
+    return f"piece {siblings.index(at) + 1} of {len(siblings)}"
 
 
 def rearranged(stretch: Stretch) -> Explanation | None:
@@ -137,6 +148,26 @@ def other_weights(stretch: Stretch) -> Explanation | None:
     return Explanation(reader, "other weights", facts)
 
 
+def _operands(stretch: Stretch, used: int) -> dict[str, Any]:
+    """The value that the port uses, and the one that belongs there, as the port has it if it does."""
+    matching, theirs = stretch.matching, stretch.theirs[-1]
+    right = next((at for at, twins in matching.twins.items() if theirs in twins), None)
+    wanted = (
+        f"its {_made_from(matching.original, theirs)}" if right is None else _made_from(matching.port, right)
+    )
+    return {"first": _made_from(matching.port, used), "second": wanted.replace("its a value", "its value")}
+
+
+def _does_nothing_to(stretch: Stretch, reader: int) -> bool:
+    """Whether the reader is a clip that passes the original's value, and so the port's form of the step."""
+    port = stretch.matching.port
+    node, source = port.nodes[reader], port.origin(stretch.end)
+    bounds = [port.nodes[one].value for one in node.inputs if port.origin(one) != source]
+    if node.op not in ("min", "max") or [one.size for one in bounds] != [1]:
+        return False
+    return agree(port.steps[reader](stretch.wanted, bounds[0].reshape(())), stretch.wanted)
+
+
 def missing_step(stretch: Stretch) -> Explanation | None:
     """The port's value is one that the original has too, but the original uses another in its place."""
     port, twins = stretch.matching.port, stretch.matching.twins
@@ -145,17 +176,19 @@ def missing_step(stretch: Stretch) -> Explanation | None:
         return None
     reader = next((at for at in port.consumers[stretch.end] if at not in twins), stretch.end)
     steps = [node for node in stretch.their_unmatched.values() if node.counts]
+    is_output = any(one.node == start for one in port.outputs)
+    has_right_use = is_output or any(at in twins for at in port.consumers[start])
     if not (steps and set(twins[start]) & set(stretch.theirs)):
         # A piece of a larger value is chosen where that is split, and any other value where it is read.
-        return Explanation(start if port.nodes[start].role is Role.MOVE else reader, "other operand", {})
+        is_piece = port.nodes[start].role is Role.MOVE and not has_right_use
+        return Explanation(start if is_piece else reader, "other operand", _operands(stretch, start))
     calls = list(dict.fromkeys(node.call.partition("(")[0] or node.op for node in steps))
     while port.nodes[reader].role is Role.MOVE and port.consumers[reader]:
         reader = port.consumers[reader][0]
     # The step belongs where the value is read if the value has a right use too, or is one term of several.
-    is_output = any(one.node == start for one in port.outputs)
-    has_right_use = is_output or any(at in twins for at in port.consumers[start])
     is_at_reader = (
         has_right_use or calls == [port.nodes[reader].op] or port.nodes[start].role is Role.ARGUMENT
     )
+    is_at_reader = is_at_reader or _does_nothing_to(stretch, reader)
     facts = {"after": port.source(start), "next": port.source(reader), "steps": ", ".join(calls[:4])}
     return Explanation(reader if is_at_reader else start, "missing step", facts)

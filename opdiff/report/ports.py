@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from opdiff.cases import Dims
 from opdiff.judge import Diagnosis, Fault
 from opdiff.report import slips, words
 from opdiff.report.findings import Finding
@@ -33,20 +34,24 @@ class Agreement:
     errors: tuple[float, float] | None
     """Of each side's real outputs from float64, if the mathematics agree."""
     has_ties: bool
+    is_less_accurate: bool
     casts: Sequence[tuple[str, str, str, str]]
     """The port's line and format, and the original's."""
     rounded: Sequence[str]
     """The lines at which the two only differ by the rounding of a constant."""
     uncompared: tuple[list[str], list[str]]
     """The outputs that only the port has, and only the original."""
+    moved: Sequence[tuple[str, str]]
+    """The outputs that the two return in other places of a tuple."""
+    turned: Sequence[tuple[str, Dims, Dims]]
+    """The outputs that agree in another order of axes, with the port's shape and the original's."""
     not_finite: int
 
     def lines(self) -> list[str]:
         """The last one is the conclusion."""
         (ours, our_total), (theirs, their_total) = self.coverage
-        mended = (
-            "With the original's value put in at each finding, " if self.slips and not self.errors else ""
-        )
+        is_mended = self.slips and not (self.errors or self.stops_early)
+        mended = "With the original's value put in at each finding, " if is_mended else ""
         lines = [
             f"{mended}{ours} of the port's {our_total} computed values and {theirs} of the original's "
             f"{their_total} match, and {self.arguments[0]} of the port's {self.arguments[1]} arguments."
@@ -55,16 +60,32 @@ class Agreement:
             lines[0] += " The others lie between values that match."
         lines += [f"Rounding differs: {one} has {a}, and {other} has {b}." for one, a, other, b in self.casts]
         if self.rounded:
-            lines.append(f"Constants differ only by their rounding at {slips.some(list(self.rounded))}.")
-        for side, names in zip(("port", "original"), self.uncompared, strict=True):
-            lines += (
-                [f"Not compared, since only the {side} has all of it: {slips.some(names)}."] if names else []
+            lines.append(
+                f"Held to the rounding of a constant or an opaque step: {slips.some(list(self.rounded))}."
             )
+        for side, names in zip(("port", "original"), self.uncompared, strict=True):
+            lines += [f"Not compared, since only the {side} has it: {slips.some(names)}."] if names else []
+        if moved := [f"{ours} is the original's {theirs}" for ours, theirs in dict.fromkeys(self.moved)]:
+            lines.append(f"In another order: {slips.some(moved)}.")
+        if turned := [f"{name} {ours} for {theirs}" for name, ours, theirs in dict.fromkeys(self.turned)]:
+            lines.append(f"In another order of axes than the original's: {slips.some(turned)}.")
         if self.not_finite:
             lines.append(
                 f"Not compared, being NaN or infinite on both sides: {self.not_finite} output values."
             )
         return [*lines, self._conclusion()]
+
+    def _cause(self) -> str:
+        assert self.errors is not None
+        if self.slips:
+            return "which is more than the original's rounding explains"
+        if math.isinf(self.errors[1]):
+            return "and the original overflows in its own dtypes"
+        if self.has_ties:
+            return "since rounding tips a comparison, as in a ReLU"
+        return (
+            "by rounding, of which the port has more" if self.is_less_accurate else "which rounding explains"
+        )
 
     def _conclusion(self) -> str:
         apart = "" if self.gap is None else f" The outputs are {self.gap:.2g} apart"
@@ -77,21 +98,12 @@ class Agreement:
             places = "one place" if self.slips == 1 else f"{self.slips} places"
             return f"The port departs from the original in {places}.{apart}{'.' if apart else ''}{rest}"
         ours, theirs = self.errors
-        if self.slips:
-            cause = "which is more than the original's rounding explains"
-        elif math.isinf(theirs):
-            cause = "and the original overflows in its own dtypes"
-        else:
-            cause = (
-                "since rounding tips a comparison, as in a ReLU"
-                if self.has_ties
-                else "which rounding explains"
-            )
         partly = " in the outputs that were compared" if any(self.uncompared) or self.not_finite else ""
-        return (
-            f"The port computes what the original does{partly}: they agree in float64.{apart}, {cause}. "
-            f"The port is {ours:.2g} from float64, and the original {theirs:.2g}."
-        )
+        lead = f"The port computes what the original does{partly}: they agree in float64."
+        if self.slips:
+            lead = f"The two agree in float64{partly}, but not in their own dtypes."
+        errors = f"The port is {ours:.2g} from float64, and the original {theirs:.2g}."
+        return f"{lead}{apart}, {self._cause()}. {errors}"
 
 
 def _lines(table: pa.Table) -> list[str]:

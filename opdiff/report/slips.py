@@ -19,6 +19,16 @@ SENTENCES = {
     "ddof": Sentence("the variance divides by {ours}, and the original's by {theirs}", "ddof={ddof} agrees"),
     "divisor": Sentence("it divides by {ours}, and the original by {theirs}", "Dividing by {theirs} agrees"),
     "padding": Sentence("it pads by {ours}, and the original otherwise", "padding={theirs} agrees"),
+    "flipped kernel": Sentence(
+        "its kernel is flipped against the original's", "Reversing the kernel's spatial axes agrees"
+    ),
+    "turned kernel": Sentence(
+        "it reads its kernel's height as the width", "Exchanging the kernel's spatial axes agrees"
+    ),
+    "counts": Sentence(
+        "the original's mean leaves out padded or masked elements",
+        "Dividing each sum by its own count, from {least} to {most}, agrees",
+    ),
     "epsilon inside": Sentence(
         "the epsilon is inside the square root, and the original's is outside", "sqrt(x) + {epsilon:g} agrees"
     ),
@@ -61,7 +71,7 @@ SENTENCES = {
     ),
     "exchanged": Sentence("it uses {first} and {second} in each other's place", "Exchanging them agrees"),
     "order": Sentence("it has the right numbers in the wrong places, as after a wrong reshape or transpose"),
-    "other operand": Sentence("it uses a value that is right, where the original uses another"),
+    "other operand": Sentence("it uses {first}, where the original uses {second}"),
     "other weights": Sentence("it uses {our_list}, where the original uses {their_list}"),
     "other mask": Sentence("its mask is not the original's{until}"),
     "other indices": Sentence("its integers are not the original's{until}"),
@@ -72,6 +82,7 @@ SENTENCES = {
         "its values are not the original's, and none of the original's in their place helps"
     ),
     "transposed output": Sentence("{ours} is the transpose of the original's {theirs}"),
+    "cut output": Sentence("{ours} has the shape {shapes[0]}, and the original's {theirs} has {shapes[1]}"),
     "less accurate": Sentence(
         "the mathematics agree, but {ours} is far less accurate than the original's {theirs}. "
         "mode=accuracy looks for the line"
@@ -80,6 +91,7 @@ SENTENCES = {
 }
 _ADDITIONS = {
     "others": "The same goes for {}",
+    "calls": "The original has {}",
     "lacking": "The port has no copy of the original's {}",
     "strangers": "The original has no copy of its {}",
 }

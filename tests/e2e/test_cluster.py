@@ -83,7 +83,18 @@ def test_a_model_file_that_only_the_driver_has(cluster, attach, tmp_path):
         ("add", "net.py:3"),
         ("model", ""),
     ]
+    assert sites(run.rows, "subject") == {("jax:cpu:export", "TPU", cluster.ids["tpu"])}
+    assert_nodes_are_as_before(cluster)
+
+
+def test_an_original_on_one_node_and_its_port_on_another(cluster, attach, tmp_path):
+    for name in ("port.py", "original.py"):
+        shutil.copy(ROOT / "opdiff/examples" / name, tmp_path)
+    both = ("backend=tpu", ON_CPU, "baseline.backend=gpu", "baseline.backend.platform=cpu")
+    run = attach("model=port.py:make", "baseline.model=original.py:make", *both).finish()
+    assert [one["source"] for one in run.findings] == ["port.py:12", "port.py:15"]
     assert sites(run.rows, "subject") == {("jax:cpu:jit", "TPU", cluster.ids["tpu"])}
+    assert sites(run.rows, "baseline") == {("torch:cpu:eager", "GPU", cluster.ids["gpu"])}
     assert_nodes_are_as_before(cluster)
 
 

@@ -52,7 +52,8 @@ def test_commands_run_and_links_lead_somewhere(page, opdiff, tmp_path, monkeypat
 
 def test_the_python_example_runs(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
-    exec(block("python-api.md", "python"), {})
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/python-api.md").read_text(), re.S):
+        exec(code, {})
     assert "exp/default/float32/4099/normal" in capfd.readouterr().out
 
 
