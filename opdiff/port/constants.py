@@ -9,7 +9,7 @@ import numpy as np
 from opdiff.cases import DTYPES, Array
 from opdiff.port.stretch import Stretch, constant
 from opdiff.port.trace import Node, Role
-from opdiff.port.values import MASKED, agree, is_float, is_telling, numbers, scale_of
+from opdiff.port.values import MASKED, TOLERANCE, agree, is_float, is_telling, numbers, scale_of
 
 _FLOAT32 = DTYPES["float32"].roundoff
 _MARGIN = 16
@@ -18,7 +18,12 @@ _MOST_NODES = 200
 
 def is_rounding(stretch: Stretch) -> bool:
     ours, theirs = stretch.value, stretch.wanted
-    if not is_float(ours) or stretch.end in stretch.matching.twins:
+    if not is_float(ours):
+        return False
+    # A deep model can amplify the rounding of float64 itself past the tolerance.
+    if agree(ours, theirs, tolerance=_MARGIN * TOLERANCE):
+        return True
+    if stretch.end in stretch.matching.twins:
         return False
     nodes = [*stretch.unmatched.values(), *stretch.their_unmatched.values()]
     if rounded := [_roundoff(node) for node in nodes if node.is_rounded]:

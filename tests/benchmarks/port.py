@@ -24,7 +24,12 @@ fn(*args)
 fn, args = minilm.forward()
 jax.block_until_ready(jax.jit(fn)(*args))
 """
-LIBRARIES = "import jax, torch, transformers.models.bert.modeling_bert; jax.numpy.ones(1) + 1"
+LIBRARIES = f"""
+import sys
+sys.path.insert(0, {str(PORTS)!r})
+import jax, minilm, opdiff.sweep.command, originals, ray, torch
+jax.numpy.ones(1) + 1, torch.ones(1) + 1
+"""
 
 
 def original(name):
@@ -143,7 +148,7 @@ def depth(_):
             start = time.perf_counter()
             table = opdiff.explain(names["encode"], params, *rest, baseline=(reference, inputs))
             seconds = time.perf_counter() - start
-            assert len(table) == has_slip
+            assert len(table) == has_slip, table["summary"].to_pylist()
             print_row(
                 len(layers),
                 "tanh GELU" if has_slip else "none",
