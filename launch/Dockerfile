@@ -11,7 +11,6 @@ RUN apt-get update \
 
 COPY pyproject.toml README.md /src/
 COPY opdiff /src/opdiff
-COPY conf /src/conf
 COPY launch /src/launch
 ARG NODE
 RUN OPDIFF_PYTHON=/usr/local/bin/python UV_NO_CACHE=1 /src/launch/install.sh "$NODE" /opt/opdiff

@@ -63,7 +63,6 @@ file_mounts:
   ~/checkout/pyproject.toml: pyproject.toml
   ~/checkout/README.md: README.md
   ~/checkout/opdiff: opdiff
-  ~/checkout/conf: conf
   ~/checkout/launch: launch
 rsync_exclude: ["**/__pycache__"]
 

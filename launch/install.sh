@@ -22,7 +22,7 @@ checkout=$(cd "$(dirname "$0")/.." && pwd)
 # Built from a copy, because a stale build/ in the checkout would put deleted modules in the wheel.
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
-cp -R "$checkout"/{pyproject.toml,README.md,opdiff,conf} "$checkout/launch/constraints.txt" "$copy"
+cp -R "$checkout"/{pyproject.toml,README.md,opdiff} "$checkout/launch/constraints.txt" "$copy"
 
 # Ray wants one Python on all nodes, down to the patch number.
 uv venv --allow-existing --python "${OPDIFF_PYTHON:-3.11.13}" "$venv"

@@ -16,9 +16,7 @@ def digest_of(sources: Iterable[Path]) -> str:
 def source_digest(*packages: str) -> str:
     """Of these packages of opdiff, or of all."""
     root = Path(opdiff.__file__).parent
-    sources = sorted(path for package in packages or [""] for path in (root / package).rglob("*.py"))
-    # `conf` lies inside the package in a wheel and beside it in a checkout.
-    return digest_of(path for path in sources if path.parent != root / "conf")
+    return digest_of(sorted(path for package in packages or [""] for path in (root / package).rglob("*.py")))
 
 
 def build() -> str:
