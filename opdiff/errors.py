@@ -30,6 +30,10 @@ class Unfinished(Exception):
         return f"not finished: {str(self).rstrip('.')}. The same command goes on from the finished cases."
 
 
+class Unchecked(NotImplementedError):
+    """A case exists, but cannot be checked here. Unlike a missing kernel, that fails a gate."""
+
+
 def first_line(error: BaseException) -> str:
     """An exception as one line that fits a table cell."""
     lines = str(error).strip().splitlines()

@@ -7,13 +7,15 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import ray
 
 from opdiff.errors import Refusal
 from opdiff.loading import uncollected
+from opdiff.scratch import hold, remove_abandoned
 from opdiff.worker.cache import prune
 
 _PIECE = 1 << 23
@@ -62,9 +64,19 @@ def open_worker(pickled_config: bytes) -> Any:
         return Refusal(f"on node {_node_name()}: {refusal}")
 
 
+@cache
+def _hold(folder: str) -> IO[bytes]:
+    """For as long as this worker lives. A driver that was killed could not tidy its folder on this node."""
+    mark = hold(_scratch(folder))
+    remove_abandoned(_scratch(folder).parent)
+    return mark
+
+
 def run(attempt: Any, folder: str, name: str) -> Any:
     _stay_alive()
     _scratch(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not os.path.isabs(folder):
+        _hold(folder)
     return attempt.run(_scratch(folder) / name, _node_name(), watched=True)
 
 

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +17,7 @@ import psutil
 from opdiff.cluster import loopback
 from opdiff.cluster.pool import InlinePool, OpenPool
 from opdiff.errors import Refusal, first_line
+from opdiff.scratch import scratch_folder
 from opdiff.settings import Backend, Cluster
 
 _DEVICE_FILES = {"GPU": ("nvidiactl", "kfd", "dxg"), "TPU": ("accel[0-9]*", "vfio/[0-9]*")}
@@ -62,10 +62,10 @@ def _embedded(cluster: Cluster) -> Iterator[dict[str, str]]:
     loopback.check_address(ray.util.get_node_ip_address())
     # Not under TMPDIR, which can be too long for the paths of Ray's sockets.
     parent = os.environ.get("RAY_TMPDIR", "/tmp")
-    with tempfile.TemporaryDirectory(prefix="opdiff-", dir=parent, ignore_cleanup_errors=True) as folder:
+    with scratch_folder(parent) as folder:
         not_ours = set(psutil.Process().children(recursive=True))
         try:
-            with loopback.private_home(Path(folder)), loopback.without_services():
+            with loopback.private_home(folder), loopback.without_services():
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -73,7 +73,7 @@ def _embedded(cluster: Cluster) -> Iterator[dict[str, str]]:
                     object_store_memory=_OBJECT_STORE_BYTES,
                     log_to_driver=False,
                     logging_level=logging.WARNING,
-                    _temp_dir=folder,
+                    _temp_dir=str(folder),
                     # Each worker needs an environment of its own, so those started ahead would never be used.
                     _system_config={"prestart_worker_first_driver": False, "enable_worker_prestart": False},
                 )

@@ -108,6 +108,11 @@ known:
     blame: neither
     once: true
 
+  - reason: These random numbers have no truth, so only another JAX runner can judge them.
+    op: [random_gamma, rng_bit_generator]
+    cause: unchecked
+    message: no truth
+
   - reason: An approximate top-k leaves open where NaN ranks.
     op: approx_m??_k
     blame: neither

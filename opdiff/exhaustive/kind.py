@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from opdiff.cases import NO_TRANSFORM, Array, Case, Values
 from opdiff.cases.ranges import DEVICE_BLOCK, HOST_BLOCK, RANGES, Range, ranges_of
-from opdiff.exhaustive.sweep import RangeSweep
+from opdiff.exhaustive.sweep import NOTHING_DEFINED, RangeSweep
 from opdiff.judge import Fault, Status, Verdict
 from opdiff.judge.combine import combine
 from opdiff.judge.profile import ErrorProfile
@@ -140,13 +140,20 @@ def _is_unary(op: Op, variant: str) -> bool:
 
 def _verdict_of(row: Row) -> Verdict:
     figures = {name: row[name] for name in _FIGURES if row[name] is not None}
-    return Verdict(Status(row["status"]), tuple(faults_of(row)), figures, row["notes"])
+    return Verdict(
+        Status(row["status"]), tuple(faults_of(row)), figures, row["notes"], unchecked=row["unchecked"]
+    )
 
 
 def _fold(case_id: str, rows: list[Row]) -> Row:
-    folded = {**rows[0], **verdict_cells(combine(list(map(_verdict_of, rows)))), "case_id": case_id}
+    # A range on which the op is undefined takes nothing from the others.
+    defined = [row for row in rows if row["unchecked"] != NOTHING_DEFINED]
+    verdict = combine(list(map(_verdict_of, defined or rows)))
     measured = sum(row["subject_profile"] is not None for row in rows)
-    if measured == RANGES:
+    if measured and (missing := next((one for one in defined if one["status"] == Status.UNSUPPORTED), None)):
+        verdict = replace(verdict, unchecked=f"not all of its ranges ran: {missing['notes']}")
+    folded = {**rows[0], **verdict_cells(verdict), "case_id": case_id}
+    if measured and measured + len(rows) - len(defined) == RANGES:
         folded["coverage"] = "exhaustive"
     elif measured:
         folded["notes"] = f"{measured} of {RANGES} ranges. {folded['notes']}".strip()

@@ -20,6 +20,7 @@ from opdiff.ops.record import Op
 from opdiff.store import Outcome
 
 Run = Callable[[Sequence[Array]], Outcome]
+NOTHING_DEFINED = "the op has no defined result on any of these inputs"
 _OFFSETS = np.arange(HOST_BLOCK, dtype=np.uint32)
 
 
@@ -32,7 +33,7 @@ class RangeSweep:
         self.profiles = [ErrorProfile() for _ in runs]
         self._verdicts: list[Verdict] = []
         self._doubtful: list[list[Array]] = []
-        self._exact = True
+        self._exact, self._is_defined = True, False
         self._has_nan = [False] * len(runs)
         typical = self._truth(np.ones(1, np.float32))
         self._safe = safe_ulp(typical.rule or self._expectation.rule, question)
@@ -52,6 +53,8 @@ class RangeSweep:
             if outcomes[-1].status is Status.UNSUPPORTED:
                 del self._runs[1:], self.profiles[1:], self._has_nan[1:]
             self._sweep(self._device_screen(subject))
+        if not (self._is_defined or any(one.faults for one in self._verdicts)):
+            return Verdict.not_checked(NOTHING_DEFINED)
         clean = Verdict(Status.EXACT if self._exact else Status.CLOSE, note=trial.note)
         figures = {"all_close": True, "torch_missing": trial.figures.get("torch_missing", False)}
         for side, has_nan in zip(("jax", "torch"), self._has_nan, strict=False):
@@ -87,7 +90,9 @@ class RangeSweep:
         whole = [_only_output(run((x[None],))) for run in self._runs]
         for at in range(0, block, HOST_BLOCK):
             inputs, *results = (array[at : at + HOST_BLOCK] for array in (x, *whole))
-            places = screen(results, self._truth(inputs), self._safe, start + at, self.profiles)
+            truth = self._truth(inputs)
+            self._is_defined = self._is_defined or not np.all(truth.undefined)
+            places = screen(results, truth, self._safe, start + at, self.profiles)
             for side, result in enumerate(results):
                 self._has_nan[side] = self._has_nan[side] or bool(np.isnan(result).any())
             if len(results) == 2 and self._exact:
@@ -103,7 +108,7 @@ class RangeSweep:
         truth = self._truth((screened.sample + start).astype(np.uint32).view(np.float32))
         if np.any(truth.undefined) or not _agree(screened.sample_reference, np.asarray(truth.value)):
             return False
-        profile = self.profiles[0]
+        profile, self._is_defined = self.profiles[0], True
         profile.beyond += screened.beyond
         if screened.beyond[0]:
             profile.note_worst(screened.worst_ulp, start + screened.worst)

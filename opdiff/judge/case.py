@@ -36,7 +36,7 @@ def judge(
     """Judge the subject's outputs, and the baseline's if `results` has them. First axes count draws."""
     question = question.asked_of(len(results))
     if expectation.truth is None and not question.compares_sides:
-        return Verdict(Status.UNSUPPORTED, note="no truth: only another JAX runner can judge this op")
+        return Verdict.not_checked("no truth: only another JAX runner can judge this op")
     with np.errstate(all="ignore"):
         case = _CaseJudge(expectation, inputs, results, question)
         verdict = case.verdict()

@@ -24,7 +24,10 @@ def combine(parts: Sequence[Verdict]) -> Verdict:
         for name, value in part.figures.items():
             figures[name] = (min if name == "all_close" else max)(figures.get(name, value), value)
     status = min((part.status for part in parts), key=WORST_FIRST.index)
-    return Verdict(status, tuple(faults.values()), figures, next((one.note for one in parts if one.note), ""))
+    note, unchecked = (
+        next(filter(None, (getattr(one, name) for one in parts)), "") for name in ("note", "unchecked")
+    )
+    return Verdict(status, tuple(faults.values()), figures, note, unchecked=unchecked)
 
 
 def _worse(first: Fault, second: Fault) -> Fault:

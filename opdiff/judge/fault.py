@@ -32,6 +32,8 @@ class Cause(StrEnum):
     UNSTABLE = "unstable"
     ZERO_SIGN = "zero_sign"
     SUBNORMAL = "subnormal"
+    UNCHECKED = "unchecked"
+    """No fault of a runner's. It lets a known entry cover a case that was not judged."""
 
 
 FAILURES = (Cause.CRASH, Cause.TIMEOUT, Cause.ERROR)
@@ -98,6 +100,8 @@ class Fault:
     ulp: float | None = None
     """The largest error of the blamed side."""
     bits_kept: float | None = None
+    error: float | None = None
+    """In a model, the relative error by norm that it leaves in its result."""
     inputs: tuple[Scalar, ...] = ()
     """The operands of the worst element, in an elementwise op. Any other op has `operands`."""
     operands: tuple[Summary, ...] = ()

@@ -13,7 +13,12 @@ def instability(
     inputs: Sequence[Array], first: Sequence[Array], again: Sequence[Array], blame: Blame
 ) -> Fault | None:
     """`again` may hold only the leading draws of `first`."""
-    for output, (before, after) in enumerate(zip(first, again, strict=False)):
+    types = [tuple(f"{one.dtype.name}{list(one.shape[1:])}" for one in run) for run in (first, again)]
+    if types[0] != types[1]:
+        return Fault(
+            Cause.UNSTABLE, blame, subject_value=types[0], baseline_value=types[1], reason="second run"
+        )
+    for output, (before, after) in enumerate(zip(first, again, strict=True)):
         before = before[: len(after)]
         if before.shape != after.shape or identical(before, after):
             continue

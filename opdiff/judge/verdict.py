@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
 from opdiff.cases import Array
 from opdiff.judge.distance import Gap
@@ -35,6 +35,12 @@ class Verdict:
     """For each side, what a chart shows of those errors."""
     gaps: Sequence[Gap] = field(default=(), compare=False, repr=False)
     """What the figures of distance were made from, for a verdict that is part of a larger one."""
+    unchecked: str = ""
+    """Why the case, which exists and was asked for, was not judged."""
+
+    @classmethod
+    def not_checked(cls, reason: str) -> Self:
+        return cls(Status.UNSUPPORTED, note=reason, unchecked=reason)
 
     def with_faults(self, faults: Sequence[Fault]) -> "Verdict":
         """The same verdict with more faults, which make it a `diff`."""

@@ -8,7 +8,7 @@ from itertools import groupby
 from opdiff.cases import Array, Case
 from opdiff.cases.inputs import families_of
 from opdiff.errors import Refusal
-from opdiff.judge import Blame, Question, Status, Verdict, WhatChanged
+from opdiff.judge import Blame, Question, Verdict, WhatChanged
 from opdiff.judge.charted import charted
 from opdiff.kinds.kind import Request
 from opdiff.kinds.program_case import Arrays, ProgramCase
@@ -95,11 +95,7 @@ class CatalogueCase(ProgramCase):
         return judge_op(self.op, self.case, inputs, results, self.question)
 
     def verdict(self) -> Verdict:
-        return (
-            Verdict(Status.UNSUPPORTED, note=self._not_comparable)
-            if self._not_comparable
-            else super().verdict()
-        )
+        return Verdict.not_checked(self._not_comparable) if self._not_comparable else super().verdict()
 
     def record(self, inputs: tuple[Array, ...], outcome: Outcome) -> Record | None:
         site = self.context.worker.sites[0]
@@ -119,7 +115,7 @@ def judge_op(op: Op, case: Case, inputs: Arrays, results: Sequence[Arrays], ques
     try:
         return charted(op.expectation(case), inputs, results, question)
     except NotImplementedError as error:
-        return Verdict(Status.UNSUPPORTED, note=f"no truth: {error}")
+        return Verdict.not_checked(f"no truth: {error}")
 
 
 @lru_cache(maxsize=1)
@@ -138,7 +134,7 @@ def _why_not_comparable(op: Op | None, record: Record) -> str:
     if record.revision == UNDESCRIBED:
         return f"jax-op-diff ran {case.op} through a wrapper that its dump does not describe"
     if op is None or case.variant not in [variant.name for variant in op.variants]:
-        return f"this catalogue has no {case.id}; name its plugin or upgrade opdiff"
+        return f"this catalogue has no {case.op}/{case.variant}; name its plugin or upgrade opdiff"
     if op.revision != record.revision:
         return f"the dump holds revision {record.revision} of {op.name}, and this catalogue has {op.revision}"
     if (params := op.stored_params(case.variant)) != record.params:

@@ -21,7 +21,9 @@ def decide(
     is_trap: bool = False,
 ) -> Verdict:
     """With no `judge` a case is only recorded. A subject is judged even if its baseline failed."""
-    if subject.status is not Status.RECORDED:
+    if subject.is_unchecked:
+        verdict = Verdict.not_checked(subject.reason)
+    elif subject.status is not Status.RECORDED:
         verdict = Verdict(subject.status, note=subject.reason if subject.status is Status.UNSUPPORTED else "")
     elif judge is None:
         with np.errstate(invalid="ignore"):
@@ -46,6 +48,14 @@ def decide(
     return replace(
         verdict, status=Status(failures[0].cause), faults=(*failures, *verdict.faults), figures=figures
     )
+
+
+def held_to_stored(subject: Outcome, stored: Outcome | None) -> Outcome:
+    """A missing kernel is an error if another JAX runner has that kernel."""
+    is_missing = subject.status is Status.UNSUPPORTED and not subject.is_unchecked
+    if is_missing and stored and stored.status is Status.RECORDED:
+        return Outcome(Status.ERROR, reason=f"it has lost a kernel that the baseline has: {subject.reason}")
+    return subject
 
 
 def own_failure(status: Status, reason: str) -> Verdict:

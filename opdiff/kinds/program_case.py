@@ -9,7 +9,7 @@ from opdiff.cases import Array, Case
 from opdiff.errors import first_line
 from opdiff.judge import Blame, Fault, Status, Verdict
 from opdiff.kinds.kind import CaseKind, Request
-from opdiff.kinds.outcomes import decide, own_failure
+from opdiff.kinds.outcomes import decide, held_to_stored, own_failure
 from opdiff.kinds.sides import Side, instabilities
 from opdiff.report import words
 from opdiff.report.rows import result_row
@@ -79,6 +79,8 @@ class ProgramCase(CaseKind):
         theirs = None if live else self.stored_outcome
         if live and ours.status is not Status.UNSUPPORTED:
             outcomes.append((live, theirs := self.run_side(live, inputs)))
+        if self.question.compares_sides:
+            ours = held_to_stored(ours, theirs)
         with self.context.engine(self.case):
             verdict = decide(inputs, ours, theirs, self.judge if self.question.judges else None, self.is_trap)
         if "all_close" not in verdict.figures:

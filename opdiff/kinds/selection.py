@@ -9,7 +9,7 @@ from opdiff.cases.case import is_shape, parse_shape
 from opdiff.cases.dtypes import dtype_pattern
 from opdiff.cases.inputs import FAMILIES
 from opdiff.errors import Refusal
-from opdiff.names import fold, matches, select
+from opdiff.names import fold, is_glob, matches, select
 from opdiff.ops.record import Op, Variant
 from opdiff.ops.transforms.transformed import TRANSFORMS, transformed
 from opdiff.settings import Limits, Selection, Suite
@@ -37,7 +37,7 @@ def check_names(
     variants = [variant.name for op in ops.values() for variant in op.variants]
     traps = [trap for op in ops.values() for trap in op.traps]
     for pattern in selection.shapes:
-        if not is_shape(fold(pattern).replace("*", "1").replace("?", "1")) and "*" not in pattern:
+        if not (is_glob(pattern) or is_shape(fold(pattern))):
             raise Refusal(f'"{pattern}" is not a shape. Write scalar, 4099, 4x4, 4x8__8x4 or a glob.')
     return replace(
         selection,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from opdiff.cases import Array
-from opdiff.judge import Blame, Fault, Status
+from opdiff.judge import Blame, Cause, Fault, Status
 from opdiff.judge.stability import instability
 from opdiff.runners.base import Runner
 from opdiff.runners.program import Program
@@ -34,10 +34,10 @@ def instabilities(run: Run, inputs: Sequence[Array], outcomes: Sequence[tuple[Si
     (subject, ours), *others = outcomes
     faults = [_repeated(run, subject, inputs, ours)]
     for baseline, theirs in others:
-        if (baseline.site, baseline.program.key) == (subject.site, subject.program.key):
-            faults[0] = instability(inputs, ours.outputs, theirs.outputs, Blame.SUBJECT) or faults[0]
-        else:
+        if (baseline.site, baseline.program.key) != (subject.site, subject.program.key):
             faults.append(_repeated(run, baseline, inputs, theirs))
+        elif theirs.status is Status.RECORDED:
+            faults[0] = instability(inputs, ours.outputs, theirs.outputs, Blame.SUBJECT) or faults[0]
     return [fault for fault in faults if fault]
 
 
@@ -47,7 +47,12 @@ def _repeated(run: Run, side: Side, inputs: Sequence[Array], first: Outcome) -> 
     sizes = (rows, *_SMALLER_BATCHES) if rows else (1,)
     for size in sizes if first.status is Status.RECORDED else ():
         again = run(side, [array[:size] for array in inputs])
-        if fault := instability(inputs, first.outputs, again.outputs, side.role):
+        if again.status is Status.RECORDED:
+            fault = instability(inputs, first.outputs, again.outputs, side.role)
+        else:
+            cause = Cause.ERROR if again.status is Status.UNSUPPORTED else Cause(again.status)
+            fault = Fault(cause, side.role, errors={side.role: again.reason}, reason="second run")
+        if fault:
             if size != sizes[0]:
                 fault = replace(fault, reason="other batch", facts={"size": size, "rows": rows})
             return replace(fault, batch=size if rows else None)

@@ -1,11 +1,9 @@
 """`mode=lowering`: each case's StableHLO, against what other hosts and JAX versions made of it."""
 
 import difflib
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from opdiff.cases import Case
 from opdiff.cluster.pool import OpenPool
@@ -17,6 +15,7 @@ from opdiff.names import file_name
 from opdiff.ops.catalogue import catalogue
 from opdiff.plan.jobs import Job
 from opdiff.plan.skips import skipped_rows
+from opdiff.plan.unmet import unmet_rows
 from opdiff.plan.workers import provenance_of
 from opdiff.plan.workload import Workload
 from opdiff.report.console import Terminal
@@ -25,6 +24,7 @@ from opdiff.report.known import Known
 from opdiff.report.review import Review, review
 from opdiff.report.rows import result_row
 from opdiff.report.schema import Row, to_table
+from opdiff.scratch import scratch_folder
 from opdiff.store import Excerpt, Site
 from opdiff.worker.config import WorkerConfig
 
@@ -47,7 +47,7 @@ class LoweringRun:
         settings, lowering, workload = self._settings, self._settings.lowering, self._workload
         # The baseline goes first, so that the subject finds its files.
         workers = [WorkerConfig.of(settings, spec) for spec in (settings.baseline, settings.subject) if spec]
-        with tempfile.TemporaryDirectory(prefix="opdiff-") as inbox, open_pool(workers, Path(inbox)) as pool:
+        with scratch_folder() as inbox, open_pool(workers, inbox) as pool:
             profiles = pool.start()
             provenance = provenance_of(settings, workers, profiles, {})
             rows = skipped_rows(settings, workload, self._known, provenance)
@@ -65,7 +65,8 @@ class LoweringRun:
                         rows += [self._row(*one, profiles[worker].software["jax"]) for one in answer.items()]
                         advance(len(answer))
         order = {case.id: at for at, case in enumerate(workload.kinds)}
-        table = to_table(sorted(rows, key=lambda row: order[row["case_id"]]))
+        rows.sort(key=lambda row: order[row["case_id"]])
+        table = to_table([*rows, *unmet_rows(self._job, workload)])
         result = review(self._job.label, table, self._known, provenance)
         for finding in result.findings:
             if diff := self._diffs.get(finding.row["case_id"]):

@@ -12,7 +12,7 @@ from opdiff.judge import Status
 from opdiff.ops.transforms.transformed import op_of
 from opdiff.runners.base import failure
 from opdiff.runners.jax_export import own_target
-from opdiff.runners.jax_runner import lacks_kernel
+from opdiff.runners.missing_kernels import jax_lacks_kernel
 from opdiff.runners.program import OpProgram
 from opdiff.runners.tpu_compiler import compile_for_tpu
 from opdiff.store import Outcome
@@ -64,7 +64,7 @@ class LowerTask(Task[dict[Case, Lowered]]):
             try:
                 answer = context.guarded(case, name.replace(" ", "_"), action)
             except Exception as error:
-                answer = failure(error, lacks_kernel(error))
+                answer = failure(error, jax_lacks_kernel(error))
             if isinstance(answer, Outcome):
                 yield Step(name=name, status=answer.status, text=answer.reason)
             elif answer:

@@ -12,9 +12,9 @@ from opdiff.errors import Refusal
 from opdiff.judge import Cause, Diagnosis
 from opdiff.model import records
 from opdiff.model.equation import stored_form
-from opdiff.model.facts import Facts
+from opdiff.model.facts import RESTART, Facts
 from opdiff.model.formula import Value
-from opdiff.model.fusion import largest_error, outputs_apart
+from opdiff.model.fusion import from_float64, outputs_apart
 from opdiff.model.source import ModelSource
 from opdiff.model.traced import Traced
 from opdiff.model.walk import Step, Walk
@@ -73,7 +73,7 @@ class Capture:
         export = records.whole_export(traced) if self.is_for_dump else records.NO_EXPORT
         facts = replace(facts, x64=jax.config.values["jax_enable_x64"])
         if self.is_for_dump and export[0] is None and shadows:
-            note = f"as captured, its outputs are {largest_error(outputs, shadows):.2g} from float64"
+            note = f"as captured, its outputs are {from_float64(outputs, shadows, facts.restarts)}"
             facts = replace(facts, note="; ".join(filter(None, [facts.note, note])))
         inputs = list(map(stored_form, traced.operands()))
         return records.record(facts, "default", inputs, outputs, export, shadows)
@@ -85,7 +85,7 @@ class Capture:
 
     def _step_by_step(self, traced: Traced) -> tuple[list[Value], list[str]]:
         outputs = self.walked(walk := Walk(self.source, self._keep), traced)
-        notes = [f"the float64 run starts anew after {name}" for name in sorted(walk.unshadowed)]
+        notes = [f"{RESTART} {name}" for name in sorted(walk.unshadowed)]
         self._keep_origins({*walk.harmful_origins, *(one.history.origin or 0 for one in outputs)})
         return outputs, [*walk.loop_notes(), *notes]
 

@@ -17,12 +17,12 @@ _FACTOR = 4
 
 
 def judge_change(
-    results: Sequence[Sequence[Array]], shadows: Sequence[Array], tolerance: Tolerance
+    results: Sequence[Sequence[Array]], shadows: Sequence[Array], tolerance: Tolerance, restarts: bool = False
 ) -> Verdict:
     """With no `shadows`, the two sides differ in float64 too."""
     if fault := _other_types(results):
         return Verdict(Status.DIFF, (fault,), {"all_close": False})
-    verdict = judge_outputs(results, shadows, tolerance)
+    verdict = judge_outputs(results, shadows, tolerance, restarts)
     return replace(verdict, faults=tuple(_blamed(fault, results, shadows) for fault in verdict.faults))
 
 

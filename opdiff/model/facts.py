@@ -7,6 +7,10 @@ from typing import Any, Self
 from opdiff.cases import DTYPES
 from opdiff.report.migration import fault_of
 
+PRINTS = ("debug_print", "debug_callback")
+RESTART = "the float64 run starts anew after"
+_ONLY_EFFECTS = (*PRINTS, "io_callback", "create_token", "after_all")
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -26,6 +30,16 @@ class Facts:
     harm: float = 0.0
     """The relative error that they leave in the result."""
     note: str = ""
+
+    @property
+    def computes(self) -> bool:
+        """False for a print and its like, which have no number to check."""
+        return bool(self.outputs) or self.primitive not in _ONLY_EFFECTS
+
+    @property
+    def restarts(self) -> bool:
+        """Of the whole model: its float64 run took over real values on the way, and so their errors."""
+        return RESTART in self.note
 
     def as_json(self) -> str:
         return json.dumps(asdict(self), separators=(",", ":"))

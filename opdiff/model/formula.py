@@ -77,9 +77,12 @@ def relative_error(values: Array, reference: Array) -> float:
 
 
 def norm_apart(values: Array, reference: Array) -> float:
-    """The relative error, which is infinite where only one of the two is finite."""
-    pieces = in_pieces(values, reference)
-    same_kind = all((np.isfinite(left) == np.isfinite(right)).all() for left, right in pieces)
+    """The relative error, which is infinite unless both have the same NaNs and infinities."""
+    same_kind = all(
+        np.array_equal(*(np.where(np.isfinite(one), 0, widen(one)) for one in pieces), equal_nan=True)
+        for pieces in in_pieces(values, reference)
+        if not all(np.isfinite(one).all() for one in pieces)
+    )
     return relative_error(values, reference) if same_kind else math.inf
 
 
@@ -114,7 +117,7 @@ def amplified(
     factor = passed_on / inherited
     facts = {"inherited": inherited, "passed_on": passed_on, "factor": factor}
     fault = _fault(Cause.ACCURACY, operands, real, shadow, place, "amplifies")
-    return replace(fault, excess=factor / AMPLIFICATION, facts=facts), passed_on
+    return replace(fault, excess=factor / AMPLIFICATION, error=passed_on, facts=facts), passed_on
 
 
 def new_non_finite(operands: Sequence[Value], real: Array, shadow: Array, pointwise: bool) -> Fault | None:
@@ -128,7 +131,8 @@ def new_non_finite(operands: Sequence[Value], real: Array, shadow: Array, pointw
     for cause, mask in new.items():
         if mask.any():
             place = np.unravel_index(mask.argmax(), real.shape)
-            return _fault(cause, operands, real, shadow, place, "stops being finite")
+            fault = _fault(cause, operands, real, shadow, place, "stops being finite")
+            return replace(fault, elements=int(mask.sum()))
     return None
 
 

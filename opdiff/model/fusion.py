@@ -1,6 +1,7 @@
 """Whether two runs of a whole model end in other outputs."""
 
 import cmath
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,17 +11,24 @@ from opdiff.cases.memory import largest
 from opdiff.judge import Blame, Cause, Fault, Status, Verdict
 from opdiff.judge.distance import distance, gaps_between
 from opdiff.judge.output import differing
-from opdiff.model.formula import error_of, is_noise, relative_error, value_at
+from opdiff.model.formula import error_of, is_noise, norm_apart, relative_error, value_at
 from opdiff.model.kernel import all_identical
 from opdiff.settings import Tolerance
 
 
-def largest_error(outputs: Sequence[Array], references: Sequence[Array]) -> float:
-    return max((error_of(*pair) for pair in zip(outputs, references, strict=True)), default=0.0)
+def from_float64(outputs: Sequence[Array], shadows: Sequence[Array], restarts: bool) -> str:
+    """How far the outputs are from the shadow, or why that is not known."""
+    pairs = list(zip(outputs, shadows, strict=True))
+    if any(math.isinf(norm_apart(*pair)) and math.isfinite(relative_error(*pair)) for pair in pairs):
+        return "NaN or infinite in other places than in float64"
+    error = max((error_of(*pair) for pair in pairs), default=0.0)
+    if not any(np.isfinite(one).any() for one in outputs) or (restarts and not error):
+        return "not measured against float64"
+    return f"{error:.2g} from {'a float64 run that took over real values' if restarts else 'float64'}"
 
 
 def judge_outputs(
-    results: Sequence[Sequence[Array]], shadows: Sequence[Array], tolerance: Tolerance
+    results: Sequence[Sequence[Array]], shadows: Sequence[Array], tolerance: Tolerance, restarts: bool
 ) -> Verdict:
     """How far a model's outputs are from the shadow and from each other. Its equations say why."""
     ours, other = results[0], results[1] if results[1:] else shadows
@@ -31,17 +39,21 @@ def judge_outputs(
         for left, right in in_pieces(*outputs)
     )
     with np.errstate(all="ignore"):
-        figures = {**distance(list(gaps_between(pairs))), "all_close": fault is None}
+        figures = distance(list(gaps_between(pairs))) if results[1:] or not restarts else {}
     parts = [
-        f"the {side}'s are {largest_error(outputs, shadows):.2g} from float64"
+        f"the {side}'s are {from_float64(outputs, shadows, restarts)}"
         for side, outputs in zip(("subject", "baseline"), results, strict=False)
         if shadows
     ]
     if results[1:]:
-        parts.append(f"they are {max(map(relative_error, ours, other)):.2g} apart")
+        apart = max(map(norm_apart, ours, other))
+        parts.append(
+            f"they are {apart:.2g} apart" if math.isfinite(apart) else "they are infinitely far apart"
+        )
     if lost := sum(one.size - np.count_nonzero(np.isfinite(one)) for one in ours):
         parts.append(f"{lost} values are not finite")
     status = Status.DIFF if fault else Status.EXACT if all_identical(ours, other) else Status.CLOSE
+    figures["all_close"] = fault is None
     return Verdict(
         status, (fault,) if fault else (), figures, f"Outputs, by relative norm: {'; '.join(parts)}"
     )
@@ -70,7 +82,7 @@ def outputs_apart(
         apart = sum(np.count_nonzero(_gaps(*pieces)) for pieces in in_pieces(left, right))
         if not apart or (is_noise(right, shadow, dtype) and np.isfinite(left).all()):
             continue
-        (gap, place), norm = largest(_gaps, left, right), relative_error(left, right)
+        (gap, place), norm = largest(_gaps, left, right), norm_apart(left, right)
         unit = 2 * DTYPES["float64" if dtype.real.bits == 64 else "float32"].roundoff
         excess = norm / (tolerance.ulp32 * unit) if dtype.is_inexact and np.isfinite(gap) else np.inf
         if excess > 1:
@@ -83,6 +95,7 @@ def outputs_apart(
                 Blame.UNKNOWN,
                 int(apart),
                 size,
+                error=norm if np.isfinite(norm) else None,
                 subject_value=values[0],
                 baseline_value=values[1],
                 true_value=values[2] if shadows else None,

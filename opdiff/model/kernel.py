@@ -77,9 +77,7 @@ class Kernel:
 def _by_bits_alone(results: Results) -> Verdict:
     if results[1:] and all_identical(*results):
         return Verdict(Status.EXACT, figures={"all_close": True})
-    return Verdict(
-        Status.UNSUPPORTED, note="its result is not unique; the catalogue judges it by its residual"
-    )
+    return Verdict.not_checked("its result is not unique; the catalogue judges it by its residual")
 
 
 def all_identical(left: Sequence[Array], right: Sequence[Array]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from jax import lax
 
 from opdiff.cases import DTYPES, Array, Case
-from opdiff.errors import first_line
+from opdiff.errors import Unchecked, first_line
 from opdiff.judge import FAILURES, Diagnosis, Fault, Verdict
 from opdiff.kinds.kind import Request
 from opdiff.kinds.program_case import Arrays, ProgramCase
@@ -161,8 +161,8 @@ def _loaded(artifact: bytes) -> Any:
 
 def _call(artifact: Array | None, unexported: str, *operands: Any) -> Any:
     if artifact is None:
-        raise NotImplementedError(f"no program was stored: {unexported}")
+        raise Unchecked(f"no program was stored: {unexported}")
     try:
         return _loaded(artifact.tobytes())(*operands)
     except Exception as error:
-        raise NotImplementedError(f"its program cannot be loaded here: {first_line(error)}") from error
+        raise Unchecked(f"its program cannot be loaded here: {first_line(error)}") from error

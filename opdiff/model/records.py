@@ -7,13 +7,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from opdiff.cases import WHOLE_MODEL, Array, Case, dtype_of
 from opdiff.cases.case import shape_label
 from opdiff.judge import Status
 from opdiff.model import jaxprs, truths
 from opdiff.model.equation import is_storable, stored_form
-from opdiff.model.facts import Facts
+from opdiff.model.facts import PRINTS, Facts
 from opdiff.model.source import source_of
 from opdiff.model.traced import Traced
 from opdiff.model.walk import Step
@@ -54,7 +55,7 @@ def storable_outputs(traced: Traced, values: Sequence[Any]) -> list[Array]:
 
 def whole_export(traced: Traced) -> Export:
     """Constants become operands, so that the program does not hold the weights again."""
-    jaxpr, operands = jaxprs.opened(traced.jaxpr)[0], traced.operands()
+    jaxpr, operands = _without_prints(jaxprs.opened(traced.jaxpr)[0]), traced.operands()
     generators = [jax.random.key_impl(one) if jaxprs.is_key(one) else None for one in operands]
     count = len(jaxpr.constvars)
 
@@ -68,6 +69,29 @@ def whole_export(traced: Traced) -> Export:
         return [jax.random.key_data(one) if jaxprs.is_key(one) else one for one in kept]
 
     return export_or_reason(whole, list(map(stored_form, operands)))
+
+
+def _without_prints(program: Any) -> Any:
+    """A program that prints cannot be exported. This also takes any parameter of an equation."""
+    if type(program) is tuple:
+        return tuple(map(_without_prints, program))
+    if not (isinstance(program, Jaxpr | ClosedJaxpr) and program.effects):
+        return program
+    if (jaxpr := jaxprs.opened(program)[0]) is not program:
+        return program.replace(jaxpr=_without_prints(jaxpr))
+
+    def others(effects: Any) -> Any:
+        return type(effects)(one for one in effects if not type(one).__name__.endswith("DebugEffect"))
+
+    equations = [
+        one.replace(
+            params={key: _without_prints(value) for key, value in one.params.items()},
+            effects=others(one.effects),
+        )
+        for one in jaxpr.eqns
+        if one.primitive.name not in PRINTS
+    ]
+    return jaxpr.replace(eqns=equations, effects=others(jaxpr.effects))
 
 
 def record(

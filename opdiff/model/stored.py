@@ -1,10 +1,11 @@
 """The record of an equation or of a whole model: its verdict, and the cells that it adds to a row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from opdiff.cases import DTYPES, WHOLE_MODEL, Array
-from opdiff.judge import FAILURES, Cause, Diagnosis, Question, Status, Verdict
+from opdiff.judge import FAILURES, Cause, Diagnosis, Fault, Question, Status, Verdict
 from opdiff.kinds.outcomes import decide
 from opdiff.model.changes import RETRACED, judge_change
 from opdiff.model.facts import Facts
@@ -32,7 +33,7 @@ class StoredEquation:
 
     def judge(self, inputs: Sequence[Array], results: Results) -> Verdict:
         if self.facts.primitive == WHOLE_MODEL:
-            return judge_outputs(results, self.references, self._question.tolerance)
+            return judge_outputs(results, self.references, self._question.tolerance, self.facts.restarts)
         return Kernel(self.facts, self.references).judge(inputs, results, self._question)
 
     def live_verdict(self, before: Outcome | None = None) -> Verdict:
@@ -40,16 +41,25 @@ class StoredEquation:
         if not self.live:
             return Verdict(Status.UNSUPPORTED, note=self.facts.unexported)
         if before and before.outputs and self.facts.primitive in (WHOLE_MODEL, RETRACED):
-            return judge_change([self.live, before.outputs], self.references, self._question.tolerance)
+            results = [self.live, before.outputs]
+            return judge_change(results, self.references, self._question.tolerance, self.facts.restarts)
         return decide(self._inputs, Outcome(Status.RECORDED, self.live), before, self.judge)
 
     def with_captured(self, verdict: Verdict) -> Verdict:
         """What the capture found holds whether or not the program ran here."""
-        faults = tuple(map(fault_of, self.facts.faults if self._question.judges else ()))
+        faults = tuple(map(self._captured, self.facts.faults if self._question.judges else ()))
+        if verdict.status is Status.UNSUPPORTED:
+            # A model has this equation, so a missing kernel leaves it unchecked too.
+            verdict = replace(verdict, unchecked=verdict.note if self.facts.computes else "")
         note = "; ".join(filter(None, [verdict.note, self.facts.note]))
         if verdict.status in FAILURES:
             return replace(verdict, faults=(*verdict.faults, *faults), note=note)
         return replace(verdict.with_faults(faults), note=note)
+
+    def _captured(self, cell: Mapping[str, Any]) -> Fault:
+        fault = fault_of(cell)
+        is_sized = fault.error is None and fault.cause is Cause.ACCURACY and self.facts.harm
+        return replace(fault, error=self.facts.harm) if is_sized else fault
 
     def cells(self, verdict: Verdict) -> Row:
         facts, diagnoses = self.facts, [fault.diagnosis for fault in verdict.faults]

@@ -1,6 +1,5 @@
 """A dump of jax-op-diff, rewritten as one of opdiff's for the time of a replay."""
 
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from opdiff.cases.case import shape_label
 from opdiff.judge import Status
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.ops.jax_op_diff import PARTS, UNDESCRIBED
+from opdiff.scratch import scratch_folder
 from opdiff.store import Outcome, Record, ShardWriter, Site
 from opdiff.store.hdf5 import Hdf5File
 from opdiff.store.jax_op_diff import FORMAT, JaxOpDiffDump, TheirCase
@@ -34,7 +34,7 @@ def in_our_format(path: Path) -> Iterator[Path]:
     if not is_theirs:
         yield path
         return
-    with tempfile.TemporaryDirectory(prefix="opdiff-") as folder:
+    with scratch_folder() as folder:
         shards: list[Path] = []
         with JaxOpDiffDump(path) as dump:
             records = _records(dump)

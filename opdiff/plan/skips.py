@@ -7,7 +7,6 @@ from opdiff.judge import Status, Verdict
 from opdiff.ops.catalogue import catalogue
 from opdiff.plan.workload import Workload
 from opdiff.report.known import Action, Known
-from opdiff.report.review import versions_of
 from opdiff.report.rows import result_row
 from opdiff.report.schema import Row
 from opdiff.settings import Settings
@@ -25,6 +24,6 @@ def skipped_rows(
         stored = workload.entries.get(case)
         category, baseline = (stored or ops.get(case.op) or kind).category, stored.site if stored else live
         row = result_row(case, category, Verdict(Status.KNOWN), subject, baseline)
-        if entry := next((one for one in entries if one.applies(row, versions_of(provenance))), None):
+        if entry := next((one for one in entries if one.applies(row, provenance)), None):
             rows.append({**row, "notes": f"skipped: {entry.reason}"})
     return rows

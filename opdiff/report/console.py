@@ -22,7 +22,7 @@ from opdiff.report.schema import Row
 
 _PLAIN_SECONDS = 10.0
 _MOST_DTYPES = 2
-_MOST_REMARKS = 12
+_MOST_REMARKS = _MOST_UNCHECKED = 12
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -107,6 +107,11 @@ class Terminal:
                 ops = [f"{row['op']} {row['dtype']} {row[tpu]:g}" for row in worse if far_worse(row, tpu)]
                 if ops:
                     self.say(f"{name}, in ULP: {', '.join(ops)}")
+        unchecked = review.not_checked()
+        for line in unchecked[:_MOST_UNCHECKED]:
+            self.say(f"not checked: {line}", "yellow")
+        if more := len(unchecked[_MOST_UNCHECKED:]):
+            self.say(f"not checked: {more} more, which the reports list", "yellow")
         for entry in review.stale:
             self.say(
                 f"stale: {entry.origin} no longer applies, since its cases pass ({entry.reason})", "yellow"

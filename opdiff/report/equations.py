@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from opdiff.cases import WHOLE_MODEL
 from opdiff.judge import FAILURES, Cause, Diagnosis, Fault, Status
 from opdiff.report.findings import CAUSES, Finding
-from opdiff.report.known import Versions
+from opdiff.report.known import Versions, function_of
 from opdiff.report.schema import Row, rows_of
 from opdiff.report.upgrade import since_dump
 
@@ -24,6 +24,10 @@ def _equations(table: pa.Table) -> pa.Table:
     return table.filter(pc.and_(pc.equal(table["category"], "model"), table["equation"].is_valid()))
 
 
+def _place(row: Row) -> str:
+    return f"{row['op_name']} at {row['source'] or 'its top level'}"
+
+
 class EquationFinding(Finding):
     @classmethod
     def shows(cls, row: Row) -> bool:
@@ -35,7 +39,7 @@ class EquationFinding(Finding):
         notes, unjudged = [], Counter[str]()
         for row in rows_of(_equations(table)):
             if row["status"] == Status.UNSUPPORTED or row["lacks_program"]:
-                unjudged[f"{row['op_name']} at {row['source'] or 'its top level'}: {row['notes']}"] += 1
+                unjudged[f"{_place(row)}: {row['notes']}"] += 1
             elif row["op_name"] == WHOLE_MODEL and row["notes"]:
                 notes.append(row["notes"])
         return [*notes, *(f"Not judged ({count}): {what}" for what, count in unjudged.items())]
@@ -47,6 +51,18 @@ class EquationFinding(Finding):
         if whole and whole["is_live"]:
             return since_dump(whole, rows, findings, versions) if whole["baseline"] else ""
         return _ONLY_EXPORTS if any(row["all_close"] is not None for row in rows) else ""
+
+    def _family(self, row: Row) -> str:
+        return ""
+
+    def identity(self) -> dict[str, str]:
+        """Not by its line or its place in the run, which an edit elsewhere moves."""
+        names = {"op": self.row["op_name"], "in_function": function_of(self.row), "category": "model"}
+        return {**names, "dtype": self.row["dtype"], "verdict": str(self.fault.diagnosis)}
+
+    @property
+    def place(self) -> str:
+        return _place(self.row)
 
     def _severity(self, row: Row, fault: Fault) -> tuple[float, ...]:
         return min(row["harm"], 1), -row["equation"]

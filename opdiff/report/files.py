@@ -1,9 +1,13 @@
 """The files of a report."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from opdiff.names import file_name
 from opdiff.report import profiles
@@ -11,7 +15,13 @@ from opdiff.report.html import write_html
 from opdiff.report.junit import write_junit
 from opdiff.report.markdown import write_markdown
 from opdiff.report.review import Review
-from opdiff.report.tables import write_csv, write_findings_csv, write_parquet, write_results_csv
+from opdiff.report.tables import (
+    INVESTIGATIONS_KEY,
+    write_csv,
+    write_findings_csv,
+    write_parquet,
+    write_results_csv,
+)
 
 LOG_NAME = "opdiff.log"
 RESULTS_NAME = "precision_report.parquet"
@@ -33,6 +43,7 @@ _EXHAUSTIVE = {
     "exhaustive_histogram.csv": (profiles.HISTOGRAM_COLUMNS, profiles.histograms),
     "exhaustive_binades.csv": (profiles.BINADE_COLUMNS, profiles.binades),
 }
+REPORT_NAMES = (*_WRITERS, *_EXHAUSTIVE, LOG_NAME)
 
 
 def evidence_folder(job: str, case_id: str) -> str:
@@ -63,7 +74,7 @@ def write_reports(folder: Path, reviews: Sequence[Review]) -> None:
 
 
 def _attach(folder: Path, files: Mapping[str, str]) -> None:
-    """Write scripts and evidence, and remove those of an earlier run. Other kinds of file stay."""
+    """Write scripts and evidence, and remove those of an earlier run."""
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")
@@ -75,7 +86,14 @@ def _attach(folder: Path, files: Mapping[str, str]) -> None:
 
 
 def _attachments(folder: Path) -> list[Path]:
-    return [path for pattern in _ATTACHMENTS for path in folder.glob(pattern)]
+    """The files that the folder's results refer to. Any other is the user's, whatever its name."""
+    try:
+        findings = json.loads(pq.read_schema(folder / RESULTS_NAME).metadata[INVESTIGATIONS_KEY]).values()
+    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError):
+        return []
+    listed = {folder / cells[key] for cells in findings for key in (REPRO, EVIDENCE) if key in cells}
+    found = (path for pattern in _ATTACHMENTS for path in folder.glob(pattern))
+    return [path for path in found if path in listed or path.parent in listed]
 
 
 def attached(folder: Path) -> dict[str, str]:

@@ -33,6 +33,20 @@ def jax_side(side: str, row: Row, versions: Versions) -> str:
 
 
 @dataclass
+class Sizes:
+    """The largest of some faults. A size that one of them lacks is None."""
+
+    ulp: float | None
+    elements: int
+    error: float | None
+
+    def add(self, fault: Fault) -> None:
+        self.elements = max(self.elements, fault.elements)
+        self.ulp = None if self.ulp is None or fault.ulp is None else max(self.ulp, fault.ulp)
+        self.error = None if self.error is None or fault.error is None else max(self.error, fault.error)
+
+
+@dataclass
 class Finding:
     """Ranked and worded for an op. A kind of case that reads otherwise has a subclass."""
 
@@ -43,9 +57,8 @@ class Finding:
     """An entry that covers it, if every one of its cases is covered."""
     versions: Versions = field(default_factory=dict)
     cases: int = 0
-    most_elements: int = 0
-    ulp: float | None = None
-    always_sized: bool = True
+    sizes: dict[str, Sizes] = field(default_factory=dict)
+    """By input family."""
     one_detail: bool = True
     cells: dict[str, str] = field(default_factory=dict)
     """What its investigation found, by column."""
@@ -68,15 +81,25 @@ class Finding:
 
     def add(self, row: Row, fault: Fault, known: Known | None, new_case: bool) -> None:
         self.cases += new_case
-        self.most_elements = max(self.most_elements, fault.elements)
-        self.always_sized &= fault.ulp is not None
+        self.sizes.setdefault(self._family(row), Sizes(fault.ulp, 0, fault.error)).add(fault)
         self.one_detail &= words.detail(fault) == words.detail(self.fault)
-        if fault.ulp is not None:
-            self.ulp = max(self.ulp or 0, fault.ulp)
         for column, names in self.names.items():
             names.add(row[column])
         if self._weight(row, fault, known) > self._weight(self.row, self.fault, self.known):
             self.row, self.fault, self.known = row, fault, known
+
+    def _family(self, row: Row) -> str:
+        """Empty for a kind of case that has no input families."""
+        return str(row["inputs"])
+
+    def identity(self) -> dict[str, str]:
+        """The keys by which a known entry names it."""
+        names = {"op": "op_name", "variant": "variant", "dtype": "dtype", "transform": "transform"}
+        return {key: self.row[column] for key, column in {**names, "case": "case_id"}.items()}
+
+    @property
+    def place(self) -> str:
+        return op_label(self.row)
 
     def _weight(self, row: Row, fault: Fault, known: Known | None) -> tuple[float, ...]:
         """The largest is the example: an uncovered case first, and for a `once` entry the simplest."""
@@ -141,7 +164,7 @@ class Finding:
     def summary(self) -> str:
         fault, short = self.fault, self.row["dtype"] not in ("float64", "complex128")
         given = f"at {words.worst_input(fault, short)}" if fault.inputs or fault.operands else ""
-        if fault.cause in FAILURES:
+        if fault.cause in (*FAILURES, Cause.UNCHECKED):
             return f"{words.detail(fault)} {given}".strip()
         values = [fault.subject_value, fault.baseline_value]
         if fault.cause is not Cause.UNSTABLE and fault.blame in (Blame.SUBJECT, Blame.BASELINE):
@@ -176,6 +199,8 @@ class Findings:
         seen = set()
         for fault, known in covered:
             key = (*(row[column] for column in _IDENTITY), fault.cause, fault.blame, fault.diagnosis)
+            if fault.cause is Cause.UNCHECKED:
+                key = (*key, fault.label, known)
             if known and known.once:
                 key = (row["job"], known)
             if key not in self._findings:

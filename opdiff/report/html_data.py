@@ -119,6 +119,7 @@ def _finding(finding: Finding) -> Row:
 def report_data(reviews: Sequence[Review]) -> dict[str, Any]:
     findings = all_findings(reviews)
     notes = [f"Stale: {entry.origin} ({entry.reason})" for one in reviews for entry in one.stale]
+    notes += [f"Not checked: {line}" for one in reviews for line in one.not_checked()]
     notes += [
         note
         for one in reviews

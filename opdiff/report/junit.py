@@ -42,5 +42,9 @@ def write_junit(path: Path, reviews: Sequence[Review]) -> None:
             test = _add(suite, "testcase", classname="known differences", name=entry.origin)
             _add(test, "failure", type="stale", message=f"its cases pass: {entry.reason}")
             tags["failure"] += 1
+        for line in review.not_checked():
+            test = _add(suite, "testcase", classname="not checked", name=line)
+            _add(test, "failure", type="unchecked", message=line)
+            tags["failure"] += 1
         suite.attrib |= {"tests": str(len(suite)), **{name: str(tags[tag]) for name, tag in _COUNTS.items()}}
     ElementTree(root).write(path, "utf-8", xml_declaration=True)

@@ -1,7 +1,6 @@
 """Files of known differences."""
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import fields
 from importlib.resources import files
 from pathlib import Path
@@ -13,15 +12,13 @@ from packaging.requirements import Requirement
 from opdiff.cases import DTYPES
 from opdiff.cases.dtypes import dtype_pattern
 from opdiff.errors import Refusal
-from opdiff.judge import FAILURES, Blame, Cause
+from opdiff.judge import FAILURES, Blame, Cause, Diagnosis
 from opdiff.names import choose, fold, select, suggestion
-from opdiff.report import words
-from opdiff.report.findings import Finding
-from opdiff.report.known import NO_BASELINE, Action, Known, Patterns
-from opdiff.settings import PATHS
+from opdiff.report.known import BOUNDS, NO_BASELINE, Action, Known, Patterns
+from opdiff.settings import PATHS, Mode
 
 FORMAT_VERSION = 1
-_KEYS = [field.name for field in fields(Known) if field.name not in ("origin", "shipped")]
+KEYS = [field.name for field in fields(Known) if field.name not in ("origin", "shipped")]
 _PACKAGES = ("jax", "jaxlib", "torch", "tensorflow")
 _RUNNERS = [
     f"{name}:{chip}:{path}" for name in PATHS for chip in ("cpu", "gpu", "tpu") for path in PATHS[name]
@@ -29,7 +26,13 @@ _RUNNERS = [
 
 
 class _Loader(yaml.BaseLoader):
-    """Every scalar is text, so `no` and `1e3` mean what the key says. A repeated key is not dropped."""
+    """Every scalar is text, so `no` and `1e3` mean what the key says. No repeated key or tag is dropped."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag.startswith("!"):
+            problem = f'{node.tag} is a tag in YAML. To exclude a name, quote it: "{node.tag.rstrip(",]")}"'
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return super().construct_object(node, deep)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping: dict[str, Any] = {}
@@ -83,15 +86,19 @@ def _entry(entry: Any, origin: str, shipped: bool) -> Known:
         raise Refusal("it must be a mapping with a reason.")
     values: dict[str, Any] = {}
     for key, value in entry.items():
-        if key not in _KEYS:
-            raise Refusal(f'there is no key "{key}".{suggestion(key, _KEYS)}')
-        texts = value if isinstance(value, list) else [value]
+        if key not in KEYS:
+            raise Refusal(f'there is no key "{key}".{suggestion(key, KEYS)}')
+        is_by_family = key in BOUNDS and isinstance(value, dict)
+        texts = list(value.values()) if is_by_family else value if isinstance(value, list) else [value]
         if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
             raise Refusal(f'"{key}" is empty or nested. Give it a value or leave it out.')
         if key in _SCALARS and isinstance(value, list):
             raise Refusal(f'"{key}" takes one value, not a list.')
         try:
-            values[key] = _SCALARS[key](value.strip()) if key in _SCALARS else _patterns(key, texts)
+            if is_by_family:
+                values[key] = {family: _bound(text) for family, text in value.items()}
+            else:
+                values[key] = _SCALARS[key](value.strip()) if key in _SCALARS else _patterns(key, texts)
         except ValueError:
             form = "a requirement such as jax<0.12" if key == "version" else "a number of at least 0"
             raise Refusal(f"{key} cannot be {value!r}. It takes {form}.") from None
@@ -101,10 +108,11 @@ def _entry(entry: Any, origin: str, shipped: bool) -> Known:
     causes = {cause for cause in known.cause if cause in list(Cause)}
     if known.action is Action.ACCEPT and causes & set(FAILURES):
         raise Refusal(f"the cause {min(causes & set(FAILURES))} needs action: expect_error.")
+    causes.discard(Cause.UNCHECKED)
     if known.action is Action.EXPECT_ERROR and causes - set(FAILURES):
         raise Refusal(f"the cause {min(causes - set(FAILURES))} needs action: accept.")
-    if known.action is Action.SKIP and (known.cause or known.blame):
-        raise Refusal("a skipped case is never run, so it has no cause or blame to match.")
+    if known.action is Action.SKIP and (known.cause or known.blame or known.verdict):
+        raise Refusal("a skipped case is never run, so it has no cause, blame or verdict to match.")
     return known
 
 
@@ -114,7 +122,7 @@ def _patterns(key: str, texts: list[str]) -> Patterns | tuple[Requirement, ...]:
         select("package", [one.name for one in requirements], _PACKAGES)
         return requirements
     names: Any = {"dtype": DTYPES, "cause": list(Cause), "blame": list(Blame), "runner": _RUNNERS}
-    names["baseline"] = [*_RUNNERS, NO_BASELINE]
+    names |= {"baseline": [*_RUNNERS, NO_BASELINE], "verdict": list(Diagnosis), "mode": list(Mode)}
     patterns = []
     for text in (part.strip() for listed in texts for part in listed.split(",")):
         pattern = fold(text.removeprefix("!"))
@@ -137,50 +145,5 @@ _SCALARS: dict[str, Callable[[str], Any]] = {
     "case": fold,
     "action": lambda text: Action(choose("action", text, list(Action))),
     "once": lambda text: choose("once", text, ["true", "false"], {"yes": "true", "no": "false"}) == "true",
-    "max_ulp": _bound,
-    "max_elements": _bound,
-    "min_bits": _bound,
+    **dict.fromkeys(BOUNDS, _bound),
 }
-
-
-def accepting(findings: Iterable[Finding], kept: Iterable[Known]) -> str:
-    """A file that covers these findings as tightly as they were measured, after the `kept` entries."""
-    entries = [*map(_as_written, kept), *map(_acceptance, findings)]
-    document = {"format_version": FORMAT_VERSION, "known": entries}
-    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=110)
-
-
-def _as_written(known: Known) -> dict[str, Any]:
-    blank = Known("", "")
-    entry = {key: value for key in _KEYS if (value := getattr(known, key)) != getattr(blank, key)}
-    for key, value in entry.items():
-        if isinstance(value, tuple):
-            entry[key] = list(map(str, value)) if len(value) > 1 else str(value[0])
-        elif isinstance(value, str):
-            entry[key] = str(value)
-    return entry
-
-
-def _acceptance(finding: Finding) -> dict[str, Any]:
-    row, fault = finding.row, finding.fault
-    entry = {
-        "op": row["op_name"],
-        "variant": row["variant"],
-        "dtype": row["dtype"],
-        "transform": row["transform"],
-        "runner": row["baseline" if fault.blame == Blame.BASELINE else "subject"],
-        "baseline": row["baseline"] or NO_BASELINE,
-        "cause": str(fault.cause),
-        "blame": str(fault.blame) or None,
-        "action": str(Action.EXPECT_ERROR) if fault.cause in FAILURES else None,
-        "message": words.detail(fault) if fault.cause == Cause.ERROR and finding.one_detail else None,
-        "max_ulp": _rounded_up(finding.ulp) if finding.always_sized else None,
-        "max_elements": finding.most_elements or None,
-        "case": row["case_id"],
-        "reason": f"Accepted as measured: {finding.summary}",
-    }
-    return {key: value for key, value in entry.items() if value is not None}
-
-
-def _rounded_up(ulp: float | None) -> float | None:
-    return ulp if ulp is None or ulp > 2**40 else math.ceil(ulp * 100 + 1e-6) / 100

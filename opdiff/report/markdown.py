@@ -61,6 +61,9 @@ def _lines(reviews: Sequence[Review]) -> Iterator[str]:
     yield from _table(
         "Remarks on lowered programs", ["case", "remark"], (r for one in reviews for r in one.remarks())
     )
+    yield from _table(
+        "Not checked", ["what (cases): why"], ([line] for one in reviews for line in one.not_checked())
+    )
     stale = [(known.origin, known.reason) for one in reviews for known in one.stale]
     yield from _table("Stale known entries", ["entry", "reason"], stale)
     known_rows = [[*cells(finding), finding.known.reason] for finding in findings if finding.known]

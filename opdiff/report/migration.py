@@ -8,10 +8,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from opdiff.judge import Blame, Cause, Diagnosis, Fault, Summary
-from opdiff.report.schema import FAULT, RESULTS, rows_of, with_column
+from opdiff.judge import Blame, Cause, Diagnosis, Fault, Status, Summary
+from opdiff.report.schema import FAULT, RESULTS, Row, rows_of, with_column
 
 _DETAIL = re.compile(r"(.*?)(?:(?:, )?draw (\d+)(?:, element \[([\d, ]+)\])?)?", re.S)
+_NOT_CHECKED = re.compile(r"no truth|this catalogue has no|the dump holds|jax-op-diff ran|\d+ devices cannot")
+_UNCHECKED_COLUMNS = ("op_name", "category", "status", "notes")
 _LARGE = re.compile(
     r"([\dx]+) values(?:, one NaN at (\d+)|, (\d+) NaN)?(?:, one infinite at (\d+)|, (\d+) infinite)?"
 )
@@ -22,6 +24,8 @@ def upgraded(table: pa.Table) -> pa.Table:
     whole = pa.concat_tables([RESULTS.empty_table(), table], promote_options="permissive").select(
         RESULTS.names
     )
+    if "unchecked" not in table.column_names:
+        whole = with_column(whole, "unchecked", list(map(_unchecked, rows_of(table, _UNCHECKED_COLUMNS))))
     if "fault_data" in table.column_names:
         return whole
     data = [[fault_of(cell).to_json() for cell in row["faults"]] for row in rows_of(table, ["faults"])]
@@ -29,12 +33,21 @@ def upgraded(table: pa.Table) -> pa.Table:
     return with_column(with_column(whole, "fault_data", data), "lacks_program", lacks)
 
 
+def _unchecked(row: Row) -> str:
+    is_asked = _NOT_CHECKED.match(row["notes"]) or (
+        row["category"] == "model" and "debug_" not in row["op_name"]
+    )
+    return str(row["notes"]) if row["status"] == Status.UNSUPPORTED and is_asked else ""
+
+
 def fault_of(cell: Mapping[str, Any]) -> Fault:
     """The inverse of `words.cell`, except that the circumstances stay in words."""
     found, given = _DETAIL.fullmatch(cell["detail"]), cell["worst_input"]
     assert found is not None
     elementwise = not re.search(r"[;\[]|values", given)
-    numbers = {name: cell[name] for name in FAULT.names if FAULT.field(name).type != pa.string()}
+    numbers = {
+        name: cell[name] for name in FAULT.names if FAULT.field(name).type != pa.string() and name in cell
+    }
     return Fault(
         Cause(cell["cause"]),
         Blame(cell["blame"]),

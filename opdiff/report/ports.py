@@ -129,6 +129,9 @@ class PortFinding(Finding):
         super().add(row, fault, known, new_case)
         self.cells["remedy"] = slips.cure(self.fault.reason, self.fault.facts)
 
+    def _family(self, row: Row) -> str:
+        return ""
+
     @property
     def rank(self) -> tuple[bool, int, float]:
         return self.known is not None, 0, self.row["equation"]

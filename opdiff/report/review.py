@@ -9,16 +9,17 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from opdiff.judge import FAILURES, Fault, Status
+from opdiff.judge import FAILURES, Blame, Cause, Fault, Status
 from opdiff.names import is_glob
 from opdiff.report.findings import Finding, Findings
-from opdiff.report.known import CASE_COLUMNS, Action, Known, Versions
+from opdiff.report.known import CASE_COLUMNS, Action, Known, versions_of
 from opdiff.report.schema import Row, faults_of, rows_of, with_column
 from opdiff.settings import FailOn
 
 _COLUMNS = (
     *CASE_COLUMNS.values(),
     *("case_id", "job", "subject", "baseline", "status", "all_close", "coverage", "fault_data"),
+    *("unchecked", "torch_missing"),
     *("source", "stack", "equation", "harm"),
     *("baseline_source", "baseline_stack", "function", "module", "share"),
 )
@@ -30,6 +31,8 @@ class Review:
     job: str
     table: pa.Table
     findings: list[Finding]
+    unchecked: list[Finding]
+    """What was asked for and not judged. These are no findings, but entries cover them in the same way."""
     stale: list[Known]
     counts: Counter[str]
     provenance: Mapping[str, Any]
@@ -44,9 +47,18 @@ class Review:
         remarked = self.table.filter(pc.not_equal(self.table["remarks"], ""))
         return [(row["case_id"], row["remarks"]) for row in rows_of(remarked, ("case_id", "remarks"))]
 
+    def not_checked(self) -> list[str]:
+        """A line for each thing that was not checked and that no entry covers."""
+        cases = Counter[tuple[str, str]]()
+        for one in self.unchecked:
+            if not one.known:
+                cases[one.place, one.fault.label] += one.cases
+        return [f"{place} ({count}): {reason}" for (place, reason), count in cases.items()]
+
     def fails(self, fail_on: FailOn) -> bool:
         statuses = (*_FAILING, Status.CLOSE) if fail_on is FailOn.BITS else _FAILING
-        return fail_on is not FailOn.NEVER and (bool(self.stale) or any(self.counts[one] for one in statuses))
+        has_failed = self.stale or self.not_checked() or any(self.counts[one] for one in statuses)
+        return fail_on is not FailOn.NEVER and bool(has_failed)
 
 
 def review(
@@ -64,26 +76,30 @@ def review(
     def entries_for(op: str) -> list[Known]:
         return [one for one in entries if len(one.op) != 1 or one.op[0] == op or _is_open(one.op[0])]
 
-    findings, statuses = Findings(types, versions), []
+    def cover(row: Row, fault: Fault) -> tuple[Fault, Known | None]:
+        concerned = [one for one in entries_for(row["op_name"]) if one.concerns(row, fault, provenance)]
+        needed.update(concerned)
+        return fault, next((one for one in concerned if one.bounds(row, fault)), None)
+
+    findings, unchecked, statuses = Findings(types, versions), Findings(types, versions), []
     tested: set[Known] = set()
     needed: set[Known] = set()
     table = with_column(table, "job", [job] * len(table))
     for row in rows_of(table, _COLUMNS):
-        candidates = entries_for(row["op_name"])
-        tested.update(one for one in candidates if one not in tested and _tests(one, row, versions))
-        covered = []
-        for fault in faults_of(row):
-            concerned = [one for one in candidates if one.concerns(row, fault, versions)]
-            needed.update(concerned)
-            covered.append((fault, next((one for one in concerned if one.bounds(fault)), None)))
-        findings.add(row, covered)
+        untested = (one for one in entries_for(row["op_name"]) if one not in tested)
+        tested.update([one for one in untested if one.is_tested_by(row, provenance)])
+        findings.add(row, covered := [cover(row, fault) for fault in faults_of(row)])
         statuses.append(_status(row, covered))
+        if row["unchecked"]:
+            unchecked.add(row, [cover(row, Fault(Cause.UNCHECKED, Blame.UNKNOWN, label=row["unchecked"]))])
     stale = [one for one in entries if one in tested - needed]
     table = with_column(table, "status", statuses)
     ranked, kinds = findings.ranked(), dict.fromkeys(types)
     notes = [note for one in kinds for note in one.notes(table)]
     conclusion = " ".join(filter(None, (one.conclusion(table, ranked, versions) for one in kinds)))
-    return Review(job, table, ranked, stale, Counter(statuses), provenance, known, notes, conclusion)
+    return Review(
+        job, table, ranked, unchecked.ranked(), stale, Counter(statuses), provenance, known, notes, conclusion
+    )
 
 
 def provenance_rows(reviews: Sequence[Review]) -> Iterator[list[str]]:
@@ -100,21 +116,8 @@ def provenance_rows(reviews: Sequence[Review]) -> Iterator[list[str]]:
             yield [key, *values]
 
 
-def versions_of(provenance: Mapping[str, Any]) -> Versions:
-    return {side: provenance.get(side, {}) for side in ("subject", "baseline")}
-
-
 def _is_open(pattern: str) -> bool:
     return is_glob(pattern) or pattern.startswith("!")
-
-
-def _tests(known: Known, row: Row, versions: Versions) -> bool:
-    """Whether this case would show the difference if it were still there."""
-    if known.shipped or (known.case and known.case != row["case_id"]):
-        return False
-    judged = row["all_close"] is not None
-    ran = judged or (row["status"] == Status.RECORDED and known.action is Action.EXPECT_ERROR)
-    return ran and known.applies(row, versions)
 
 
 def _status(row: Row, covered: Sequence[tuple[Fault, Known | None]]) -> str:

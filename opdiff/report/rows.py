@@ -17,6 +17,7 @@ def verdict_cells(verdict: Verdict) -> Row:
         **dict(zip(("subject_curve", "baseline_curve"), verdict.curves, strict=False)),
         "error_msg": "; ".join(words.detail(fault) for fault in verdict.faults if fault.cause in FAILURES),
         "notes": verdict.note,
+        "unchecked": verdict.unchecked,
         "status": verdict.status,
         "coverage": "sampled" if "subject_ulp" in verdict.figures else "",
         "causes": " ".join(dict.fromkeys(fault.cause for fault in verdict.faults)),

@@ -21,7 +21,7 @@ FAULT = pa.struct(
     [
         *_columns(_TEXT, "cause", "blame"),
         *_columns(_COUNT, "elements", "output", "place", "batch"),
-        *_columns(_NUMBER, "excess", "ulp", "bits_kept", "slack"),
+        *_columns(_NUMBER, "excess", "ulp", "bits_kept", "slack", "error"),
         *_columns(_TEXT, "worst_input", "subject_value", "baseline_value", "true_value", "detail", "verdict"),
     ]
 )
@@ -50,6 +50,7 @@ RESULTS = pa.schema(
         *_columns(_TEXT, "baseline_device", "baseline_resource", "baseline_node"),
         *_columns(_TEXT, "baseline_source", "baseline_stack", "function", "module"),
         *_columns(_NUMBER, "share"),
+        *_columns(_TEXT, "unchecked"),
         ("faults", pa.list_(FAULT)),
         *_columns(PROFILE, "subject_profile", "baseline_profile"),
         *_columns(CURVE, "subject_curve", "baseline_curve"),

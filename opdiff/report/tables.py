@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from opdiff.report import words
+from opdiff.report.accepting import as_file, as_written
 from opdiff.report.findings import Finding
-from opdiff.report.known_file import accepting
 from opdiff.report.review import Review
 from opdiff.report.schema import FAULT, RESULTS, Row, rows_of
 
@@ -25,7 +25,7 @@ FINDING_COLUMNS = (
     *("ulp", "excess", "bits_kept", "elements", "coverage", "detail", "subject", "baseline", "job", "reason"),
     *("verdict", "source", "stack", "equation"),
     *INVESTIGATED,
-    *("baseline_source", "baseline_stack", "function", "module", "share"),
+    *("baseline_source", "baseline_stack", "function", "module", "share", "error"),
 )
 _NUMBERS = re.compile(r"([-+0-9.,; ejx\[\]]|inf|nan|values|one|NaN|infinite|at|True|False)*")
 
@@ -54,7 +54,8 @@ def write_parquet(path: Path, reviews: Sequence[Review]) -> None:
         PROVENANCE_KEY: {one.job: one.provenance for one in reviews},
         INVESTIGATIONS_KEY: {finding.key: finding.cells for one in reviews for finding in one.findings},
         KNOWN_KEY: {
-            one.job: accepting([], [entry for entry in one.entries if not entry.shipped]) for one in reviews
+            one.job: as_file(as_written(entry) for entry in one.entries if not entry.shipped)
+            for one in reviews
         },
     }
     schema = RESULTS.with_metadata({key: json.dumps(value) for key, value in metadata.items()})

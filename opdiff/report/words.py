@@ -9,7 +9,7 @@ from opdiff.judge import Fault, Summary
 from opdiff.judge.fault import Shown, literal
 from opdiff.report import slips
 
-_APART = "{share:.0%} of output {at} differs, by {norm:.2g} of its norm"
+_APART = "{share:.0%} of output {at} differs, {how_far}"
 REASONS = {
     "second run": "in a second run",
     "other batch": "in a batch of {size}, not {rows}",
@@ -63,7 +63,9 @@ def circumstances(fault: Fault) -> str:
 def _reason(fault: Fault) -> str:
     if fault.reason in slips.SENTENCES:
         return slips.sentence(fault.reason, fault.facts)
-    return REASONS[fault.reason].format_map(fault.facts) if fault.reason else ""
+    norm = fault.facts.get("norm", 0)
+    how_far = f"by {norm:.2g} of its norm" if math.isfinite(norm) else "infinitely far"
+    return REASONS[fault.reason].format(**fault.facts, how_far=how_far) if fault.reason else ""
 
 
 def detail(fault: Fault) -> str:
@@ -74,7 +76,7 @@ def detail(fault: Fault) -> str:
 
 def cell(fault: Fault) -> dict[str, Any]:
     """The fault as the column `faults` and a model's dump hold it."""
-    numbers = ("cause", "blame", "elements", "excess", "ulp", "bits_kept")
+    numbers = ("cause", "blame", "elements", "excess", "ulp", "bits_kept", "error")
     return {
         **{name: getattr(fault, name) for name in numbers},
         "worst_input": worst_input(fault),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from opdiff.cases import Array
-from opdiff.errors import first_line
+from opdiff.errors import Unchecked, first_line
 from opdiff.judge import Status
 from opdiff.runners.program import Program
 from opdiff.settings import RunnerSpec
@@ -53,8 +53,9 @@ class Runner(ABC):
 
 
 def failure(error: Exception, lacks_kernel: bool) -> Outcome:
-    reason = first_line(error).removeprefix("NotImplementedError: ")
-    return Outcome(Status.UNSUPPORTED if lacks_kernel else Status.ERROR, reason=reason)
+    reason = first_line(error).removeprefix("NotImplementedError: ").removeprefix("Unchecked: ")
+    status = Status.UNSUPPORTED if lacks_kernel else Status.ERROR
+    return Outcome(status, reason=reason, is_unchecked=isinstance(error, Unchecked))
 
 
 def each_draw(

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -20,15 +19,11 @@ from opdiff.identity import source_digest
 from opdiff.runners import jax_export
 from opdiff.runners.base import Runner, each_draw
 from opdiff.runners.executables import Executables
+from opdiff.runners.missing_kernels import jax_lacks_kernel
 from opdiff.runners.program import Program, configured
 from opdiff.settings import RunnerSpec
 
 HOST_DEVICES = 4
-_NO_KERNEL = re.compile(
-    r"failed to legalize operation|does not support custom element sizes|"
-    r"Reverse-mode differentiation does not work|"
-    r"UNIMPLEMENTED|[Uu]nsupported|not (yet )?(supported|implemented)|does not (accept|support) (dtype|type)"
-)
 _PRECISION_OPTIONS = ("jax_default_matmul_precision", "jax_threefry_partitionable", "jax_default_prng_impl")
 
 
@@ -51,10 +46,6 @@ def adopt_environment(spec: RunnerSpec) -> None:
     os.environ.update(variables := environment(spec))
     jax.config.update("jax_platforms", variables["JAX_PLATFORMS"] or None)
     jax.config.update("jax_num_cpu_devices", HOST_DEVICES)
-
-
-def lacks_kernel(error: Exception) -> bool:
-    return isinstance(error, NotImplementedError) or _NO_KERNEL.search(first_line(error)) is not None
 
 
 class JaxRunner(Runner):
@@ -161,13 +152,13 @@ class JaxRunner(Runner):
             try:
                 return each_draw(call, inputs, program.rows_per_call)
             except Exception as error:
-                if lacks_kernel(error):
+                if jax_lacks_kernel(error):
                     # The program's other cases would only compile and fail again.
                     self._no_kernel[key] = error
                 raise
 
     def _lacks_kernel(self, error: Exception) -> bool:
-        return lacks_kernel(error)
+        return jax_lacks_kernel(error)
 
     def forget_programs(self) -> None:
         self._programs.clear()

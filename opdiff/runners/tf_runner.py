@@ -1,7 +1,6 @@
 """JAX's programs in TensorFlow, through jax2tf. Import this module only when a runner needs it."""
 
 import re
-import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,10 +16,17 @@ from opdiff.errors import Refusal, first_line
 from opdiff.ops.record import Function
 from opdiff.ops.transforms.calculus import Calculus
 from opdiff.runners.base import Runner, each_draw
-from opdiff.runners.jax_runner import lacks_kernel
+from opdiff.runners.missing_kernels import jax_lacks_kernel, xla_lacks_kernel
 from opdiff.runners.program import Program, configured
+from opdiff.scratch import scratch_folder
 from opdiff.settings import RunnerSpec
 
+_STATUSES = {
+    tf.errors.UnimplementedError: "UNIMPLEMENTED",
+    tf.errors.InvalidArgumentError: "INVALID_ARGUMENT",
+    tf.errors.UnknownError: "UNKNOWN",
+}
+# TensorFlow and jax2tf raise these under many types.
 _NO_KERNEL = re.compile(
     r"no compatibility guarantees|No (FFI handler )?registered|Could not find device for node|"
     r"not in the list of allowed values|No gradient defined|lowered for \d+ devices"
@@ -88,9 +94,9 @@ class TfRunner(Runner):
             return graph
         module = tf.Module()
         module.function = graph
-        with tempfile.TemporaryDirectory(prefix="opdiff-") as folder:
-            tf.saved_model.save(module, folder)
-            return tf.saved_model.load(folder).function
+        with scratch_folder() as folder:
+            tf.saved_model.save(module, str(folder))
+            return tf.saved_model.load(str(folder)).function
 
     def _outputs(self, program: Program, inputs: Sequence[Array]) -> tuple[Array, ...]:
         def call(*operands: Array) -> list[Array]:
@@ -104,8 +110,11 @@ class TfRunner(Runner):
             return each_draw(call, inputs, program.rows_per_call)
 
     def _lacks_kernel(self, error: Exception) -> bool:
-        unimplemented = isinstance(error, tf.errors.UnimplementedError)
-        return unimplemented or lacks_kernel(error) or _NO_KERNEL.search(str(error)) is not None
+        if isinstance(error, tf.errors.OpError) and xla_lacks_kernel(
+            _STATUSES.get(type(error), ""), error.message
+        ):
+            return True
+        return jax_lacks_kernel(error) or _NO_KERNEL.search(str(error)) is not None
 
     def stablehlo(self, program: Program, target: str) -> str:
         """The module that the converted graph wraps, with its source locations."""

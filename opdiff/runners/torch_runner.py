@@ -1,7 +1,6 @@
 """PyTorch, eager or compiled. Import this module only when a runner needs it."""
 
 import os
-import re
 import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,13 +15,9 @@ from opdiff.errors import Refusal
 from opdiff.ops.record import Function
 from opdiff.ops.transforms.calculus import Calculus
 from opdiff.runners.base import Runner, each_draw
+from opdiff.runners.missing_kernels import torch_lacks_kernel
 from opdiff.runners.program import Program
 from opdiff.settings import RunnerSpec
-
-_NO_KERNEL = re.compile(
-    r"not (yet )?(implemented|supported)|[Uu]nsupported|(does not|doesn't) support|only supports?|"
-    r"Low precision dtypes|does not support it|not differentiable"
-)
 
 
 class _TorchCalculus(Calculus):
@@ -121,11 +116,7 @@ class TorchRunner(Runner):
         cannot_compile = self._compiles and type(error).__module__.startswith(
             ("torch._dynamo", "torch._inductor")
         )
-        return (
-            cannot_compile
-            or isinstance(error, NotImplementedError)
-            or _NO_KERNEL.search(str(error)) is not None
-        )
+        return cannot_compile or torch_lacks_kernel(error)
 
 
 def _call(function: Function, *operands: Any) -> Any:

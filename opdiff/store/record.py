@@ -13,6 +13,8 @@ class Outcome:
     status: Status
     outputs: tuple[Array, ...] = ()
     reason: str = ""
+    is_unchecked: bool = False
+    """It is `unsupported` for another reason than a missing kernel. A dump does not keep this."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,17 +13,19 @@ from opdiff.cluster.session import check_local_devices, open_session
 from opdiff.errors import ExitCode, Refusal, Unfinished
 from opdiff.kinds.selection import check_names
 from opdiff.lowering.run import LoweringRun
-from opdiff.names import suggestion
 from opdiff.ops.catalogue import catalogue
 from opdiff.plan.jobs import Job, group_jobs
 from opdiff.plan.workload import Workload, kinds_for, open_workload
 from opdiff.report.console import Terminal
-from opdiff.report.files import LOG_NAME, write_reports
-from opdiff.report.known import Known
-from opdiff.report.known_file import accepting, conventions, read_known
+from opdiff.report.files import EVIDENCE, LOG_NAME, REPORT_NAMES, REPRO, write_reports
 from opdiff.report.review import Review
+from opdiff.scratch import scratch_folder
 from opdiff.settings import Mode, Settings
-from opdiff.sweep.folders import claimed
+from opdiff.store.merge import PREVIOUS_NAME
+from opdiff.store.reader import DUMP_NAME
+from opdiff.sweep.folders import check_writable, claimed
+from opdiff.sweep.journal import FOLDER_NAME
+from opdiff.sweep.known_entries import accept, check_acceptable, entries_of
 from opdiff.sweep.run import JobRun
 from opdiff.sweep.stored_report import stored_reviews
 from opdiff.worker.process import require
@@ -46,14 +47,15 @@ class _Command:
         self._codes = [ExitCode.FINISHED]
         self._open_pool: OpenPool | None = None
         self._session = stack.enter_context(ExitStack())
-        self._log = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opdiff-")), LOG_NAME)
-        self._known = {job.settings.known: _known_entries(job.settings) for job in jobs}
+        self._log = stack.enter_context(scratch_folder()) / LOG_NAME
+        self._known = {job.settings.known: entries_of(job.settings) for job in jobs}
 
     def run(self) -> ExitCode:
         for job in self._jobs:
             _check_names(job)
-        if (accept := self._shared.accept) and accept.is_dir():
-            raise Refusal(f"accept={accept} is a folder. It takes the name of a file to write.")
+            _check_destinations(job)
+        if self._shared.accept:
+            check_acceptable(self._shared.accept)
         folders = [folder for job in self._jobs for folder in (job.shard_dir, job.settings.report_dir)]
         self._stack.enter_context(claimed(folders))
         try:
@@ -109,8 +111,8 @@ class _Command:
     @contextmanager
     def _captured(self, job: Job, task: Task[Path]) -> Iterator[Path]:
         """In a pool of its own, so that the worker's memory is free again before the sweep."""
-        with tempfile.TemporaryDirectory(prefix=".capture-", dir=job.shard_dir) as inbox:
-            with self._connect()([task.worker], Path(inbox)) as pool:
+        with scratch_folder(job.shard_dir) as inbox:
+            with self._connect()([task.worker], inbox) as pool:
                 pool.start()
                 (dump,) = pool.run([task])
             yield dump
@@ -138,7 +140,9 @@ class _Command:
         for folder, reviews in by_folder.items():
             write_reports(folder, reviews)
         if self._shared.accept and self._finished:
-            self._accept(self._shared.accept)
+            read = [one for entries in self._known.values() for one in entries]
+            new, earlier = accept(self._shared.accept, [review for _, review, _ in self._finished], read)
+            self._terminal.notice(f"wrote {new} new and {earlier} earlier entries to {self._shared.accept}")
         for _, review, run in self._finished:
             if run and ExitCode.UNFINISHED not in self._codes:
                 run.forget_progress()
@@ -147,20 +151,6 @@ class _Command:
                 self._terminal.say(product)
         for folder in by_folder:
             self._terminal.say(f"reports: {folder}")
-
-    def _accept(self, path: Path) -> None:
-        """Entries that were read and still hold stay, so that the new file can replace the old one."""
-        reviews = [review for _, review, _ in self._finished]
-        stale = {entry for review in reviews for entry in review.stale}
-        kept = [
-            one for entries in self._known.values() for one in entries if not one.shipped and one not in stale
-        ]
-        fresh = [finding for review in reviews for finding in review.findings if not finding.known]
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.partial")
-        draft.write_text(accepting(fresh, kept), encoding="utf-8")
-        draft.replace(path)
-        self._terminal.notice(f"wrote {len(fresh)} new and {len(kept)} earlier entries to {path}")
 
 
 def _require_extras(settings: Settings) -> None:
@@ -177,15 +167,12 @@ def _check_names(job: Job) -> None:
         check_names(selection, ops)
 
 
-def _known_entries(settings: Settings) -> list[Known]:
-    entries = read_known(settings.known) if settings.known else []
-    ops = catalogue(settings.plugins)
-    for entry in entries:
-        # A name that is near none may be a plugin's or a dump's, which this run need not have.
-        for name in (name for name in entry.op if name.isidentifier() and name not in ops and not entry.case):
-            if hint := suggestion(name, ops):
-                raise Refusal(f'the known file {entry.origin}: there is no op "{name}".{hint}')
-    return [*conventions(), *entries]
+def _check_destinations(job: Job) -> None:
+    settings = job.settings
+    check_writable(settings.report_dir, REPORT_NAMES, (EVIDENCE, REPRO))
+    check_writable(job.shard_dir, (DUMP_NAME, PREVIOUS_NAME) if settings.dump else (), [FOLDER_NAME])
+    if settings.mode is Mode.LOWERING:
+        check_writable(settings.lowering.dir)
 
 
 @contextmanager

@@ -2,11 +2,13 @@
 
 import fcntl
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from opdiff.errors import Refusal
+from opdiff.scratch import remove_abandoned
 
 _LOCK_NAME = ".opdiff.lock"
 
@@ -21,9 +23,24 @@ def claimed(folders: Iterable[Path]) -> Iterator[None]:
                     missing.mkdir(exist_ok=True)
                     claims.callback(remove_if_empty, missing)
                 claims.enter_context(_locked(folder))
+                remove_abandoned(folder)
             except OSError as error:
                 raise Refusal(f"cannot write to {folder}: {error.strerror}.") from error
         yield
+
+
+def check_writable(folder: Path, files: Iterable[str] = (), folders: Iterable[str] = ()) -> None:
+    """Whether the folder can be made and written to, with files and folders of these names. It leaves no trace."""
+    try:
+        nearest = next(one for one in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(one))
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise Refusal(f"cannot write to {folder}: {error.strerror}.") from error
+    for name in files:
+        if (folder / name).is_dir():
+            raise Refusal(f"cannot write {folder / name}, since a folder has that name.")
+    for name in folders:
+        check_writable(folder / name)
 
 
 def remove_if_empty(folder: Path) -> None:

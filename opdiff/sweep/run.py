@@ -1,7 +1,6 @@
 """One job, from its workload to its results and dump."""
 
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,11 @@ import pyarrow.compute as pc
 from opdiff.cases import Case
 from opdiff.cluster.pool import OpenPool, Pool
 from opdiff.errors import Refusal, Unfinished
-from opdiff.identity import digest_of
 from opdiff.investigate.findings import investigate
 from opdiff.kinds.task import JudgeTask
 from opdiff.plan.jobs import Job
 from opdiff.plan.skips import skipped_rows
+from opdiff.plan.unmet import named_ops, unmet_rows
 from opdiff.plan.workers import provenance_of, requests_of
 from opdiff.plan.workload import FINDING_TYPES, Workload
 from opdiff.report.console import Terminal
@@ -49,7 +48,6 @@ class JobRun:
         # A dump without cases would only displace one that has some.
         self._writes_dump = job.settings.dump and True in stores_arrays
         self.products = [f"dump: {job.dump_dir / DUMP_NAME}"] if self._writes_dump else []
-        plugins = [Path(file) for name in job.settings.plugins if (file := sys.modules[name].__file__)]
         self.journal = Journal(
             job.shard_dir,
             fingerprint(
@@ -58,7 +56,6 @@ class JobRun:
                 job.settings.timeout,
                 list(self._position),
                 [workload.dump.digest(name) for name in ("index", "blobs")] if workload.dump else None,
-                digest_of(plugins),
             ),
         )
 
@@ -83,11 +80,16 @@ class JobRun:
                 provenance["machines"] = {
                     one["node"]: f"{one['device']}; {one['cpu']}" for one in self.journal.machines
                 }
-                if self._writes_dump and not self.journal.merged:
+                # With every case skipped, a dump would only displace one that has some.
+                if self._writes_dump and not self._has_stored_cases(planned):
+                    self.products.clear()
+                elif self._writes_dump and not self.journal.merged:
                     merge(sorted(self.journal.shards), self.journal.inbox / "merged.h5", provenance)
                     install(self.journal.inbox / "merged.h5", self._job.dump_dir)
                     self.journal.mark_merged()
                 table = self._workload.finish(self._in_plan_order(skipped))
+                table = pa.concat_tables([table, to_table(unmet_rows(self._job, self._workload))])
+                provenance |= {"named_ops": names} if (names := named_ops(self._job)) else {}
                 result = review(self._job.label, table, self._known, provenance, FINDING_TYPES)
                 try:
                     investigate(
@@ -99,13 +101,16 @@ class JobRun:
             self.journal.close_inbox()
         return result
 
+    def _has_stored_cases(self, planned: Collection[str]) -> bool:
+        return any(kind.stores_arrays and case.id in planned for case, kind in self._workload.kinds.items())
+
     def forget_progress(self) -> None:
         self.journal.discard()
 
     def _start(self, pool: Pool) -> dict[str, Any]:
         provenance = provenance_of(self._settings, self._workers, pool.start(), self._workload.recorded)
         for worker in self._workers:
-            if (backend := worker.runner.backend).platform != backend.name:
+            if (backend := worker.runner.backend).platform != backend.resource.lower():
                 self._terminal.notice(
                     f"{backend.resource} is reserved, but the numbers come from {worker.runner.label}"
                 )

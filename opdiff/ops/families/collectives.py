@@ -16,6 +16,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from opdiff.cases import Array, Items, Terms
 from opdiff.cases.dtypes import COMPLEX, EVERY_DTYPE, WIDE_FLOATS
+from opdiff.errors import Unchecked
 from opdiff.judge import Rule, Truth
 from opdiff.ops.folds import KERNEL_DTYPES, ORDERED, SUMMABLE, along, greatest, least, total
 from opdiff.ops.record import Function, Op, Variant
@@ -31,7 +32,7 @@ _LONG = Variant("long", dtypes=KERNEL_DTYPES, shapes=Shapes(("8x8x4099",)))
 def _on_devices(body: Function, x: Any, **params: Any) -> Any:
     devices = jax.local_devices()
     if RANKS % len(devices):
-        raise NotImplementedError(f"{len(devices)} devices cannot share {RANKS} ranks equally")
+        raise Unchecked(f"{len(devices)} devices cannot share {RANKS} ranks equally")
     split = PartitionSpec(_AXIS)
     mesh = Mesh(np.array(devices), (_AXIS,))
     return jax.shard_map(partial(body, **params), mesh=mesh, in_specs=split, out_specs=split)(x)
