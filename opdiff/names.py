@@ -5,18 +5,48 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from itertools import pairwise
 
 from opdiff.errors import Refusal
+
+# A list may hold a glob, so brackets nest once.
+_BRACKETS = r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
+_BARE_GLOB = re.compile(r"\[(![^\[\],]+|[\d-]*\d-\d[\d-]*|[a-z]-[a-z])\]", re.IGNORECASE)
 
 
 def fold(name: str) -> str:
     """Letter case, outer blanks and the choice of `-` or `_` never tell two names apart."""
-    return name.strip().lower().replace("-", "_")
+    folded = name.strip().lower()
+    if "[" not in folded:
+        return folded.replace("-", "_")
+    return re.sub(r"(\[!?)([^\[\]]+)\]|-", _fold_dashes, folded)
+
+
+def _fold_dashes(found: re.Match[str]) -> str:
+    """Between two characters in a glob's brackets, as in `[1-6]`, a dash is a range and stays."""
+    return f"{found[1]}{re.sub('^-|-$', '_', found[2])}]" if found[1] else "_"
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
     folded = fold(name)
-    return any(fnmatchcase(folded, pattern.strip().lower().replace("-", "_")) for pattern in patterns)
+    return any(fnmatchcase(folded, fold(pattern)) for pattern in patterns)
+
+
+def split_commas(text: str) -> list[str]:
+    """The parts between the commas that are outside brackets."""
+    cuts = [found.start() for found in re.finditer(f"{_BRACKETS}|,", text) if found[0] == ","]
+    return [text[start + 1 : end].strip() for start, end in pairwise([-1, *cuts, len(text)])]
+
+
+def is_list(text: str) -> bool:
+    """`[a,b]` and `[16]` are lists. `[1-6]`, `[!1]` and `[a-c]*[12]` are globs."""
+    return bool(re.fullmatch(_BRACKETS, text)) and not _BARE_GLOB.fullmatch(text)
+
+
+def split_list(text: str) -> list[str]:
+    """The names and globs in `a`, `a,b` or `[a,b]`."""
+    parts = split_commas(text[1:-1] if is_list(text) else text)
+    return [name for part in parts if (name := part.strip("'\""))]
 
 
 def file_name(text: str) -> str:

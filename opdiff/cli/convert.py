@@ -17,7 +17,7 @@ from omegaconf import OmegaConf, ValidationError, read_write
 
 from opdiff.cli.compose import Point
 from opdiff.errors import Refusal
-from opdiff.names import choose, fold, select
+from opdiff.names import choose, fold, select, split_list
 from opdiff.settings import FRAMEWORKS, PATHS, TARGETS, TPU_CHIPS, Backend, Mode, RunnerSpec, Settings
 
 _CHOICES = {"resource": ("CPU", "GPU", "TPU"), "platform": ("cpu", "gpu", "tpu"), "tpu": tuple(TPU_CHIPS)}
@@ -81,12 +81,15 @@ def _text(key: str, name: str, typed: str, kind: type) -> Path | str:
 
 
 def _names(key: str, value: Any) -> tuple[str, ...]:
-    if isinstance(value, str):
-        listed = value.startswith("[") and value.endswith("]")
-        value = (value[1:-1] if listed else value).split(",")
-        if not (value := [name for part in value if (name := part.strip().strip("'\""))]):
-            raise Refusal(f"{key} is empty, so it selects nothing. Give it a value or leave it out.")
-    return tuple(value or ())
+    # A filter's default is null, which is also how the command line takes back a file's filter.
+    if key != "lowering.targets" and (value is None or fold(str(value)) == "null"):
+        return ()
+    if isinstance(value, list):
+        # YAML reads the bare glob `[1-6]` as a list, so a list goes the way of typed text.
+        value = f"[{','.join(str(name) for name in value if name is not None)}]"
+    if value is None or not (names := split_list(str(value))):
+        raise Refusal(f"{key} is empty, so it selects nothing. Give it a value or leave it out.")
+    return tuple(names)
 
 
 def _runner(framework: str, values: Mapping[str, Any], prefix: str = "") -> RunnerSpec:
