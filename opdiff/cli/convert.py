@@ -8,7 +8,7 @@ import os
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import fields, is_dataclass, replace
 from enum import EnumType
 from pathlib import Path
 from typing import Any, get_args
@@ -21,6 +21,7 @@ from opdiff.names import choose, fold, select, split_list
 from opdiff.settings import FRAMEWORKS, PATHS, TARGETS, TPU_CHIPS, Backend, Mode, RunnerSpec, Settings
 
 _CHOICES = {"resource": ("CPU", "GPU", "TPU"), "platform": ("cpu", "gpu", "tpu"), "tpu": tuple(TPU_CHIPS)}
+_CHOICES["cluster.name"] = ("local", "attach", "inline")
 _ALIASES = {"cuda": "gpu", "rocm": "gpu", "compiled": "compile", "compile": "compiled"}
 _ALIASES |= {"savedmodel": "saved_model", "yes": "true", "on": "true", "1": "true"}
 _ALIASES |= {"no": "false", "off": "false", "0": "false"}
@@ -38,10 +39,10 @@ def _structured(schema: Any, values: Mapping[str, Any], prefix: str = "", **give
             kind, *others = get_args(field.type) or [field.type]
             if type(None) in others and fold(str(typed)) in ("", "null", "none"):
                 given[name] = None
-            elif isinstance(typed, dict):
+            elif is_dataclass(kind):
                 given[name] = _structured(kind, typed, "" if name == "selection" else f"{key}.")
             elif kind in (str, Path):  # Text is not assigned, which would expand `${key}` a second time.
-                given[name] = _names(key, typed) if ... in others else _text(key, name, str(typed), kind)
+                given[name] = _names(key, typed) if ... in others else _text(key, name, typed, kind)
             else:
                 given[name] = _converted(config, key, name, str(typed), kind)
     return schema(**given)
@@ -72,9 +73,13 @@ def _choice(key: str, typed: str, names: Collection[str]) -> str:
     return choose(key, typed, names, {alias: name for alias, name in _ALIASES.items() if name in names})
 
 
-def _text(key: str, name: str, typed: str, kind: type) -> Path | str:
+def _text(key: str, name: str, value: Any, kind: type) -> Path | str:
+    if isinstance(value, list | dict):
+        raise Refusal(f"{key} takes one value, not {value}.")
+    typed = "" if value is None else str(value)
     if kind is str:
-        return _choice(key, typed, _CHOICES[name]) if name in _CHOICES else typed
+        names = _CHOICES.get(key) or _CHOICES.get(name)
+        return _choice(key, typed, names) if names else typed
     if not typed.strip():
         raise Refusal(f"{key} is empty. It takes a path.")
     return Path(os.path.expanduser(typed))
@@ -110,9 +115,12 @@ def _runner(framework: str, values: Mapping[str, Any], prefix: str = "") -> Runn
 def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
     config = point.config
     _text("out", "out", config["out"], Path)
-    baseline = _runner(config["baseline"]["name"], config["baseline"], "baseline.")
+    framework = _choice("baseline.name", str(config["baseline"]["name"]), FRAMEWORKS)
+    baseline = _runner(framework, config["baseline"], "baseline.")
     subject = _runner("jax", config)
-    lowers_too = config["mode"] == Mode.LOWERING and baseline.framework != "torch" and baseline != subject
+    lowers_too = (
+        fold(str(config["mode"])) == Mode.LOWERING and baseline.framework != "torch" and baseline != subject
+    )
     given: dict[str, Any] = {"command": shlex.join(["opdiff", *arguments]), "swept": point.swept}
     original = config["baseline"]["model"]
     read = _structured(

@@ -9,8 +9,11 @@ from importlib.resources import files
 from typing import TextIO
 
 from opdiff import __version__
-from opdiff.cli.compose import compose_points, show_config
+from opdiff.cli.completion import complete
+from opdiff.cli.compose import compose_points
 from opdiff.cli.convert import to_settings
+from opdiff.cli.flags import read_flags
+from opdiff.cli.show import show
 from opdiff.errors import ExitCode, Refusal, Unfinished, first_line
 from opdiff.loading import uncollected
 from opdiff.report.console import Terminal
@@ -51,10 +54,14 @@ def _run(arguments: Sequence[str], terminal: Terminal, out: TextIO) -> ExitCode:
     if "--version" in arguments:
         terminal.say(f"opdiff {__version__}")
         return ExitCode.FINISHED
-    points = compose_points([argument for argument in arguments if argument != "--show-config"])
+    flags = read_flags(arguments)
+    if flags.shell_completion:
+        complete(flags, out)
+        return ExitCode.FINISHED
+    points = compose_points(arguments)
     every = [to_settings(point, arguments) for point in points]
-    if "--show-config" in arguments:
-        out.write("---\n".join(map(show_config, points)))
+    if flags.runs_nothing:
+        out.write(show(points, flags))
         return ExitCode.FINISHED
     if any(settings.plugins for settings in every):
         sys.path.append(os.getcwd())  # As `python -m opdiff` does.
