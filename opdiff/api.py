@@ -1,9 +1,10 @@
 """Running a sweep and reading a dump from Python."""
 
 import os
+import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +14,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from opdiff.cases import Array
-from opdiff.cli.compose import compose_points
+from opdiff.cli.compose import NOW_VARIABLE, compose_points
 from opdiff.cli.convert import to_settings
+from opdiff.cli.flags import read_flags
 from opdiff.errors import ExitCode, Refusal, Unfinished
+from opdiff.report.console import PROBLEMS_VARIABLE
 from opdiff.report.files import RESULTS_NAME
+from opdiff.scratch import scratch_folder
 from opdiff.store import Dump, find_dump
+
+_LAST_CHARACTERS = 2000
 
 
 def run(*arguments: str, **settings: object) -> pa.Table:
@@ -27,22 +33,36 @@ def run(*arguments: str, **settings: object) -> pa.Table:
     The sweep has a process of its own, so the caller's JAX and Ray stay as they are.
     """
     typed = [*arguments, *_as_arguments(settings)]
-    points = [to_settings(point, typed) for point in compose_points(typed)]
-    if any(point.mode == "list" for point in points):
-        raise Refusal("mode=list has no results to return.")
-    path = os.pathsep.join(map(os.path.abspath, sys.path))
-    ended = subprocess.run(
-        [sys.executable, "-m", "opdiff", *typed],
-        env={**os.environ, "PYTHONPATH": path},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if ended.returncode not in (ExitCode.FINISHED, ExitCode.FINDINGS):
-        line = ["", *ended.stderr.splitlines()][-1].removeprefix("opdiff: ")
-        raise (Refusal if ended.returncode == ExitCode.REFUSED else Unfinished)(line)
+    composed = compose_points(typed)
+    points = [to_settings(point, typed) for point in composed]
+    if read_flags(typed).runs_nothing or any(point.mode == "list" for point in points):
+        raise Refusal("mode=list, and the flags that only print, have no results to return.")
+    # The same time, so that both processes mean one folder by `${now:...}`.
+    _run_to_the_end(typed, {NOW_VARIABLE: composed[0].now.isoformat()})
     folders = dict.fromkeys(point.report_dir for point in points)
     return pa.concat_tables(pq.read_table(folder / RESULTS_NAME) for folder in folders)
+
+
+def _run_to_the_end(arguments: Sequence[str], variables: Mapping[str, str]) -> None:
+    with scratch_folder() as folder:
+        (problems := folder / "problems").touch()
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        ended = subprocess.run(
+            [sys.executable, "-m", "opdiff", *arguments],
+            env={**os.environ, **variables, "PYTHONPATH": path, PROBLEMS_VARIABLE: str(problems)},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            check=False,
+        )
+        causes = problems.read_text("utf-8").splitlines()
+    if causes:
+        raise (Refusal if ended.returncode == ExitCode.REFUSED else Unfinished)(" ".join(causes))
+    # Python's own exit code for an error is that of findings, and the folder may hold older results.
+    if ended.returncode not in (ExitCode.FINISHED, ExitCode.FINDINGS) or "\nreports: " not in ended.stdout:
+        code = ended.returncode
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        raise Unfinished(f"the sweep's process {how}. It last wrote:\n{ended.stderr[-_LAST_CHARACTERS:]}")
 
 
 def _as_arguments(settings: Mapping[str, object], prefix: str = "") -> Iterator[str]:

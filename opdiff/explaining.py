@@ -26,6 +26,7 @@ from opdiff.report.review import review
 from opdiff.report.rows import result_row
 from opdiff.report.schema import Row, to_table
 from opdiff.report.tables import findings_table
+from opdiff.runners.options import own_options
 from opdiff.settings import PATHS, Settings
 from opdiff.store import Record, Site
 
@@ -39,10 +40,11 @@ def explain(
     """
     settings = to_settings(compose_points([])[0], [])
     source = ModelSource("", "", os.getcwd())
-    if baseline is None:
-        rows = _model_rows(source, fn, args, settings)
-    else:
-        rows = _port_rows(source, fn, args, baseline, settings)
+    with own_options(), jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        if baseline is None:
+            rows = _model_rows(source, fn, args, settings)
+        else:
+            rows = _port_rows(source, fn, args, baseline, settings)
     versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib")}
     return findings_table(review("", to_table(rows), conventions(), {"subject": versions}, FINDING_TYPES))
 

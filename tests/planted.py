@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from opdiff.judge.truth import Rule
+from opdiff.judge.truth import Rule, Truth
 from opdiff.ops.pointwise import unary
 from opdiff.ops.record import Variant
 from opdiff.ops.shapes import Shapes, one_array
@@ -109,6 +109,21 @@ def no_kernel(*_):
     raise NotImplementedError("no kernel for this")
 
 
+def says_unsupported(*_):
+    raise RuntimeError("UNIMPLEMENTED: this is not supported")
+
+
+def in_the_second_call(action):
+    """`special` inputs are one draw, so every other call is a repeat."""
+    calls = itertools.count()
+    return lambda x: action(x) if next(calls) % 2 else jnp.negative(x)
+
+
+def by_size(x):
+    """Off by `PLANTED_ULP` on ordinary inputs, and by 1000 on huge ones."""
+    return jnp.where(jnp.abs(x) > 1e6, off_by(1000)(x), off_by(int(os.environ.get("PLANTED_ULP", "0")))(x))
+
+
 OPS = (
     planted("healthy", lax.neg),
     planted("off_by_5", off_by(5)),
@@ -127,6 +142,17 @@ OPS = (
     ),
     planted("no_subject", no_kernel),
     planted("raises", fail),
+    planted("adds_none", lambda x: x + None),
+    planted("says_unsupported", says_unsupported),
+    planted("twin_says_unsupported", lax.neg, torch=says_unsupported),
+    planted("twin_adds_none", lax.neg, torch=lambda torch, x: x + None),
+    planted("no_such_dtype", lambda x: lax.population_count(x)),
+    planted("loses_its_kernel", lambda x: no_kernel() if "PLANTED_LOSS" in os.environ else -x),
+    planted("no_truth", lax.neg, truth=None, exact=None),
+    planted("undefined", lax.neg, truth=lambda x: Truth(-x, undefined=x > 1)),
+    planted("raises_later", in_the_second_call(fail), stages_itself=True),
+    planted("shrinks_later", in_the_second_call(lambda x: -jnp.asarray(x)[1:]), stages_itself=True),
+    planted("by_size", by_size),
     planted("broken_truth", lax.neg, truth=fail),
     planted("wobbles", wobbling, stages_itself=True),
     planted("wrong_slope", lambda x: wrong_slope(x)),

@@ -1,5 +1,6 @@
 """The entry point: arguments in, an exit code out."""
 
+import importlib
 import os
 import signal
 import sys
@@ -15,7 +16,7 @@ from opdiff.cli.convert import to_settings
 from opdiff.cli.flags import read_flags
 from opdiff.cli.show import show
 from opdiff.errors import ExitCode, Refusal, Unfinished, first_line
-from opdiff.loading import uncollected
+from opdiff.loading import import_first_from, uncollected
 from opdiff.report.console import Terminal
 from opdiff.settings import Mode
 
@@ -39,12 +40,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
             # Python's own exit code for this, 1, would read as "finished with findings".
             traceback.print_exc(file=err)
             problem = Unfinished(f"a fault in opdiff, {first_line(error)}")
-        terminal.notice(problem.line)
+        terminal.problem(problem.line)
         return problem.exit_code
 
 
 def _copy(stream: TextIO) -> TextIO:
     return open(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="backslashreplace")
+
+
+def _import_jax() -> None:
+    """JAX reads its variables now, and does not always say which one it dislikes."""
+    try:
+        importlib.import_module("jax")
+    except (ValueError, TypeError) as error:
+        given = " ".join(f"{name}={value}" for name, value in os.environ.items() if name.startswith("JAX_"))
+        raise Refusal(
+            f"JAX cannot be imported with {given or 'no variables'}: {first_line(error)}"
+        ) from error
 
 
 def _run(arguments: Sequence[str], terminal: Terminal, out: TextIO) -> ExitCode:
@@ -63,13 +75,14 @@ def _run(arguments: Sequence[str], terminal: Terminal, out: TextIO) -> ExitCode:
     if flags.runs_nothing:
         out.write(show(points, flags))
         return ExitCode.FINISHED
-    if any(settings.plugins for settings in every):
-        sys.path.append(os.getcwd())  # As `python -m opdiff` does.
     # Late, so that help and most refusals do not wait for JAX to load.
     with uncollected():
+        _import_jax()
         from opdiff.sweep.command import run_command
         from opdiff.sweep.listing import show_catalogue
 
+    if any(settings.plugins for settings in every):
+        import_first_from(os.getcwd())  # As `python -m opdiff` does.
     for settings in every:
         if settings.mode is Mode.LIST:
             show_catalogue(settings, terminal)

@@ -184,8 +184,8 @@ class RayPool(Pool):
                 f"{where} has {theirs}, and this is version {build()}. Install the same on every node."
             )
         first = self._profiles.setdefault(slot.config, answer)
-        for name, value in answer.software.items():
-            if first.software.get(name) != value:
+        for name in {**first.software, **answer.software}:
+            if first.software.get(name) != (value := answer.software.get(name)):
                 raise Refusal(
                     f"node {answer.hardware['node']} has {name} {value!r} and node "
                     f"{first.hardware['node']} has {first.software.get(name)!r}. One run cannot mix them."

@@ -17,6 +17,7 @@ import psutil
 from opdiff.cluster import loopback
 from opdiff.cluster.pool import InlinePool, OpenPool
 from opdiff.errors import Refusal, first_line
+from opdiff.runners import options
 from opdiff.scratch import scratch_folder
 from opdiff.settings import Backend, Cluster
 
@@ -107,7 +108,7 @@ def _attached(cluster: Cluster) -> Iterator[dict[str, str]]:
             ray.init(address=address, log_to_driver=False, logging_level=logging.WARNING)
         except Exception as error:
             raise Refusal(f"cannot attach to Ray at {address}: {first_line(error)}") from error
-        yield {}
+        yield options.honoured()
     finally:
         ray.shutdown()
 

@@ -78,12 +78,12 @@ def relative_error(values: Array, reference: Array) -> float:
 
 def norm_apart(values: Array, reference: Array) -> float:
     """The relative error, which is infinite unless both have the same NaNs and infinities."""
-    same_kind = all(
-        np.array_equal(*(np.where(np.isfinite(one), 0, widen(one)) for one in pieces), equal_nan=True)
-        for pieces in in_pieces(values, reference)
-        if not all(np.isfinite(one).all() for one in pieces)
-    )
-    return relative_error(values, reference) if same_kind else math.inf
+    for pieces in in_pieces(values, reference):
+        if not all(np.isfinite(one).all() for one in pieces):
+            ours, theirs = (np.where(np.isfinite(one), 0, widen(one)) for one in pieces)
+            if not np.array_equal(ours, theirs, equal_nan=True):
+                return math.inf
+    return relative_error(values, reference)
 
 
 def is_noise(real: Array, shadow: Array, dtype: DType) -> bool:

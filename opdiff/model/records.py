@@ -75,10 +75,11 @@ def _without_prints(program: Any) -> Any:
     """A program that prints cannot be exported. This also takes any parameter of an equation."""
     if type(program) is tuple:
         return tuple(map(_without_prints, program))
+    jaxpr, constants = jaxprs.opened(program)
     if not (isinstance(program, Jaxpr | ClosedJaxpr) and program.effects):
         return program
-    if (jaxpr := jaxprs.opened(program)[0]) is not program:
-        return program.replace(jaxpr=_without_prints(jaxpr))
+    if type(jaxpr) is not type(program):
+        return ClosedJaxpr(_without_prints(jaxpr), constants)
 
     def others(effects: Any) -> Any:
         return type(effects)(one for one in effects if not type(one).__name__.endswith("DebugEffect"))

@@ -18,11 +18,12 @@ import jax
 
 import opdiff
 from opdiff.errors import Refusal, first_line
+from opdiff.loading import import_first_from, is_installed
+from opdiff.runners.options import reset_options
 
 _OURS = Path(opdiff.__file__).parent
 _JAX = f"{Path(jax.__file__).parent}{os.sep}"
 _EXAMPLES, _STANDARD = f"{_OURS / 'examples'}{os.sep}", sysconfig.get_path("stdlib")
-_INSTALLED = ("site-packages", "dist-packages")
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class ModelSource:
             make = getattr(self._module(), self.function)
         with self.blamed("raised"):
             made = make()
+        reset_options()
         if not (isinstance(made, tuple | list) and len(made) == 2 and callable(made[0])):
             raise Refusal(f"{self.function}() returned {type(made).__name__}. It must return (fn, args).")
         if not isinstance(made[1], tuple | list):
@@ -66,9 +68,9 @@ class ModelSource:
 
     def _module(self) -> ModuleType:
         if self.code is None:
-            sys.path.append(self.folder)
+            import_first_from(self.folder)
             return importlib.import_module(self.place)
-        sys.path.append(os.path.dirname(self.place))
+        import_first_from(os.path.dirname(self.place))
         name = f"opdiff_{self.title.split()[-1]}"
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = self.place
@@ -129,10 +131,6 @@ def named_values(function: Any, arguments: Sequence[Any]) -> Iterator[tuple[str,
 
 def _is_ours(file: str) -> bool:
     return file.startswith(f"{_OURS}{os.sep}") and not file.startswith(_EXAMPLES)
-
-
-def is_installed(file: str) -> bool:
-    return any(folder in file for folder in _INSTALLED)
 
 
 def users_frame(stack: Sequence[str]) -> str:

@@ -17,7 +17,7 @@ from opdiff.model.recorded import Recorded
 from opdiff.model.source import ModelSource
 from opdiff.model.traced import Traced
 from opdiff.report.schema import to_table
-from opdiff.runners.program import configured
+from opdiff.runners.options import own_options
 from opdiff.settings import Limits, Settings, Tolerance
 from opdiff.store import Excerpt
 from opdiff.worker.config import WorkerConfig
@@ -60,8 +60,7 @@ class CaptureTask(Task[Path]):
     def _capture(self, context: Context) -> None:
         is_eager = self.worker.runner.path == "eager"
         capture = Capture(self.source, self.tolerance, self.limits, context.shard.add, is_eager)
-        # The model may turn x64 on, which must not outlast it.
-        with configured({"jax_enable_x64": False}):
+        with own_options():
             if context.records:
                 recapture(capture, self._traced(), Recorded(context.records.values()))
             else:

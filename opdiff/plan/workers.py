@@ -5,10 +5,12 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
+from opdiff.errors import Refusal
 from opdiff.identity import build
 from opdiff.judge import Question, RecordOnly, WhatChanged
 from opdiff.kinds.kind import Request
 from opdiff.model.source import ModelSource
+from opdiff.ops.plugin_source import plugin_digest
 from opdiff.settings import Mode, Settings
 from opdiff.worker.config import Profile, WorkerConfig
 
@@ -52,6 +54,12 @@ def provenance_of(
     stored: Mapping[str, Any],
 ) -> dict[str, Any]:
     """`stored` is the provenance of the dump that is replayed."""
+    for profile in profiles.values() if settings.plugins else ():
+        if profile.software["plugins"] != plugin_digest(settings.plugins):
+            raise Refusal(
+                f"node {profile.hardware['node']} has other contents of {', '.join(settings.plugins)} than "
+                "this command, or of a module that it imports. Give every node the same files."
+            )
     return {
         "opdiff": build(),
         "command": settings.command,

@@ -21,7 +21,7 @@ from opdiff.port.verdict import WHOLE_PORT, rows_of_slips
 from opdiff.report.ports import CATEGORY, PortFinding
 from opdiff.report.rows import result_row
 from opdiff.report.schema import Row, rows_of, to_table
-from opdiff.runners.program import configured
+from opdiff.runners.options import own_options
 from opdiff.settings import Mode, Selection, Settings
 from opdiff.store import Entry, Outcome, Record, Site
 
@@ -96,8 +96,7 @@ class PortCase(CaseKind):
             return own_failure(Status.ERROR, first_line(error))
 
     def _guarded(self, source: ModelSource, action: Callable[[], T]) -> T:
-        # A program may turn x64 on, which must not outlast it.
-        with configured({"jax_enable_x64": False}):
+        with own_options():
             extra = self.context.timeout * (TIMEOUT_FACTOR - 1)
             result = self.context.guarded(self.case, source.title.split()[-1], action, extra)
         if isinstance(result, Outcome):

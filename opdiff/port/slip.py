@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from opdiff.cases import Array
-from opdiff.model.source import is_installed, source_of, users_frame
+from opdiff.loading import is_installed
+from opdiff.model.source import source_of, users_frame
 from opdiff.port import wiring
 from opdiff.port.cures import cure_of, other_paddings
 from opdiff.port.matching import Matching

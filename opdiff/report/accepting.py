@@ -67,7 +67,7 @@ def _acceptance(finding: Finding) -> Entry:
 
 
 def _bound(sizes: Mapping[str, Any], round_up: Callable[[Any], float]) -> float | dict[str, float] | None:
-    """One for each input family, so that the error on extreme inputs does not excuse that on ordinary ones."""
+    """One for each input family, so that an error on extreme inputs excuses none on ordinary ones."""
     if not any(sizes.values()):
         return None
     bounds = {family: math.inf if size is None else round_up(size) for family, size in sizes.items()}

@@ -20,6 +20,8 @@ from opdiff.report.published import TPUS, far_worse, worse_on_tpu
 from opdiff.report.review import Review
 from opdiff.report.schema import Row
 
+PROBLEMS_VARIABLE = "OPDIFF_PROBLEMS"
+"""Names a file in which `opdiff.run` gets the problems, apart from all else that is printed."""
 _PLAIN_SECONDS = 10.0
 _MOST_DTYPES = 2
 _MOST_REMARKS = _MOST_UNCHECKED = 12
@@ -49,6 +51,13 @@ class Terminal:
 
     def notice(self, text: str) -> None:
         self._err.print(Text(f"opdiff: {plain(text)}"))
+
+    def problem(self, text: str) -> None:
+        """Why a job was refused or did not finish."""
+        self.notice(text)
+        if path := os.environ.get(PROBLEMS_VARIABLE):
+            with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
+                print(plain(text), file=file)
 
     @contextmanager
     def progress(self, label: str, done: int, total: int) -> Iterator[Callable[[int], None]]:

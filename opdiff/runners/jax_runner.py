@@ -16,7 +16,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from opdiff.cases import Array
 from opdiff.errors import Refusal, first_line
 from opdiff.identity import source_digest
-from opdiff.runners import jax_export
+from opdiff.runners import jax_export, options
 from opdiff.runners.base import Runner, each_draw
 from opdiff.runners.executables import Executables
 from opdiff.runners.missing_kernels import jax_lacks_kernel
@@ -24,7 +24,6 @@ from opdiff.runners.program import Program, configured
 from opdiff.settings import RunnerSpec
 
 HOST_DEVICES = 4
-_PRECISION_OPTIONS = ("jax_default_matmul_precision", "jax_threefry_partitionable", "jax_default_prng_impl")
 
 
 def environment(spec: RunnerSpec) -> dict[str, str]:
@@ -73,11 +72,7 @@ class JaxRunner(Runner):
             "jax_platform": self._device.platform,
             "jax_platform_version": " ".join(self._device.client.platform_version.split()),
             "jax_device_count": str(jax.local_device_count()),
-            **{
-                name: os.environ.get(name, "")
-                for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE")
-            },
-            **{name: str(getattr(jax.config, name)) for name in _PRECISION_OPTIONS},
+            **options.recorded(),
         }
 
     def keep_programs_in(self, folder: Path | None) -> None:

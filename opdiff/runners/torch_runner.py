@@ -1,6 +1,7 @@
 """PyTorch, eager or compiled. Import this module only when a runner needs it."""
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,6 +19,11 @@ from opdiff.runners.base import Runner, each_draw
 from opdiff.runners.missing_kernels import torch_lacks_kernel
 from opdiff.runners.program import Program
 from opdiff.settings import RunnerSpec
+
+_RECORDED = re.compile(
+    r"ATEN_CPU_CAPABILITY|(ONEDNN|DNNL)_(DEFAULT_FPMATH_MODE|MAX_CPU_ISA)|MKL_(CBWR|ENABLE_INSTRUCTIONS)|"
+    r"CUBLAS_WORKSPACE_CONFIG|TORCH_(ALLOW_TF32|BLAS_PREFER|LINALG_PREFER|CUDNN)_\w+|TORCHINDUCTOR_(?!CACHE_DIR)\w+"
+)
 
 
 class _TorchCalculus(Calculus):
@@ -63,6 +69,10 @@ class TorchRunner(Runner):
         self._compiles = spec.path == "compile"
         if self._compiles and not shutil.which(os.environ.get("CXX", "g++")):
             raise Refusal("baseline.path=compile needs a C++ compiler. Install g++, or name another in CXX.")
+        # A plugin may have changed these, and its twins would be blamed.
+        torch.set_grad_enabled(True)
+        torch.set_default_dtype(torch.float32)
+        torch.autograd.set_detect_anomaly(False)
         self._last: tuple[tuple[str, ...], Function] | None = None
 
     def forget_programs(self) -> None:
@@ -75,6 +85,7 @@ class TorchRunner(Runner):
             "torch": str(torch.__version__),
             "torch_matmul_precision": torch.get_float32_matmul_precision(),
             "torch_cudnn_tf32": str(torch.backends.cudnn.allow_tf32),
+            **{name: value for name, value in os.environ.items() if _RECORDED.fullmatch(name)},
         }
 
     def twin(self, program: Program) -> Function:

@@ -1,6 +1,7 @@
 """One command: its jobs on one Ray session, their reports, and the exit code."""
 
 import logging
+import os
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ from opdiff.plan.workload import Workload, kinds_for, open_workload
 from opdiff.report.console import Terminal
 from opdiff.report.files import EVIDENCE, LOG_NAME, REPORT_NAMES, REPRO, write_reports
 from opdiff.report.review import Review
+from opdiff.runners import options
 from opdiff.scratch import scratch_folder
 from opdiff.settings import Mode, Settings
 from opdiff.store.merge import PREVIOUS_NAME
@@ -48,6 +50,7 @@ class _Command:
         self._open_pool: OpenPool | None = None
         self._session = stack.enter_context(ExitStack())
         self._log = stack.enter_context(scratch_folder()) / LOG_NAME
+        self._set_aside = options.set_aside()
         self._known = {job.settings.known: entries_of(job.settings) for job in jobs}
 
     def run(self) -> ExitCode:
@@ -76,7 +79,7 @@ class _Command:
             self._fail(job, problem)
 
     def _fail(self, job: Job, problem: Refusal | Unfinished) -> None:
-        self._terminal.notice(f"job {job.label} failed: {problem.line}" if job.label else problem.line)
+        self._terminal.problem(f"job {job.label} failed: {problem.line}" if job.label else problem.line)
         self._codes.append(problem.exit_code)
 
     def _run(self, job: Job) -> None:
@@ -120,6 +123,12 @@ class _Command:
     def _connect(self) -> OpenPool:
         """Start or join Ray. This waits until a job has passed every check that needs no cluster."""
         if self._open_pool is None:
+            if self._set_aside:
+                self._terminal.notice(f"set aside for this run: {', '.join(self._set_aside)}")
+            if self._shared.cluster.name != "attach":
+                options.check_xla_flags()
+            elif "XLA_FLAGS" in os.environ:
+                self._terminal.notice("XLA_FLAGS is set aside: each node of a cluster has its own")
             if self._shared.cluster.name != "inline":
                 self._session.enter_context(_output_to(self._log))
             self._open_pool = self._session.enter_context(open_session(self._shared.cluster))

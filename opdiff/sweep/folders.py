@@ -30,7 +30,7 @@ def claimed(folders: Iterable[Path]) -> Iterator[None]:
 
 
 def check_writable(folder: Path, files: Iterable[str] = (), folders: Iterable[str] = ()) -> None:
-    """Whether the folder can be made and written to, with files and folders of these names. It leaves no trace."""
+    """Refuse unless the folder can be made, with files and folders of these names. This leaves no trace."""
     try:
         nearest = next(one for one in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(one))
         tempfile.TemporaryFile(dir=nearest).close()

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from opdiff.errors import Refusal
 from opdiff.ops.catalogue import catalogue
+from opdiff.ops.plugin_source import plugin_digest
+from opdiff.runners import options
 from opdiff.runners.base import Runner
 from opdiff.runners.jax_runner import JaxRunner
 from opdiff.settings import RunnerSpec
@@ -58,7 +60,11 @@ def _cpu() -> tuple[str, str]:
 
 class Worker:
     def __init__(self, config: WorkerConfig, node: str) -> None:
+        options.check_xla_flags()
+        options.reset_variables()
+        options.reset_options()
         self.ops = catalogue(config.plugins)
+        options.reset_options()
         specs = [config.runner, *([config.baseline] if config.baseline else [])]
         self.runners = [_open(spec) for spec in specs]
         self._others: dict[RunnerSpec, Runner] = {}
@@ -68,6 +74,7 @@ class Worker:
             device = model if spec.backend.platform == "cpu" else runner.device
             self.sites.append(Site(spec.label, device, spec.backend.resource, node))
         software = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        software |= {"plugins": plugin_digest(config.plugins)} if config.plugins else {}
         for runner in self.runners:
             software |= runner.provenance()
         hardware = {"runner": config.runner.label, "device": self.sites[0].device, "cpu": model, "node": node}

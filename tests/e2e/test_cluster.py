@@ -122,6 +122,21 @@ def test_a_worker_with_another_opdiff_is_refused(cluster, attach, tmp_path_facto
         cluster.kill("old")
 
 
+def test_a_worker_with_other_contents_of_a_plugin_is_refused(cluster, attach, tmp_path, tmp_path_factory):
+    theirs = tmp_path_factory.mktemp("theirs")
+    for folder, sign in ((tmp_path, "-"), (theirs, "+")):
+        (folder / "kernel.py").write_text(f"def run(x):\n    return {sign}x\n")
+        (folder / "mine.py").write_text(
+            "import sys\nsys.path.insert(0, __import__('os').environ.get('KERNELS', '.'))\nimport kernel\n"
+            "from tests.planted import planted\nOPS = (planted('mine', kernel.run),)\n"
+        )
+    cluster.add("other", {"PYTHONPATH": f"{theirs}:{ROOT}", "KERNELS": str(theirs)}, num_cpus=1)
+    try:
+        attach("mode=record", "plugins=mine", "ops=mine").finish().refused("other contents of mine")
+    finally:
+        cluster.kill("other")
+
+
 def test_a_node_killed_mid_run_costs_nothing(cluster, attach, undisturbed):
     cluster.add("preempted", resources={"TPU": 2})
     command = attach(*SLOW, "backend=tpu", ON_CPU)

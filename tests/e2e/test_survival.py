@@ -3,6 +3,9 @@
 import os
 import signal
 from importlib.metadata import version
+from pathlib import Path
+
+import psutil
 
 from tests.runs import PLANTED, Command, dump_arrays, wait_until
 
@@ -50,6 +53,8 @@ def test_a_stopped_run_leaves_no_process_and_goes_on(tmp_path, opdiff):
 
     command = Command(tmp_path, *arguments)
     command.wait_for_shards(len(command.finished_shards()) + 1)
+    marks = [Path(one.path) for one in psutil.Process(command.process.pid).open_files()]
+    temporary = [mark.parent for mark in marks if mark.name.startswith(".opdiff.scratch")]
     command.process.kill()
     command.finish()
     wait_until(lambda: not command.survivors(), "Ray's processes end")
@@ -57,6 +62,7 @@ def test_a_stopped_run_leaves_no_process_and_goes_on(tmp_path, opdiff):
     finished = len(command.finished_shards())
     run = opdiff(*arguments)
     assert "going on from" in run.err and finished >= 2
+    assert len(temporary) == 2 and not any(folder.exists() for folder in temporary)
     assert list(dump_arrays(run.dump)) == [row["case_id"] for row in run.rows]
     assert [path.name for path in run.dump.parent.iterdir()] == ["dump.h5"]
 

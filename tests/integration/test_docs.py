@@ -34,7 +34,8 @@ def narrowed(arguments):
 def test_commands_run_and_links_lead_somewhere(page, opdiff, tmp_path, monkeypatch):
     text = page.read_text()
     monkeypatch.setattr(sys, "path", list(sys.path))
-    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", text, re.S):
+    for name, code in re.findall(r"```\w+\n# ([\w/]+\.(?:py|yaml))\n(.*?)```", text, re.S):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(code)
     for command, line in re.findall(r"^(python -m opdiff|jax-op-diff)\b([^#\n]*)", text, re.M):
         arguments = translate(shlex.split(line)) if command == "jax-op-diff" else shlex.split(line)

@@ -116,3 +116,66 @@ def test_a_file_as_people_save_it(opdiff, tmp_path, data):
 def test_a_bad_file_is_refused(opdiff, tmp_path, text, words):
     (tmp_path / "known.yaml").write_text(text)
     opdiff(*GATE, "ops=neg").refused("known.yaml", words)
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ("transform: gard", 'Did you mean "grad"'),
+        ("dtype: !float32", 'quote it: "!float32"'),
+        ("dtype: [!float32 , int8]", "quote it"),
+        ("op: '!epx'", 'Did you mean "exp"'),
+        ("inputs: nromal", 'Did you mean "normal"'),
+        ("max_ulp: {nromal: 3}", 'Did you mean "normal"'),
+        ("variant: defualt", 'Did you mean "default"'),
+        ("category: reducton", 'Did you mean "reduction"'),
+        ("shape: 4 by 4", "not a shape"),
+        ("verdict: formual", 'Did you mean "formula"'),
+    ],
+)
+def test_a_misspelt_name_is_refused(opdiff, tmp_path, keys, words):
+    (tmp_path / "known.yaml").write_text(f"known:\n  - reason: r\n    {keys}\n")
+    opdiff(*GATE, "ops=neg").refused("known.yaml", words)
+
+
+@pytest.mark.parametrize("before", ["0", "30"])
+def test_each_input_family_has_its_own_bound(opdiff, monkeypatch, before):
+    monkeypatch.setenv("PLANTED_ULP", before)
+    opdiff(PLANTED, "ops=by_size", "accept=known.yaml")
+    assert opdiff(*GATE, "ops=by_size").code == 0
+    monkeypatch.setenv("PLANTED_ULP", "200")
+    run = opdiff(*GATE, "ops=by_size", "inputs=normal")
+    assert run.code == 1 and run.verdicts == {("by_size", "accuracy", "subject")}
+
+
+@pytest.mark.parametrize(
+    ("entry", "other"),
+    [
+        ({"op": "off_by_20", "cause": "accuracy"}, "mode=replay"),
+        ({"op": "off_by_20", "cause": "accuracy"}, "baseline=jax"),
+        ({"op": "off_by_20", "cause": "accuracy"}, "mode=lowering"),
+        ({"op": "wrong_twin", "blame": "baseline"}, "mode=accuracy"),
+        ({"op": "twin_adds_none", "blame": "baseline", "action": "expect_error"}, "mode=record"),
+    ],
+)
+def test_an_entry_is_stale_only_in_a_run_that_asks_its_question(opdiff, known, tmp_path, entry, other):
+    known(entry)
+    arguments = (*GATE, f"ops={entry['op']}", "inputs=normal")
+    assert opdiff(*arguments).code == 0
+    for _ in range(2):  # A lowering is compared from its second run on.
+        run = opdiff(*arguments, other, "accept=known.yaml")
+        assert run.code == 0 and "stale" not in run.out
+    assert len(yaml.safe_load((tmp_path / "known.yaml").read_text())["known"]) == 1
+
+
+def test_an_accepted_model_finding_is_bounded_and_stays_with_its_function(opdiff, tmp_path):
+    def run(x, before="x", name="versine", key="known=known.yaml"):
+        (tmp_path / "net.py").write_text(
+            f"import jax.numpy as jnp\ndef {name}(x):\n    return 1 - jnp.cos(x)\ndef make():\n"
+            f"    return lambda x: {name}({before}), (jnp.linspace({x}, 2 * {x}, 64),)\n"
+        )
+        return opdiff("mode=accuracy", "model=net.py:make", "fail_on=diff", key)
+
+    assert run(0.003, key="accept=known.yaml").code == 1
+    assert run(0.003).code == run(0.003, before="jnp.abs(-x)").code == 0
+    assert run(0.0001).verdicts == run(0.003, name="other").verdicts == {("sub", "accuracy", "neither")}

@@ -1,13 +1,13 @@
 import os
-from types import SimpleNamespace
 
 from opdiff.judge.fault import Blame, Cause, Fault
 from opdiff.report.console import Terminal, _grouped
+from opdiff.report.findings import Finding
 
 
 def finding(dtype, verdict):
     row = {"source": "", "op_name": "model", "transform": "none", "dtype": dtype}
-    return SimpleNamespace(row=row, fault=Fault(Cause.ACCURACY, Blame.NEITHER, diagnosis=verdict))
+    return Finding(row, Fault(Cause.ACCURACY, Blame.NEITHER, diagnosis=verdict), None)
 
 
 def test_dtypes_share_a_line_and_verdicts_do_not():
