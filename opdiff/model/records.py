@@ -75,10 +75,10 @@ def _without_prints(program: Any) -> Any:
     """A program that prints cannot be exported. This also takes any parameter of an equation."""
     if type(program) is tuple:
         return tuple(map(_without_prints, program))
-    jaxpr, constants = jaxprs.opened(program)
     if not (isinstance(program, Jaxpr | ClosedJaxpr) and program.effects):
         return program
-    if type(jaxpr) is not type(program):
+    jaxpr, constants = jaxprs.opened(program)
+    if isinstance(program, ClosedJaxpr) and ClosedJaxpr is not Jaxpr:
         return ClosedJaxpr(_without_prints(jaxpr), constants)
 
     def others(effects: Any) -> Any:
