@@ -5,14 +5,17 @@ from enum import StrEnum
 from pathlib import Path
 
 FRAMEWORKS = {"jax": "JAX", "torch": "PyTorch", "tf": "TensorFlow"}
+PREVIEWS = {"like_tpu": "tpu", "like_gpu": "gpu"}
+"""The paths on which a CPU cuts the operands of dots and convolutions, and the chip that each stands for."""
 PATHS = {
-    "jax": ("jit", "eager", "constant", "export"),
+    "jax": ("jit", "eager", "constant", "export", *PREVIEWS),
     "torch": ("eager", "compile"),
     "tf": ("eager", "graph", "compiled", "saved_model"),
 }
 TARGETS = ("cpu", "cuda", "rocm", "tpu")
 TPU_CHIPS = {"v2": "2x2", "v3": "2x2", "v4": "2x2x1", "v5e": "2x2", "v5p": "2x2x1", "v6e": "2x2"}
 """For each kind of TPU, the topology of one host."""
+GPU_CARDS = ("a100", "h100", "b200")
 # Without these, libtpu and Ray ask Google's metadata address which TPU this is, with no timeout.
 PRETENDED_TPU = {
     "TPU_SKIP_MDS_QUERY": "1",
@@ -75,6 +78,10 @@ class RunnerSpec:
     path: str = "jit"
 
     @property
+    def previewed_chip(self) -> str | None:
+        return PREVIEWS.get(self.path)
+
+    @property
     def label(self) -> str:
         """Such as `jax:tpu:jit`. It names the platform that computes, not the resource that is held."""
         return f"{self.framework}:{self.backend.platform}:{self.path}"
@@ -130,6 +137,8 @@ class Lowering:
     targets: tuple[str, ...]
     tpu: str | None
     """The kind of TPU to compile for, with none at hand."""
+    gpu: str | None
+    """The same for a GPU."""
     constant_bytes: int
 
 

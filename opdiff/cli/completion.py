@@ -16,7 +16,7 @@ from opdiff.cli.keys import GROUPS, PATH_KEYS, RUN_DIR, SWEEP_DIR
 from opdiff.cli.sources import Sources
 from opdiff.errors import Refusal
 from opdiff.names import choose
-from opdiff.settings import PATHS, TPU_CHIPS, FailOn, Screen
+from opdiff.settings import GPU_CARDS, PATHS, TPU_CHIPS, FailOn, Screen
 
 _VALUES: dict[str, Sequence[str]] = {
     "path": PATHS["jax"],
@@ -24,6 +24,7 @@ _VALUES: dict[str, Sequence[str]] = {
     "fail_on": list(FailOn),
     "screen": list(Screen),
     "lowering.tpu": list(TPU_CHIPS),
+    "lowering.gpu": GPU_CARDS,
     "dump": ("true", "false"),
     "trust_programs": ("true", "false"),
 }

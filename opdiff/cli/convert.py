@@ -18,10 +18,20 @@ from omegaconf import OmegaConf, ValidationError, read_write
 from opdiff.cli.compose import Point
 from opdiff.errors import Refusal
 from opdiff.names import choose, fold, select, split_list
-from opdiff.settings import FRAMEWORKS, PATHS, TARGETS, TPU_CHIPS, Backend, Mode, RunnerSpec, Settings
+from opdiff.settings import (
+    FRAMEWORKS,
+    GPU_CARDS,
+    PATHS,
+    TARGETS,
+    TPU_CHIPS,
+    Backend,
+    Mode,
+    RunnerSpec,
+    Settings,
+)
 
 _CHOICES = {"resource": ("CPU", "GPU", "TPU"), "platform": ("cpu", "gpu", "tpu"), "tpu": tuple(TPU_CHIPS)}
-_CHOICES["cluster.name"] = ("local", "attach", "inline")
+_CHOICES |= {"cluster.name": ("local", "attach", "inline"), "lowering.gpu": GPU_CARDS}
 _ALIASES = {"cuda": "gpu", "rocm": "gpu", "compiled": "compile", "compile": "compiled"}
 _ALIASES |= {"savedmodel": "saved_model", "yes": "true", "on": "true", "1": "true"}
 _ALIASES |= {"no": "false", "off": "false", "0": "false"}
@@ -109,7 +119,10 @@ def _runner(framework: str, values: Mapping[str, Any], prefix: str = "") -> Runn
             "Choose baseline.backend=cpu or gpu, or baseline=jax."
         )
     backend = replace(backend, accelerator_type=backend.accelerator_type and backend.accelerator_type.upper())
-    return RunnerSpec(framework, backend, _choice(f"{prefix}path", str(values["path"]), PATHS[framework]))
+    spec = RunnerSpec(framework, backend, _choice(f"{prefix}path", str(values["path"]), PATHS[framework]))
+    if spec.previewed_chip and backend.platform != "cpu":
+        raise Refusal(f"{prefix}path={spec.path} is a preview on the CPU, so it needs {prefix}backend=cpu.")
+    return spec
 
 
 def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
@@ -132,6 +145,8 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
     )
     if read.mode is Mode.COMPARE or lowers_too or read.baseline_model:
         read = replace(read, baseline=baseline)
+    if read.model and subject.previewed_chip and read.mode is Mode.COMPARE and not read.baseline_model:
+        read = _as_preview(read)
     _check(read)
     targets = select(
         "target", ["cuda" if fold(one) == "gpu" else one for one in read.lowering.targets], TARGETS
@@ -145,8 +160,30 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
     return replace(read, lowering=replace(read.lowering, targets=tuple(targets)), cache_dir=cache)
 
 
+def _as_preview(settings: Settings) -> Settings:
+    """A model's preview is held to the plain run, whichever of these modes asks for it."""
+    assert settings.baseline is not None
+    if settings.baseline.framework == "jax" and settings.baseline.label != "jax:cpu:jit":
+        raise Refusal(f"a model's preview is held to jax:cpu:jit, not to {settings.baseline.label}.")
+    return replace(settings, mode=Mode.ACCURACY, baseline=None, dump=False)
+
+
+def _check_compiled_model(settings: Settings) -> None:
+    if not (settings.lowering.gpu or settings.lowering.tpu) or settings.baseline:
+        raise Refusal("mode=lowering takes model= with lowering.gpu or lowering.tpu, and no baseline.")
+    _check_unfiltered(settings, "a model is compiled")
+
+
+def _check_previewed_model(settings: Settings) -> None:
+    if settings.mode is not Mode.ACCURACY or settings.dump:
+        raise Refusal(f"a model's preview writes no dump. Use path={settings.subject.path} in mode=accuracy.")
+    _check_unfiltered(settings, "a model is previewed")
+
+
 def _check_model(settings: Settings) -> None:
     mode, baseline = settings.mode, settings.baseline
+    if baseline and baseline.previewed_chip:
+        raise Refusal(f"a model's preview is path={baseline.path}, not baseline.path={baseline.path}.")
     if mode not in (Mode.JAX_ONLY, Mode.ACCURACY, Mode.REPLAY) and not (
         mode is Mode.COMPARE and baseline and baseline.framework == "jax"
     ):
@@ -174,11 +211,16 @@ def _check_port(settings: Settings) -> None:
 def _check_whole_programs(settings: Settings) -> None:
     """Two programs are compared whole, each on its framework's default path."""
     for prefix, runner in (("", settings.subject), ("baseline.", settings.baseline)):
-        if runner and runner.path != (default := PATHS[runner.framework][0]):
+        is_previewed = not prefix and settings.subject.previewed_chip and settings.model
+        if runner and runner.path != (default := PATHS[runner.framework][0]) and not is_previewed:
             raise Refusal(f"two programs are compared with {prefix}path={default}, not {runner.path}.")
+    _check_unfiltered(settings, "two programs are compared")
+
+
+def _check_unfiltered(settings: Settings, what: str) -> None:
     for key, names in vars(settings.selection).items():
         if names and key != "suite":
-            raise Refusal(f"two programs are compared whole, so {key}= has nothing to select. Leave it out.")
+            raise Refusal(f"{what} whole, so {key}= has nothing to select. Leave it out.")
 
 
 def _check(settings: Settings) -> None:
@@ -188,8 +230,14 @@ def _check(settings: Settings) -> None:
         raise Refusal(f"mode=lowering lowers what jit runs, so it takes no path={subject.path}.")
     if mode is Mode.LOWERING and settings.lowering.tpu and subject.backend.platform == "tpu":
         raise Refusal("lowering.tpu pretends a TPU, so it runs on backend=cpu or gpu.")
+    if mode is Mode.LOWERING and settings.lowering.gpu and subject.backend.platform == "tpu":
+        raise Refusal("lowering.gpu runs on backend=cpu or gpu.")
     if settings.baseline_model:
         _check_port(settings)
+    elif settings.model and mode is Mode.LOWERING:
+        _check_compiled_model(settings)
+    elif settings.model and subject.previewed_chip and mode is not Mode.REPLAY:
+        _check_previewed_model(settings)
     elif settings.model:
         _check_model(settings)
     if cluster.name == "attach" and not cluster.address:

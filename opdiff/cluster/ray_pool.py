@@ -18,7 +18,7 @@ from opdiff.cluster import nodes, remote
 from opdiff.cluster.pool import Pool
 from opdiff.cluster.retry import after_death, after_loss
 from opdiff.cluster.slot import Slot, on_node
-from opdiff.errors import Refusal, Unfinished, first_line
+from opdiff.errors import DeviceBusy, Refusal, Unfinished, first_line
 from opdiff.identity import build
 from opdiff.settings import Cluster
 from opdiff.store import Dump
@@ -172,9 +172,15 @@ class RayPool(Pool):
             raise Refusal(f"a worker cannot start on {where}: {cause}") from error
         except RayError as error:
             self._failed_starts += 1
-            if self._failed_starts > (self._cluster.retries + 1) * len(self._slots):
+            if self._failed_starts > self._most_starts():
                 raise Unfinished(f"workers keep dying as they start: {first_line(error)}") from error
             self._drop(slot)
+            return
+        if isinstance(answer, DeviceBusy) and self._failed_starts < self._most_starts():
+            # An earlier pool's worker may still hold it. libtpu tries once, so this takes a new process.
+            self._failed_starts += 1
+            self._drop(slot)
+            time.sleep(_TPU_RELEASE_SECONDS / max(len(self._slots), 1))
             return
         if isinstance(answer, Refusal):
             raise answer
@@ -191,6 +197,9 @@ class RayPool(Pool):
                     f"{first.hardware['node']} has {first.software.get(name)!r}. One run cannot mix them."
                 )
         slot.ready, self._failed_starts = True, 0
+
+    def _most_starts(self) -> int:
+        return (self._cluster.retries + 1) * len(self._slots)
 
     def _drop(self, slot: Slot) -> None:
         """Give up a slot. What it was running goes back in the queue, and the next survey replaces it."""

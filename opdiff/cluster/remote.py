@@ -61,7 +61,7 @@ def open_worker(pickled_config: bytes) -> Any:
 
             return worker_for(pickle.loads(pickled_config), _node_name()).profile
     except Refusal as refusal:
-        return Refusal(f"on node {_node_name()}: {refusal}")
+        return type(refusal)(f"on node {_node_name()}: {refusal}")
 
 
 @cache

@@ -34,6 +34,8 @@ def check_local_devices(cluster: Cluster, backends: Iterable[Backend]) -> None:
         if patterns and not any(any(Path("/dev").glob(pattern)) for pattern in patterns):
             raise Refusal(
                 f"this machine has no {backend.name} ({backend.resource}), and opdiff never falls back. "
+                f"There is no /dev/{patterns[0]}, so it has no such chip, its driver is not loaded, or this "
+                "container was not given it. "
                 "Choose backend=cpu, or cluster=attach for a Ray cluster that has one."
             )
 

@@ -16,6 +16,8 @@ from opdiff.worker.config import WorkerConfig
 
 # Otherwise glibc hands each large temporary array back to the system, and pays for its pages again.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
+# Without bounds, libtpu locks the whole host. Ray sets them for one or two chips, but not for half of eight.
+_FOUR_CHIPS = {"TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1", "TPU_HOST_BOUNDS": "1,1,1"}
 
 
 @cache
@@ -49,6 +51,8 @@ class Slot:
             **environment(config.runner),
             "OPDIFF_SLOT": uuid.uuid4().hex,
         }
+        if backend.platform == "tpu" and backend.chips == 4:
+            self._variables |= _FOUR_CHIPS
         if backend.resource != "GPU":
             self._variables["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -41,6 +41,7 @@ lowering:
   dir: ${out}/lowerings
   targets: [cpu, cuda, rocm, tpu]
   tpu: null
+  gpu: null
   constant_bytes: 1024
 
 screen: auto

@@ -6,12 +6,74 @@ known:
     cause: subnormal
     once: true
 
+  # docs/chips.md has the sources. A division or root of a narrower format is float32's, rounded again.
+  - reason: JAX on a GPU divides float32 with div.full or rcp.approx, which NVIDIA's PTX manual bounds by 2 ULP.
+    op: div
+    dtype: float32
+    runner: &gpu ["jax:gpu:*", "tf:gpu:*"]
+    cause: accuracy
+    max_ulp: 2
+    once: true
+  - reason: JAX on a GPU takes float32 reciprocals with rcp.approx, which NVIDIA's PTX manual bounds by 1 ULP.
+    op: reciprocal
+    dtype: float32
+    runner: *gpu
+    cause: accuracy
+    max_ulp: 1
+    once: true
+  - reason: JAX on a GPU takes float32 roots with sqrt.approx, which NVIDIA's PTX manual bounds by 2^-23.
+    op: sqrt
+    dtype: float32
+    runner: *gpu
+    cause: accuracy
+    max_ulp: 2
+    once: true
+  - reason: JAX on a GPU divides and takes roots of narrower formats through its approximations for float32.
+    op: &approximated [div, reciprocal, sqrt]
+    dtype: &narrow [float16, bfloat16, "float8_*", "float4_*"]
+    runner: *gpu
+    cause: accuracy
+    max_ulp: 0.501
+    once: true
+  - reason: A TPU's float32 root is approximate, within 3 ULP by the JAX project's accuracy tables.
+    op: sqrt
+    dtype: float32
+    runner: jax:tpu:*
+    cause: accuracy
+    max_ulp: 3
+    once: true
+  - reason: A TPU's float32 reciprocal is approximate, within 1.5 ULP from v6e on by the JAX project's accuracy tables.
+    op: reciprocal
+    dtype: float32
+    runner: jax:tpu:*
+    cause: accuracy
+    max_ulp: 1.5
+    once: true
+  - reason: A TPU divides float32 through its approximate reciprocal, whose 1.5 ULP become up to 3.5.
+    op: div
+    dtype: float32
+    runner: jax:tpu:*
+    cause: accuracy
+    max_ulp: 3.5
+    once: true
+  - reason: A TPU's quotients and roots in narrower formats are within 1 ULP by the JAX project's accuracy tables.
+    op: *approximated
+    dtype: *narrow
+    runner: jax:tpu:*
+    cause: accuracy
+    max_ulp: 1
+    once: true
+  - reason: A TPU's float64 is a pair of float32, with 49 bits and float32's range, by XLA's SplitF64ToF32.
+    runner: jax:tpu:*
+    message: right for a pair of float32
+    once: true
+
   - reason: Without precision=, JAX on a GPU cuts float32 operands of dots and convolutions to TF32.
     op: &products [dot, "dot_*", "ragged_dot*", batch_matmul, conv, "conv_*", symmetric_product]
     category: "!model" # In a model, the line that it happens on is the answer.
     variant: &default_precision ["!precision_*", "!algorithm_*"]
     dtype: [float32, complex64]
-    runner: jax:gpu:*
+    runner: ["jax:gpu:*", "jax:cpu:like_gpu"]
     cause: accuracy
     min_bits: 10
     once: true
@@ -20,7 +82,7 @@ known:
     category: "!model"
     variant: *default_precision
     dtype: [float32, complex64]
-    runner: jax:tpu:*
+    runner: ["jax:tpu:*", "jax:cpu:like_tpu"]
     cause: accuracy
     min_bits: 7
     once: true
@@ -28,7 +90,7 @@ known:
     op: attention
     variant: *default_precision
     dtype: float32
-    runner: ["jax:gpu:*", "jax:tpu:*"]
+    runner: ["jax:gpu:*", "jax:tpu:*", "jax:cpu:like_*"]
     cause: accuracy
     once: true
   - reason: PyTorch lets cuDNN cut the float32 operands of convolutions to TF32.
@@ -86,6 +148,12 @@ known:
     runner: torch:*
     action: expect_error
     message: ZeroDivisionError
+    once: true
+
+  - reason: An integer division by zero is undefined. PyTorch on a GPU does not raise, and each side picks a value.
+    op: [div, rem]
+    inputs: [zero_divisor, overflowing_quotient]
+    blame: neither
     once: true
 
   - reason: The derivative of abs at 0 does not exist. JAX gives 1 and PyTorch 0.

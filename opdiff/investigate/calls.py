@@ -7,6 +7,7 @@ from typing import Any
 from opdiff.cases import Array, dtype_of
 from opdiff.investigate.jax_code import exported_call, parameters, public_call, traced_calls
 from opdiff.runners.program import Program
+from opdiff.settings import PREVIEWS
 
 _SLOPES = {
     ("jax", True): "jax.vjp(g, x)[1](jnp.ones_like(g(x)))[0]",
@@ -20,6 +21,8 @@ _PATHS = {
     "constant": "jax.jit(lambda: {f}(*map(jnp.asarray, [{arguments}])))()",
     "export": "jax.export.export(jax.jit({f}))({arguments}).call({arguments})",
 }
+# A script has no preview. It shows a fault that is the CPU's own, or one of the chip when it runs there.
+_PATHS |= dict.fromkeys(PREVIEWS, _PATHS["jit"])
 
 
 def _plain(program: Program) -> Program | None:

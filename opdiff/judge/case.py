@@ -13,6 +13,7 @@ from opdiff.cases.points import special_values
 from opdiff.judge.distance import distance, gaps_between
 from opdiff.judge.expectation import Expectation, draws_of
 from opdiff.judge.fault import Blame, Cause, Fault
+from opdiff.judge.float_pair import as_pair, attribute, for_pairs, is_64_bits
 from opdiff.judge.oracle import Operands, Oracle, PointwiseOracle, WholeOracle
 from opdiff.judge.output import Output, OutputJudge, differing
 from opdiff.judge.question import Question
@@ -40,6 +41,14 @@ def judge(
     with np.errstate(all="ignore"):
         case = _CaseJudge(expectation, inputs, results, question)
         verdict = case.verdict()
+    pairs = question.float_pairs[: len(results)]
+    if verdict.faults and any(pairs) and expectation.truth and any(map(is_64_bits, (*inputs, *results[0]))):
+
+        def faults_as_pair(side: int) -> Sequence[Fault]:
+            given, alone = list(map(as_pair, inputs)), Question(question.tolerance)
+            return judge(for_pairs(expectation), given, [results[side]], alone).faults
+
+        verdict = replace(verdict, faults=attribute(verdict.faults, pairs, faults_as_pair))
     return replace(verdict, errors=case.errors()) if keep_errors else verdict
 
 
@@ -55,11 +64,6 @@ def _blame(wrong: list[bool]) -> Blame:
     if not any(wrong):
         return Blame.NEITHER
     return Blame.BOTH if sum(wrong) == 2 else Blame.SUBJECT if wrong[0] else Blame.BASELINE
-
-
-def _as_baseline(fault: Fault) -> Fault:
-    """The fault of a baseline that had to be judged without the subject."""
-    return replace(fault, blame=Blame.BASELINE, subject_value=None, baseline_value=fault.subject_value)
 
 
 class _CaseJudge:
@@ -125,7 +129,7 @@ class _CaseJudge:
         if 0 not in sides:
             truth = replace(truth, undefined=truth.undefined | truth.disputed)
         output = self._judge_output(list(sides.values()), truth.flat(), oracle)
-        faults += output.faults() if 0 in sides else map(_as_baseline, output.faults())
+        faults += output.faults() if 0 in sides else map(Fault.as_baseline, output.faults())
         self._judges.append(output)
         for place, side in enumerate(sides):
             if at == 0:

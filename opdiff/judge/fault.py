@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -132,6 +132,10 @@ class Fault:
     def wrong_value(self) -> Shown:
         """The blamed side's, or the subject's where both or neither is blamed."""
         return self.baseline_value if self.blame is Blame.BASELINE else self.subject_value
+
+    def as_baseline(self) -> "Fault":
+        """For a baseline that was judged without the subject."""
+        return replace(self, blame=Blame.BASELINE, subject_value=None, baseline_value=self.subject_value)
 
     def to_json(self) -> str:
         return json.dumps(vars(self), default=lambda number: {"j": [number.real, number.imag]})

@@ -46,9 +46,13 @@ class Oracle(ABC):
     def plainness(self, index: Array) -> Array:
         """Lower for elements that make better examples."""
 
-    def with_operands_cut(self, bits: int) -> Array | None:
-        """The flat truth for operands that keep only `bits` significand bits, if there is one."""
-        return None
+    @property
+    def can_reevaluate(self) -> bool:
+        return False
+
+    def with_operands(self, change: Callable[[Array], Array], which: int | None = None) -> Array:
+        """The flat truth with a change to the real and imaginary parts of one operand, or of all."""
+        raise NotImplementedError
 
     def _flushed(self, operands: Operands) -> Iterator[list[Array]]:
         """The operands with subnormals flushed, in all of those that have any and then in fewer."""
@@ -140,14 +144,17 @@ class WholeOracle(Oracle):
             counts += np.count_nonzero(~np.isfinite(operand).reshape(len(counts), -1), axis=1)
         return np.asarray(counts[np.unravel_index(index, self.shape)[0]])
 
-    def with_operands_cut(self, bits: int) -> Array | None:
-        if self._evaluate is None:
-            return None
-        cut = [
-            map_parts(partial(_keep_bits, bits), operand) if dtype.is_inexact else operand
-            for operand, dtype in zip(self.operands, self.dtypes, strict=True)
+    @property
+    def can_reevaluate(self) -> bool:
+        return self._evaluate is not None
+
+    def with_operands(self, change: Callable[[Array], Array], which: int | None = None) -> Array:
+        assert self._evaluate is not None
+        changed = [
+            map_parts(change, operand) if dtype.is_inexact and which in (None, at) else operand
+            for at, (operand, dtype) in enumerate(zip(self.operands, self.dtypes, strict=True))
         ]
-        return np.asarray(self._evaluate(cut).flat().value)
+        return np.asarray(self._evaluate(changed).flat().value)
 
     def locate(self, element: int) -> dict[str, Any]:
         draw, *index = map(int, np.unravel_index(element, self.shape))
@@ -157,11 +164,6 @@ class WholeOracle(Oracle):
 
 def _part_sizes(operands: Iterable[Array]) -> list[Array]:
     return [np.abs(part) for operand in operands for part in (operand.real, operand.imag)]
-
-
-def _keep_bits(bits: int, values: Array) -> Array:
-    mantissa, exponent = np.frexp(values)
-    return np.asarray(np.ldexp(np.rint(np.ldexp(mantissa, bits)), exponent - bits))
 
 
 def _across_the_cut(operand: Array) -> Array:

@@ -12,6 +12,7 @@ from opdiff.judge.elements import CAUSE, CODE, PASS, Assessment, assess, nearest
 from opdiff.judge.fault import Blame, Cause, Fault, scalar
 from opdiff.judge.oracle import Oracle
 from opdiff.judge.question import Codes, Question
+from opdiff.judge.summation import Summation, explain_sum
 from opdiff.judge.truth import Rule, Truth, measured_at
 
 SPREAD_SAMPLE = 96
@@ -287,13 +288,13 @@ class OutputJudge:
             elements=len(index),
             excess=float(ulp[0] / max(allowed[0], 0.5)) if sized else None,
             ulp=float(np.nanmax(ulp)) if sized else None,
-            bits_kept=self._bits_kept(blame) if cause is Cause.ACCURACY else None,
             subject_value=scalar(self._sides[0].values[worst]),
             baseline_value=scalar(self._sides[1].values[worst]) if len(self._sides) == 2 else None,
             true_value=None if self._undefined[worst] else scalar(self._true_values(index[:1], False)[0]),
             place=worst,
             slack=self._slack(cause, index[:1], float(allowed[0])),
             **self._oracle.locate(worst),
+            **self._summation(cause, blame)._asdict(),
         )
 
     def _slack(self, cause: Cause, index: Array, allowed: float) -> float:
@@ -305,20 +306,8 @@ class OutputJudge:
             return float(min(abs(bound - true) for bound in truth.bounds))
         return allowed * float(dtype.spacing(measured_at(truth, dtype))[0])
 
-    def _bits_kept(self, blame: Blame) -> float | None:
-        """The operand precision that would give a sum errors of this size.
-
-        How errors average out depends on the terms, so the yardstick is this very sum with its operands cut.
-        """
-        if self._truth.rule is not Rule.SUM or blame is Blame.NEITHER:
-            return None
+    def _summation(self, cause: Cause, blame: Blame) -> Summation:
+        if self._truth.rule is not Rule.SUM or cause is not Cause.ACCURACY or blame is Blame.NEITHER:
+            return Summation()
         side = self._sides[-1 if blame is Blame.BASELINE else 0]
-        bits = side.dtype.precision // 2
-        yardstick = self._oracle.with_operands_cut(bits)
-        if yardstick is None:
-            return None
-        errors = np.abs(np.array([side.values, yardstick]) - self._truth.value) / self._truth.scale
-        seen, expected = np.square(errors[:, np.isfinite(errors).all(0) & ~self._undefined]).sum(1)
-        if not (0 < seen < np.inf and expected > 0):
-            return None
-        return float(np.clip(np.rint(bits + np.log2(expected / seen) / 2), 0, side.dtype.precision))
+        return explain_sum(side.values, side.dtype, self._truth, ~self._undefined, self._oracle)

@@ -1,6 +1,6 @@
 """What a job asks of its cases: which differences count, and who is blamed for them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -26,6 +26,8 @@ class Question:
     tolerance: Tolerance = field(default_factory=Tolerance)
     subject_is_own_baseline: bool = False
     """For `vmap` and chains, the baseline is the subject's own runner, row by row or step by step."""
+    float_pairs: tuple[bool, ...] = ()
+    """By side: whether its float64 is a pair of float32, as a TPU's is."""
     judges: ClassVar[bool] = True
     compares_sides: ClassVar[bool] = False
     """The sides are held to each other too, so both are needed and no truth is."""
@@ -33,6 +35,10 @@ class Question:
     def asked_of(self, sides: int) -> "Question":
         """What is left to ask when this many sides have outputs."""
         return self
+
+    def between(self, *runners: str) -> "Question":
+        """For sides with these labels."""
+        return replace(self, float_pairs=tuple(":tpu:" in label for label in runners))
 
     def counts_layout(self, apart: bool, wrong: bool) -> bool:
         """Whether shapes or dtypes are a fault if they differ from each other, or from the truth's."""
@@ -55,7 +61,7 @@ class WhatChanged(Question):
     compares_sides = True
 
     def asked_of(self, sides: int) -> Question:
-        return self if sides == 2 else Question(self.tolerance)
+        return self if sides == 2 else Question(self.tolerance, float_pairs=self.float_pairs)
 
     def counts_layout(self, apart: bool, wrong: bool) -> bool:
         return apart

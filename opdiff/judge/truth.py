@@ -11,6 +11,8 @@ from opdiff.settings import Tolerance
 
 COMPOSITE_ROUNDINGS = 8
 _RESIDUAL_ROUNDINGS = 32
+PAIR_STEP, PAIR_FLOOR = 2.0 ** (53 - 49), 2.0**-126
+"""Of a pair of float32: its step in ULP of float64, and the least value that it does not flush."""
 
 
 class Rule(StrEnum):
@@ -62,6 +64,8 @@ class Truth:
     """The interval that a real result must never leave."""
     label: str = ""
     """What a finding calls this output, if not by its number."""
+    is_float_pair: bool = False
+    """The result is a TPU's float64."""
 
     def flat(self) -> Self:
         """With `value`, and each field that is an array, as vectors of one length."""
@@ -121,6 +125,9 @@ def measured_at(truth: Truth, dtype: DType) -> Array:
 def allowed_ulp(truth: Truth, dtype: DType, spacing: Array, tolerance: Tolerance) -> Any:
     """The error that the truth's rule allows, in units of `spacing`."""
     assert truth.rule is not None
+    if truth.is_float_pair:
+        usual = allowed_ulp(replace(truth, is_float_pair=False), dtype, spacing, tolerance)
+        return PAIR_STEP * usual + 2 * truth.terms * PAIR_FLOOR / spacing
     if not truth.rule.accumulates:
         return {Rule.EXACT: 0.0, Rule.ROUNDED: 0.5}.get(truth.rule, tolerance.for_bits(dtype.real.bits))
     # In ULP from the start, since multiples of a large float64 overflow.

@@ -65,7 +65,8 @@ class CatalogueCase(ProgramCase):
         assert op is not None
         self.op, self.category, self.is_trap = op, op.category, case.inputs in op.traps
         if self.question.subject_is_own_baseline and (stand_in := self._subject_as_baseline()):
-            self._stand_in, self.question = stand_in, WhatChanged(self.question.tolerance)
+            self._stand_in = stand_in
+            self.question = WhatChanged(self.question.tolerance).between(*[stand_in.site.runner] * 2)
 
     def _subject_as_baseline(self) -> Side | None:
         worker, own = self.context.worker, replace(self.subject, role=Blame.BASELINE)

@@ -83,7 +83,9 @@ class CaseKind(ABC):
 
     def __init__(self, context: Context, request: Request, case: Case) -> None:
         self.context, self.request, self.case = context, request, case
-        self.question, self.stored = request.question, context.records.get(case)
+        self.stored = context.records.get(case)
+        sites = [*context.worker.sites, *([self.stored.site] if self.stored else [])]
+        self.question = request.question.between(*(site.runner for site in sites[:2]))
 
     def program_ahead(self) -> Program | None:
         """A program to compile before the batch runs, beside those of its other cases."""

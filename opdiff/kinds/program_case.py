@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opdiff.cases import Array, Case
-from opdiff.errors import first_line
+from opdiff.errors import Poisoned, first_line
 from opdiff.judge import Blame, Fault, Status, Verdict
 from opdiff.kinds.kind import CaseKind, Request
 from opdiff.kinds.outcomes import decide, held_to_stored, own_failure
@@ -93,7 +93,7 @@ class ProgramCase(CaseKind):
         try:
             failed = self.context.failed_calls.get((self.case.id, ENGINE))
             verdict = own_failure(failed.status, failed.reason) if failed else self.verdict()
-        except MemoryError:
+        except (MemoryError, Poisoned):
             raise
         except Exception as error:
             traceback.print_exc()

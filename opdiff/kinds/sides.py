@@ -42,18 +42,24 @@ def instabilities(run: Run, inputs: Sequence[Array], outcomes: Sequence[tuple[Si
 
 
 def _repeated(run: Run, side: Side, inputs: Sequence[Array], first: Outcome) -> Fault | None:
-    """Run the first call again. Under `vmap`, also run its first rows in smaller batches."""
+    """Run every call again. Under `vmap`, also run the first rows in smaller batches.
+
+    One call is enough for an elementwise op. In any other, the order of a sum may vary in one draw alone, as
+    where indices repeat.
+    """
+    if first.status is not Status.RECORDED:
+        return None
     rows = side.program.rows_per_call
-    sizes = (rows, *_SMALLER_BATCHES) if rows else (1,)
-    for size in sizes if first.status is Status.RECORDED else ():
-        again = run(side, [array[:size] for array in inputs])
+    draws = (rows or 1) if side.program.pointwise else None
+    for smaller in (None, *(_SMALLER_BATCHES if rows else ())):
+        again = run(side, [array[: smaller or draws] for array in inputs])
         if again.status is Status.RECORDED:
             fault = instability(inputs, first.outputs, again.outputs, side.role)
         else:
             cause = Cause.ERROR if again.status is Status.UNSUPPORTED else Cause(again.status)
             fault = Fault(cause, side.role, errors={side.role: again.reason}, reason="second run")
+        if fault and smaller:
+            return replace(fault, reason="other batch", facts={"size": smaller, "rows": rows}, batch=smaller)
         if fault:
-            if size != sizes[0]:
-                fault = replace(fault, reason="other batch", facts={"size": size, "rows": rows})
-            return replace(fault, batch=size if rows else None)
+            return replace(fault, batch=rows or None)
     return None

@@ -2,15 +2,16 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from opdiff.cases import Case
 from opdiff.cluster.pool import OpenPool
-from opdiff.judge import FAILURES, Blame, Cause, Fault, Status, Verdict
+from opdiff.judge import Blame, Cause, Fault, Status, Verdict
 from opdiff.lowering import stablehlo
+from opdiff.lowering.compilers import compilers_of
 from opdiff.lowering.store import Lowering, lowered_elsewhere, store
-from opdiff.lowering.task import TPU_COMPILER, Lowered, LowerTask
+from opdiff.lowering.task import Lowered, LowerTask, failures_of, refusals_of, texts_of
 from opdiff.names import file_name
 from opdiff.ops.catalogue import catalogue
 from opdiff.plan.jobs import Job
@@ -45,6 +46,7 @@ class LoweringRun:
 
     def run(self, open_pool: OpenPool) -> Review:
         settings, lowering, workload = self._settings, self._settings.lowering, self._workload
+        compilers = compilers_of(lowering)
         # The baseline goes first, so that the subject finds its files.
         workers = [WorkerConfig.of(settings, spec) for spec in (settings.baseline, settings.subject) if spec]
         with scratch_folder() as inbox, open_pool(workers, inbox) as pool:
@@ -58,7 +60,7 @@ class LoweringRun:
             ) as advance:
                 for worker in workers:
                     tasks = [
-                        LowerTask(worker, settings.timeout, some, Excerpt(), lowering.targets, lowering.tpu)
+                        LowerTask(worker, settings.timeout, some, Excerpt(), lowering.targets, compilers)
                         for _, some in workload.batches(cases, pool.size(worker))
                     ]
                     for answer in pool.run(tasks):
@@ -78,16 +80,10 @@ class LoweringRun:
         op, host, steps = self._ops[case.op], lowered["host"], lowered["steps"]
         meaning = f"revision {op.revision}, {op.stored_params(case.variant)}"
         folder = self._settings.lowering.dir / file_name(case.id)
-        texts, refusals = (
-            {step["name"]: step["text"] for step in steps if step["status"] == status}
-            for status in (Status.RECORDED, Status.UNSUPPORTED)
-        )
-        failed = (step for step in steps if step["status"] in FAILURES)
-        faults = [
-            Fault(Cause(step["status"]), Blame.SUBJECT, errors={step["name"]: step["text"]})
-            for step in failed
-        ]
-        compared = False
+        targets = [one for one in steps if one["name"] in self._settings.lowering.targets]
+        compiled = [one for one in steps if one not in targets]
+        texts, refusals = (texts_of(targets, status) for status in (Status.RECORDED, Status.UNSUPPORTED))
+        faults, compared = failures_of(steps), False
         for target, text in texts.items():
             ours = Lowering(host, version, meaning, stablehlo.without_locations(text))
             others = store(folder, target, ours)
@@ -99,22 +95,21 @@ class LoweringRun:
                 faults.append(_fault("lowered elsewhere", target, ours, other, ("refused", "lowered")))
         if faults:
             status = Status.DIFF if faults[0].cause is Cause.VALUE else Status(faults[0].cause)
-        elif not texts or TPU_COMPILER in refusals:
+        elif not texts or texts_of(compiled, Status.UNSUPPORTED):
             status = Status.UNSUPPORTED
         else:
             status = Status.EXACT if compared else Status.RECORDED
-        notes = [f"refused by {name}: {reason}" for name, reason in refusals.items()]
         figures: Row = {"all_close": not faults} if compared else {}
         row = result_row(
             case,
             op.category,
-            Verdict(status, tuple(faults), figures, "; ".join(notes)),
+            Verdict(status, tuple(faults), figures, refusals_of(steps)),
             Site(**lowered["site"]),
             None,
         )
-        return {**row, **self._remarks(list(texts.values()))}
+        return {**row, **self._remarks(list(texts.values()), texts_of(compiled, Status.RECORDED).values())}
 
-    def _remarks(self, texts: Sequence[str]) -> Row:
+    def _remarks(self, texts: Sequence[str], from_compilers: Iterable[str]) -> Row:
         if not texts:
             return {}
         constant, lost = max(map(stablehlo.largest_constant, texts)), Counter[str]()
@@ -123,6 +118,7 @@ class LoweringRun:
         remarks = [f"no source line for {', '.join(sorted(lost))}"] if lost else []
         if constant >= self._settings.lowering.constant_bytes:
             remarks.insert(0, f"embeds a constant of {constant} bytes")
+        remarks += filter(None, from_compilers)
         return {"constant_bytes": constant, "ops_without_source": lost.total(), "remarks": "; ".join(remarks)}
 
     def _difference(

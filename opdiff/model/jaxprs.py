@@ -26,6 +26,15 @@ def called(equation: Any) -> Any:
     return next(equation.params[key] for key in ("jaxpr", "call_jaxpr") if key in equation.params)
 
 
+def bodies(equation: Any) -> list[Any]:
+    """The programs of a call, a branch or a loop."""
+    name, params = equation.primitive.name, equation.params
+    if (inner := called(equation)) is not None:
+        return [inner]
+    keys = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}.get(name, ())
+    return list(params["branches"]) if name == "cond" else [params[key] for key in keys]
+
+
 def scan_counts(equation: Any) -> tuple[int, int]:
     """Of constants and of carried values. The others have an axis more than in the body."""
     body, _ = opened(equation.params["jaxpr"])

@@ -10,7 +10,7 @@ from typing import Any
 from jax import lax
 
 from opdiff.cases import DTYPES, Array, Case
-from opdiff.errors import Unchecked, first_line
+from opdiff.errors import Refusal, Unchecked, first_line
 from opdiff.judge import FAILURES, Diagnosis, Fault, Verdict
 from opdiff.kinds.kind import Request
 from opdiff.kinds.program_case import Arrays, ProgramCase
@@ -50,6 +50,8 @@ class EquationCase(ProgramCase):
 
     @classmethod
     def check_stored(cls, entry: Entry, settings: Settings) -> None:
+        if settings.subject.previewed_chip:
+            raise Refusal(f"a model is previewed from its source: model=... path={settings.subject.path}.")
         check_size(entry, settings.limits, "model_bytes")
         Facts.from_json(entry.facts)
 

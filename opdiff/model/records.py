@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from opdiff.cases import WHOLE_MODEL, Array, Case, dtype_of
+from opdiff.cases import DTYPES, WHOLE_MODEL, Array, Case
 from opdiff.cases.case import shape_label
 from opdiff.judge import Status
 from opdiff.model import jaxprs, truths
@@ -104,14 +104,18 @@ def record(
     references: Sequence[Array],
 ) -> Record:
     facts = replace(facts, outputs=[one.dtype.name for one in outputs], unexported=export[1])
-    shown = outputs if facts.primitive == WHOLE_MODEL else inputs
-    shape = shape_label(one.shape for one in shown[:4])
-    dtypes = [dtype_of(one) for one in (*outputs, *inputs)]
-    dtype = next((one.name for one in dtypes if one.is_inexact), dtypes[0].name if dtypes else "bool")
-    name = re.sub(r"^[^a-z]+|[^a-z0-9_]", "_", facts.primitive.lower()).lstrip("_") or "primitive"
     equation = Equation(facts.as_json(), export[0], as_draws(references), as_draws(outputs))
-    case = Case(name, variant, dtype, shape, f"eq{facts.number:05}")
+    case = case_of(facts.primitive, variant, facts.number, outputs, inputs)
     return Record(case, CATEGORY, "{}", 1, NOWHERE, as_draws(inputs), Outcome(Status.RECORDED), equation)
+
+
+def case_of(primitive: str, variant: str, number: int, outputs: Sequence[Any], inputs: Sequence[Any]) -> Case:
+    """Of arrays, or of anything else with a shape and a dtype."""
+    shown = outputs if primitive == WHOLE_MODEL else inputs
+    dtypes = [DTYPES[one.dtype.name] for one in (*outputs, *inputs) if one.dtype.name in DTYPES]
+    dtype = next((one.name for one in dtypes if one.is_inexact), dtypes[0].name if dtypes else "bool")
+    name = re.sub(r"^[^a-z]+|[^a-z0-9_]", "_", primitive.lower()).lstrip("_") or "primitive"
+    return Case(name, variant, dtype, shape_label(one.shape for one in shown[:4]), f"eq{number:05}")
 
 
 def as_draws(arrays: Sequence[Array]) -> tuple[Array, ...]:

@@ -19,6 +19,8 @@ import jax
 import opdiff
 from opdiff.errors import Refusal, first_line
 from opdiff.loading import import_first_from, is_installed
+from opdiff.model import jaxprs
+from opdiff.runners.device_errors import raise_if_out_of_memory
 from opdiff.runners.options import reset_options
 
 _OURS = Path(opdiff.__file__).parent
@@ -81,9 +83,8 @@ class ModelSource:
     def blamed(self, what: str) -> Iterator[None]:
         try:
             yield
-        except MemoryError:
-            raise
         except (Exception, SystemExit) as error:
+            raise_if_out_of_memory(error)
             # opdiff's tracer lies between the user's line and the op that raised.
             frames = [one for one in traceback.extract_tb(error.__traceback__) if not _is_ours(one.filename)]
             line = users_frame(
@@ -109,6 +110,15 @@ class ModelSource:
         frames = getattr(equation.source_info.traceback, "frames", ())
         own = self.stack((one.file_name, one.line_num, one.function_name) for one in frames)
         return [*own, *(one for one in outer if one not in own)]
+
+    def equations(self, program: Any, outer: Sequence[str] = ()) -> Iterator[tuple[Any, list[str]]]:
+        """Each equation as it is written, with its stack. A call, branch or loop gives those inside it."""
+        for equation in jaxprs.opened(program)[0].eqns:
+            stack = self.stack_of(equation, outer)
+            for body in (bodies := jaxprs.bodies(equation)):
+                yield from self.equations(body, stack)
+            if not bodies:
+                yield equation, stack
 
 
 def named_values(function: Any, arguments: Sequence[Any]) -> Iterator[tuple[str, Any]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from opdiff.cases import DTYPES, WHOLE_MODEL, Array
 from opdiff.judge import FAILURES, Cause, Diagnosis, Fault, Question, Status, Verdict
+from opdiff.judge.truth import PAIR_STEP
 from opdiff.kinds.outcomes import decide
 from opdiff.model.changes import RETRACED, judge_change
 from opdiff.model.facts import Facts
@@ -14,6 +15,7 @@ from opdiff.model.fusion import judge_outputs
 from opdiff.model.kernel import Kernel
 from opdiff.report.migration import fault_of
 from opdiff.report.schema import Row
+from opdiff.settings import Tolerance
 from opdiff.store import Outcome, Record
 
 _GROSS = (Cause.NAN, Cause.INF, Cause.VALUE, Cause.SHAPE, Cause.DTYPE)
@@ -31,9 +33,18 @@ class StoredEquation:
             record.equation.live,
         )
 
+    @property
+    def _tolerance(self) -> Tolerance:
+        """For whole outputs."""
+        tolerance = self._question.tolerance
+        is_in_pairs = (
+            any(self._question.float_pairs) and self.facts.x64 and "float32" not in self.facts.outputs
+        )
+        return replace(tolerance, ulp32=tolerance.ulp32 * PAIR_STEP) if is_in_pairs else tolerance
+
     def judge(self, inputs: Sequence[Array], results: Results) -> Verdict:
         if self.facts.primitive == WHOLE_MODEL:
-            return judge_outputs(results, self.references, self._question.tolerance, self.facts.restarts)
+            return judge_outputs(results, self.references, self._tolerance, self.facts.restarts)
         return Kernel(self.facts, self.references).judge(inputs, results, self._question)
 
     def live_verdict(self, before: Outcome | None = None) -> Verdict:
@@ -42,7 +53,7 @@ class StoredEquation:
             return Verdict(Status.UNSUPPORTED, note=self.facts.unexported)
         if before and before.outputs and self.facts.primitive in (WHOLE_MODEL, RETRACED):
             results = [self.live, before.outputs]
-            return judge_change(results, self.references, self._question.tolerance, self.facts.restarts)
+            return judge_change(results, self.references, self._tolerance, self.facts.restarts)
         return decide(self._inputs, Outcome(Status.RECORDED, self.live), before, self.judge)
 
     def with_captured(self, verdict: Verdict) -> Verdict:

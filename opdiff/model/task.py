@@ -26,6 +26,8 @@ from opdiff.worker.task import Result, Task
 
 TIMEOUT_FACTOR = 30
 """`timeout` is for one kernel, and a model runs thousands."""
+WHOLE_CASE = Case(WHOLE_MODEL, "default", "bool", "scalar", "all")
+"""Stands for a model whose equations are not known yet."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,10 @@ class CaptureTask(Task[Path]):
     def of(cls, settings: Settings, stored: Excerpt) -> Self:
         assert settings.model is not None
         worker = replace(WorkerConfig.of(settings, settings.subject), most_workers=1)
-        case, source = (
-            Case(WHOLE_MODEL, "default", "bool", "scalar", "all"),
-            ModelSource.named(settings.model),
+        source = ModelSource.named(settings.model)
+        return cls(
+            worker, settings.timeout, (WHOLE_CASE,), stored, source, settings.tolerance, settings.limits
         )
-        return cls(worker, settings.timeout, (case,), stored, source, settings.tolerance, settings.limits)
 
     def run(self, context: Context) -> pa.Table:
         extra = self.timeout * (TIMEOUT_FACTOR - 1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from opdiff.model import jaxprs
 from opdiff.model.source import ModelSource
+from opdiff.runners.preview import as_on, evaluated, rewritten
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class Traced:
         given = zip((*constants, *self.arrays), (*jaxpr.constvars, *jaxpr.invars), strict=True)
         return [jaxprs.as_array(one, name.aval) for one, name in given]
 
-    def run(self) -> Any:
-        """The result of a plain `jax.jit(fn)(*args)`."""
+    def run(self, chip: str | None = None) -> Any:
+        """The result of a plain `jax.jit(fn)(*args)`, or of its preview for a chip."""
+        if chip:
+            outputs = evaluated(rewritten(self.jaxpr, as_on(chip)), self.arrays)
+            return jax.tree.unflatten(jax.tree.structure(self.staged.out_info), outputs)
         return self.staged.lower().compile()(*self.arrays)

@@ -23,11 +23,19 @@ from opdiff.plan.batches import cut
 from opdiff.plan.jax_op_diff import in_our_format
 from opdiff.plan.jobs import Job
 from opdiff.port.kind import PortCase
+from opdiff.preview.kind import PreviewCase
 from opdiff.settings import Mode, Selection, Settings
 from opdiff.store import Dump, Entry, Excerpt, find_dump
 from opdiff.worker.task import Task
 
-KINDS: tuple[type[CaseKind], ...] = (CatalogueCase, RangeCase, EquationCase, LiveEquationCase, PortCase)
+KINDS: tuple[type[CaseKind], ...] = (
+    CatalogueCase,
+    RangeCase,
+    EquationCase,
+    LiveEquationCase,
+    PortCase,
+    PreviewCase,
+)
 """In the order in which their cases run."""
 FINDING_TYPES = tuple(dict.fromkeys(kind.finding_type for kind in KINDS))
 Kinds = dict[Case, type[CaseKind]]
@@ -36,6 +44,8 @@ Kinds = dict[Case, type[CaseKind]]
 def kinds_for(settings: Settings) -> list[type[CaseKind]]:
     if settings.baseline_model:
         return [PortCase]
+    if PreviewCase.is_asked_for(settings):
+        return [PreviewCase]
     return [kind for kind in KINDS if kind.is_asked_for(settings)]
 
 

@@ -25,7 +25,14 @@ def trace_original(
 
 
 def check_port(
-    source: ModelSource, function: Any, arguments: tuple[Any, ...], original: Trace, limits: Limits
+    source: ModelSource,
+    function: Any,
+    arguments: tuple[Any, ...],
+    original: Trace,
+    limits: Limits,
+    chip: str | None = None,
 ) -> Verdict:
+    """`chip` is the one to preview, if any."""
     with np.errstate(all="ignore"):
-        return verdict_of(compare(trace_jax(source, function, arguments, original.scalars, limits), original))
+        port = trace_jax(source, function, arguments, original.scalars, limits, chip)
+        return verdict_of(compare(port, original))

@@ -17,6 +17,7 @@ from opdiff.model.traced import Traced
 from opdiff.port import float64
 from opdiff.port.literals import Literals
 from opdiff.port.trace import Node, Output, Role, Trace
+from opdiff.runners.cutting import cut_of
 from opdiff.settings import Limits
 
 
@@ -54,15 +55,20 @@ class _Place(NamedTuple):
 
 
 def trace_jax(
-    source: ModelSource, function: Any, arguments: tuple[Any, ...], scalars: Collection[float], limits: Limits
+    source: ModelSource,
+    function: Any,
+    arguments: tuple[Any, ...],
+    scalars: Collection[float],
+    limits: Limits,
+    chip: str | None = None,
 ) -> JaxTrace:
-    """`scalars` are those of the program that this one will be compared with."""
+    """`scalars` are those of the program that this one will be compared with. `chip` is one to preview."""
     traced = Traced.of(source, function, arguments)
-    tracer = _Tracer(source, scalars, limits)
+    tracer = _Tracer(source, scalars, limits, chip or jax.default_backend())
     for name, value in named_values(function, arguments):
         tracer.name(name, value)
     with source.blamed("cannot be run"):
-        reals = jax.tree.flatten_with_path(traced.run())[0]
+        reals = jax.tree.flatten_with_path(traced.run(chip))[0]
         names = jaxprs.opened(traced.jaxpr)[0].invars
         given = [
             tracer.leaf(one, name.aval, Role.ARGUMENT) for one, name in zip(traced.arrays, names, strict=True)
@@ -83,7 +89,8 @@ def _address(value: Any) -> Any:
 
 
 class _Tracer:
-    def __init__(self, source: ModelSource, scalars: Collection[float], limits: Limits) -> None:
+    def __init__(self, source: ModelSource, scalars: Collection[float], limits: Limits, chip: str) -> None:
+        self._chip = chip
         self.trace, self._source = JaxTrace(platform=jax.default_backend(), limits=limits), source
         self._literals = Literals(scalars)
         self._names: dict[Any, str] = {}
@@ -154,7 +161,9 @@ class _Tracer:
         function, results, is_rounded = self._evaluated(equation, values)
         role, ends = Role.MOVE if float64.is_move(equation) else Role.COMPUTE, []
         for number, (result, variable) in enumerate(zip(results, equation.outvars, strict=True)):
-            node = Node(name, role, tuple(operands), result, _format_of(equation, variable.aval), *place)
+            node = Node(
+                name, role, tuple(operands), result, _format_of(equation, variable.aval, self._chip), *place
+            )
             node.is_random, node.is_rounded = name == "random_bits", is_rounded
             ends.append(self._add(node, partial(_result, function, number)))
             self.trace.equations[ends[-1]] = equation
@@ -217,15 +226,8 @@ def _scope_of(equation: Any) -> str:
     )
 
 
-def _format_of(equation: Any, result: Any) -> str:
+def _format_of(equation: Any, result: Any, chip: str) -> str:
     """Its result's dtype, or the narrower format to which a dot or a convolution cuts its operands."""
-    name = "uint32" if jaxprs.is_key(result) else result.dtype.name
-    if equation.primitive.name not in ("dot_general", "conv_general_dilated") or name != "float32":
-        return name
-    precision = equation.params["precision"]
-    level = (precision[0] if isinstance(precision, tuple) else precision) or jax.lax.Precision.DEFAULT
-    cuts = {"BF16_BF16_F32": "bfloat16", "F16_F16_F32": "float16", "TF32_TF32_F32": "tf32"}
-    cuts |= {"gpu": {"DEFAULT": "tf32", "HIGH": "tf32"}, "tpu": {"DEFAULT": "bfloat16"}}.get(
-        jax.default_backend(), {}
-    )
-    return cuts.get(getattr(level, "name", ""), name)
+    name = "uint32" if jaxprs.is_key(result) else str(result.dtype.name)
+    cut = cut_of(equation, chip) if name == "float32" else None
+    return cut.format if cut and cut.products == 1 else name

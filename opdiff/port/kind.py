@@ -83,11 +83,11 @@ class PortCase(CaseKind):
         return trace, site
 
     def _verdict(self, original: Trace) -> Verdict:
-        source = self.request.model
+        source, chip = self.request.model, self.context.worker.runners[0].spec.previewed_chip
         assert source is not None
         try:
             return self._guarded(
-                source, lambda: check_port(source, *source.load(), original, self.request.limits)
+                source, lambda: check_port(source, *source.load(), original, self.request.limits, chip)
             )
         except (Refusal, MemoryError):
             raise

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from opdiff.cases import DTYPES, Array, dtype_of
+from opdiff.judge.summation import keep_bits
 from opdiff.model.formula import norm_apart
 from opdiff.port.casts import Cast, casts_of, precision
 from opdiff.port.jax_trace import JaxTrace
@@ -17,6 +18,7 @@ from opdiff.port.pairing import Pair
 from opdiff.port.shares import MOST_RERUNS
 from opdiff.port.slip import Slip, at_output
 from opdiff.port.values import is_float, is_telling, numbers, scale_of
+from opdiff.runners.cutting import PRODUCTS
 
 _FACTOR = 16
 """A port may be this many times as far from float64 as its original, or as one rounding of the outputs."""
@@ -98,11 +100,17 @@ def _effect(port: JaxTrace, pairs: Sequence[Pair], change: Callable[[int, list[A
 
 
 def _rounded_at(port: JaxTrace, cast: Cast, at: int, operands: list[Array]) -> Array:
-    value, bits = port.steps[at](*operands), int(precision(cast.formats[0]))
-    if at not in cast.nodes or value.dtype.kind == "c" or precision(port.nodes[at].format) > bits:
-        return value
-    mantissa, exponent = np.frexp(numbers(value))
-    return np.ldexp(np.rint(np.ldexp(mantissa, bits)), exponent - bits)
+    node, bits = port.nodes[at], int(precision(cast.formats[0]))
+
+    def rounded(value: Array) -> Array:
+        return value if value.dtype.kind == "c" else keep_bits(numbers(value), bits)
+
+    if at not in cast.nodes or precision(node.format) > bits:
+        return port.steps[at](*operands)
+    # A chip cuts the operands of a float32 product, and not its result.
+    if node.op in PRODUCTS and port.equations[at].outvars[0].aval.dtype.name != node.format:
+        return port.steps[at](*map(rounded, operands[:2]), *operands[2:])
+    return rounded(port.steps[at](*operands))
 
 
 def _effect_of_ties(port: JaxTrace, pairs: Sequence[Pair]) -> float:

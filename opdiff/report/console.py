@@ -17,7 +17,7 @@ from opdiff.judge import Status
 from opdiff.report.findings import Finding, op_label
 from opdiff.report.profiles import summaries
 from opdiff.report.published import TPUS, far_worse, worse_on_tpu
-from opdiff.report.review import Review
+from opdiff.report.review import Review, previewed_chips
 from opdiff.report.schema import Row
 
 PROBLEMS_VARIABLE = "OPDIFF_PROBLEMS"
@@ -109,7 +109,7 @@ class Terminal:
             self.say("Largest errors over float32 bit patterns", "bold")
             for line in aligned([_sweep_cells(row) for row in swept]):
                 self.say(line)
-        if worse := worse_on_tpu([review]):
+        if "tpu" in previewed_chips(review.table) and (worse := worse_on_tpu([review])):
             self.say()
             self.say("Far worse on a TPU, by the figures that the JAX project publishes", "bold")
             for tpu, name in TPUS.items():

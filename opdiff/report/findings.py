@@ -180,7 +180,7 @@ class Finding:
             truth += ", which overflows"
         sized = fault.cause is Cause.ACCURACY and fault.ulp and fault.blame is not Blame.NEITHER
         lead = f"{fault.ulp:.3g} ULP {given}".strip() if sized else given
-        kept = f", about {fault.bits_kept:g} bits kept" if fault.bits_kept else ""
+        kept = f", about {fault.bits_kept:g} bits kept" if fault.bits_kept and not fault.reason else ""
         how = f" ({text})" if (text := words.circumstances(fault)) else ""
         return f"{f'{lead} -> ' if lead else ''}{seen}{self._expected_text(truth)}{kept}{how}"
 

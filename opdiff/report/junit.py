@@ -47,4 +47,6 @@ def write_junit(path: Path, reviews: Sequence[Review]) -> None:
             _add(test, "failure", type="unchecked", message=line)
             tags["failure"] += 1
         suite.attrib |= {"tests": str(len(suite)), **{name: str(tags[tag]) for name, tag in _COUNTS.items()}}
+        if review.notes:
+            _add(suite, "system-out").text = _NOT_IN_XML.sub(" ", "\n".join(review.notes))
     ElementTree(root).write(path, "utf-8", xml_declaration=True)

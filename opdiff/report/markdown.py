@@ -54,7 +54,7 @@ def _lines(reviews: Sequence[Review]) -> Iterator[str]:
     yield from ("# opdiff report", "")
     yield from (line for one in reviews if one.conclusion for line in (_text(one.conclusion), ""))
     yield from _table("Findings", header, map(cells, fresh)) if fresh else ("## Findings", "", "None.", "")
-    yield from _table("Model", ["note"], ([note] for one in reviews for note in one.notes))
+    yield from _table("Notes", ["note"], ([note] for one in reviews for note in one.notes))
     for name, text in (item for one in reviews for item in one.files.items() if item[0].endswith(".diff")):
         lines = [f"    {line}" for line in text.splitlines()[:_DIFF_LINES]]
         yield from (f"### {_text(name)}", "", *lines, "")

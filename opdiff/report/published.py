@@ -1,7 +1,7 @@
 """Errors on TPUs as the JAX project publishes them. opdiff did not measure these."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib.resources import files
 
 from opdiff.cases import DTYPES
@@ -36,6 +36,11 @@ def worse_on_tpu(reviews: Sequence[Review]) -> list[Row]:
         for row in review.table.group_by(["op_name", "dtype", "subject"]).aggregate([]).to_pylist()
         if ":tpu:" not in row["subject"] and review.provenance["mode"] != Mode.LOWERING
     }
+    return far_worse_among(ran)
+
+
+def far_worse_among(ran: Collection[tuple[str, str]]) -> list[Row]:
+    """The published rows of these ops and dtypes, the worst first."""
     rows = [row for row in published() if (row["op"], row["dtype"]) in ran]
     rows = [row for row in rows if any(far_worse(row, tpu) for tpu in TPUS)]
     return sorted(rows, key=lambda row: -max(row[tpu] for tpu in TPUS))

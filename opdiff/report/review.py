@@ -14,7 +14,7 @@ from opdiff.names import is_glob
 from opdiff.report.findings import Finding, Findings
 from opdiff.report.known import CASE_COLUMNS, Action, Known, versions_of
 from opdiff.report.schema import Row, faults_of, rows_of, with_column
-from opdiff.settings import FailOn
+from opdiff.settings import PREVIEWS, FailOn
 
 _COLUMNS = (
     *CASE_COLUMNS.values(),
@@ -43,9 +43,14 @@ class Review:
     """What the findings refer to, by its path in the report folder."""
 
     def remarks(self) -> list[tuple[str, str]]:
-        """The id and the remarks of each lowered program that has some."""
+        """The id or the line, and the remarks, of each lowered program that has some."""
         remarked = self.table.filter(pc.not_equal(self.table["remarks"], ""))
-        return [(row["case_id"], row["remarks"]) for row in rows_of(remarked, ("case_id", "remarks"))]
+        rows = rows_of(remarked, ("case_id", "op_name", "source", "remarks"))
+        places = (
+            (f"{row['source']} {row['op_name']}" if row["source"] else row["case_id"], row["remarks"])
+            for row in rows
+        )
+        return list(dict.fromkeys(places))
 
     def not_checked(self) -> list[str]:
         """A line for each thing that was not checked and that no entry covers."""
@@ -95,11 +100,24 @@ def review(
     stale = [one for one in entries if one in tested - needed]
     table = with_column(table, "status", statuses)
     ranked, kinds = findings.ranked(), dict.fromkeys(types)
-    notes = [note for one in kinds for note in one.notes(table)]
+    notes = [*_preview_notes(table), *(note for one in kinds for note in one.notes(table))]
     conclusion = " ".join(filter(None, (one.conclusion(table, ranked, versions) for one in kinds)))
     return Review(
         job, table, ranked, unchecked.ranked(), stale, Counter(statuses), provenance, known, notes, conclusion
     )
+
+
+def previewed_chips(table: pa.Table) -> list[str]:
+    labels = {*pc.unique(table["subject"]).to_pylist(), *pc.unique(table["baseline"]).to_pylist()}
+    return [chip for path, chip in PREVIEWS.items() if f"jax:cpu:{path}" in labels]
+
+
+def _preview_notes(table: pa.Table) -> list[str]:
+    return [
+        f"jax:cpu:like_{chip} is a preview of a {chip.upper()}'s dots and convolutions, and not a run on the "
+        "chip. Everything else has the CPU's numbers."
+        for chip in previewed_chips(table)
+    ]
 
 
 def provenance_rows(reviews: Sequence[Review]) -> Iterator[list[str]]:

@@ -7,6 +7,8 @@ import numpy as np
 
 from opdiff.judge import Fault, Summary
 from opdiff.judge.fault import Shown, literal
+from opdiff.judge.float_pair import FLOAT_PAIR
+from opdiff.judge.summation import CUT_OPERANDS, SHORT_ACCUMULATOR
 from opdiff.report import slips
 
 _APART = "{share:.0%} of output {at} differs, {how_far}"
@@ -15,6 +17,9 @@ REASONS = {
     "other batch": "in a batch of {size}, not {rows}",
     "amplifies": "turns a relative error of {inherited:.2g} into {passed_on:.2g}, {factor:.0f} times as much",
     "stops being finite": "where values stop being finite",
+    FLOAT_PAIR: "right for a pair of float32",
+    "past float pair": "even for a pair of float32",
+    "cut": "cut to {cut}, this line alone moves the output {how_far}",
     "fused": f"the jitted model against its op-by-op run: {_APART}",
     "runners": f"the two runners' outputs: {_APART}",
     "changed": f"{_APART}; it was {{before:.2g}} from float64, and is {{now:.2g}}",
@@ -22,6 +27,7 @@ REASONS = {
     "lowered otherwise": "for {target} on {host} with JAX {jax}, against {other_host} with JAX {other_jax}",
     "lowered elsewhere": "for {target} with JAX {jax}, against {other_host} with JAX {other_jax}",
 }
+_FORMATS = {8: ", as in bfloat16", 11: ", as in TF32"}
 _FAILED_STEPS = {"opdiff": "the op's record or opdiff itself"}
 # This many digits tell any two values of up to 32 bits apart.
 _DIGITS = 9
@@ -63,9 +69,23 @@ def circumstances(fault: Fault) -> str:
 def _reason(fault: Fault) -> str:
     if fault.reason in slips.SENTENCES:
         return slips.sentence(fault.reason, fault.facts)
-    norm = fault.facts.get("norm", 0)
-    how_far = f"by {norm:.2g} of its norm" if math.isfinite(norm) else "infinitely far"
-    return REASONS[fault.reason].format(**fault.facts, how_far=how_far) if fault.reason else ""
+    if fault.reason in (CUT_OPERANDS, SHORT_ACCUMULATOR):
+        return _summation(fault.reason, **fault.facts)
+    far = how_far(fault.facts.get("norm", 0))
+    return REASONS[fault.reason].format(**fault.facts, how_far=far) if fault.reason else ""
+
+
+def how_far(norm: float) -> str:
+    return f"by {norm:.2g} of its norm" if math.isfinite(norm) else "infinitely far"
+
+
+def _summation(
+    reason: str, bits: int, rounding: str, which: int | None = None, is_measured: bool = True
+) -> str:
+    if reason == SHORT_ACCUMULATOR:
+        return f"a short accumulator, {rounding} to {'' if is_measured else 'about '}{bits} bits"
+    operands = "operands" if which is None else f"operand {which}"
+    return f"{operands} {rounding} to {bits} bits{_FORMATS.get(bits, '')}"
 
 
 def detail(fault: Fault) -> str:

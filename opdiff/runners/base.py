@@ -1,19 +1,18 @@
 """What all runners share."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from opdiff.cases import Array
-from opdiff.errors import Unchecked, first_line
+from opdiff.errors import Poisoned, Unchecked, first_line
 from opdiff.judge import Status
+from opdiff.runners.device_errors import raise_if_out_of_memory, raise_if_poisoned
+from opdiff.runners.missing_kernels import REFUSAL
 from opdiff.runners.program import Program
 from opdiff.settings import RunnerSpec
 from opdiff.store import Outcome
-
-_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED: Out of memory|^OutOfMemoryError")
 
 
 class Runner(ABC):
@@ -25,10 +24,22 @@ class Runner(ABC):
         try:
             return Outcome(Status.RECORDED, self._outputs(program, inputs))
         except Exception as error:
-            if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(first_line(error)):
-                # A full device says nothing about the op, so the batch is tried again.
-                raise MemoryError(first_line(error)) from error
-            return failure(error, self._lacks_kernel(error))
+            raise_if_poisoned(error)
+            raise_if_out_of_memory(error)
+            lacks_kernel = self._lacks_kernel(error)
+            if not (lacks_kernel or self._device_answers()):
+                raise Poisoned(first_line(error)) from error
+            return failure(error, lacks_kernel)
+
+    def _device_answers(self) -> bool:
+        try:
+            self._touch_device()
+        except Exception:
+            return False
+        return True
+
+    def _touch_device(self) -> None:  # noqa: B027
+        """Send a number to the device and back."""
 
     @abstractmethod
     def provenance(self) -> dict[str, str]:
@@ -53,7 +64,8 @@ class Runner(ABC):
 
 
 def failure(error: Exception, lacks_kernel: bool) -> Outcome:
-    reason = first_line(error).removeprefix("NotImplementedError: ").removeprefix("Unchecked: ")
+    reason = first_line(error, REFUSAL if lacks_kernel else None)
+    reason = reason.removeprefix("NotImplementedError: ").removeprefix("Unchecked: ")
     status = Status.UNSUPPORTED if lacks_kernel else Status.ERROR
     return Outcome(status, reason=reason, is_unchecked=isinstance(error, Unchecked))
 

@@ -14,12 +14,13 @@ import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
 from opdiff.cases import Array
-from opdiff.errors import Refusal, first_line
 from opdiff.identity import source_digest
 from opdiff.runners import jax_export, options
 from opdiff.runners.base import Runner, each_draw
 from opdiff.runners.executables import Executables
+from opdiff.runners.jax_device import open_device
 from opdiff.runners.missing_kernels import jax_lacks_kernel
+from opdiff.runners.preview import previewed
 from opdiff.runners.program import Program, configured
 from opdiff.settings import RunnerSpec
 
@@ -49,16 +50,7 @@ def adopt_environment(spec: RunnerSpec) -> None:
 
 class JaxRunner(Runner):
     def __init__(self, spec: RunnerSpec) -> None:
-        wanted = spec.backend.platform
-        try:
-            self._device = jax.devices()[0]
-        except (RuntimeError, AssertionError) as error:
-            raise Refusal(f"JAX cannot open a {wanted} here: {first_line(error)}") from error
-        if self._device.platform != wanted:
-            raise Refusal(
-                f"JAX finds no {wanted} here, only a {self._device.platform}, and opdiff never falls back. "
-                "Install the jaxlib plugin for that device, or choose another backend."
-            )
+        self._device = open_device(spec.backend.platform)
         self.device = self._device.device_kind
         self.spec, self._path = spec, spec.path
         self._executables = Executables(None)
@@ -104,6 +96,8 @@ class JaxRunner(Runner):
         function = program.function()
         if self._path == "constant":
             return jax.jit(lambda: function(*map(jnp.asarray, operands))).lower()
+        if chip := self.spec.previewed_chip:
+            return jax.jit(previewed(function, chip)).lower(*operands)
         if self._path == "export":
             return jax_export.load(jax_export.serialise(function, operands)).lower(*operands)
         return jax.jit(function).lower(*operands)
@@ -151,6 +145,9 @@ class JaxRunner(Runner):
                     # The program's other cases would only compile and fail again.
                     self._no_kernel[key] = error
                 raise
+
+    def _touch_device(self) -> None:
+        np.asarray(jax.device_put(np.float32(1), self._device) + 1)
 
     def _lacks_kernel(self, error: Exception) -> bool:
         return jax_lacks_kernel(error)

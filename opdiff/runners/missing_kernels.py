@@ -8,9 +8,10 @@ import re
 
 import jax
 
-_STATUS = re.compile(r"([A-Z_]+): ")
-_COMPILER_REFUSES = re.compile(
-    r"failed to legalize operation|[Uu]nsupported|not (yet )?(supported|implemented)|does not support"
+_STATUS = re.compile(r"([A-Z_]+):\s")
+REFUSAL = re.compile(
+    r"UNIMPLEMENTED: .|failed to legalize operation|[Uu]nsupported|"
+    r"not (yet )?(supported|implemented)|does not support"
 )
 # JAX raises these under Python's own types, so only its whole phrase counts.
 _JAX_REFUSES = {
@@ -34,10 +35,10 @@ def status_of(error: Exception) -> str:
 
 
 def xla_lacks_kernel(status: str, message: str) -> bool:
-    """Some of XLA's passes refuse a type under a general code."""
+    """Some of XLA's passes refuse a type under a general code, or wrap another's refusal in theirs."""
     if status in ("INVALID_ARGUMENT", "UNKNOWN"):
-        return _COMPILER_REFUSES.search(message.partition("\n")[0]) is not None
-    return status == "UNIMPLEMENTED"
+        return REFUSAL.search(message) is not None
+    return status == "UNIMPLEMENTED" or (status == "INTERNAL" and "UNIMPLEMENTED: " in message)
 
 
 def jax_lacks_kernel(error: Exception) -> bool:

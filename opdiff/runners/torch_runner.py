@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch.autograd import forward_ad
 
 from opdiff.cases import DTYPES, Array, dtype_of
-from opdiff.errors import Refusal
+from opdiff.errors import Refusal, first_line
 from opdiff.ops.record import Function
 from opdiff.ops.transforms.calculus import Calculus
 from opdiff.runners.base import Runner, each_draw
@@ -61,8 +62,8 @@ class TorchRunner(Runner):
         self.spec, self._on_gpu = spec, spec.backend.platform == "gpu"
         if self._on_gpu and not torch.cuda.is_available():
             raise Refusal(
-                f"PyTorch {torch.__version__} finds no gpu here, and opdiff never falls back. "
-                "Install its GPU build, or set baseline.backend=cpu."
+                f"PyTorch {torch.__version__} finds no gpu here, and opdiff never falls back: "
+                f"{_why_no_gpu()} Install its GPU build, or set baseline.backend=cpu."
             )
         self._device = torch.device("cuda" if self._on_gpu else "cpu")
         self.device = torch.cuda.get_device_name() if self._on_gpu else "cpu"
@@ -108,7 +109,12 @@ class TorchRunner(Runner):
         def call(*operands: Array) -> list[Array]:
             return [_to_array(one) for one in _as_list(twin(*map(self.to_tensor, operands)))]
 
-        return each_draw(call, inputs)
+        # A twin with no operands, such as iota's, would otherwise compute on the CPU.
+        with self._device if not inputs else nullcontext():
+            return each_draw(call, inputs)
+
+    def _touch_device(self) -> None:
+        (torch.ones(1, device=self._device) + 1).item()
 
     def to_tensor(self, array: Array) -> Any:
         """Through the bytes, since NumPy's bridge knows neither bfloat16 nor float8."""
@@ -130,6 +136,14 @@ class TorchRunner(Runner):
         return cannot_compile or torch_lacks_kernel(error)
 
 
+def _why_no_gpu() -> str:
+    try:
+        torch.cuda.init()
+    except Exception as error:
+        return f"{first_line(error).rstrip('.')}."
+    return "it sees no card."
+
+
 def _call(function: Function, *operands: Any) -> Any:
     """The compiler only enters Python functions."""
     return function(*operands)
@@ -139,7 +153,7 @@ def _to_array(tensor: Any) -> Array:
     name = str(tensor.dtype).removeprefix("torch.")
     if name not in DTYPES:
         raise NotImplementedError(f"PyTorch answers in {name}, which JAX does not have")
-    packed = torch.empty(tensor.numel(), dtype=tensor.dtype)
+    packed = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
     packed.view(tensor.shape).copy_(tensor.detach())
     raw = packed.view(torch.uint8).numpy() if tensor.numel() else np.empty(0, np.uint8)
     return np.asarray(raw.view(DTYPES[name].numpy).reshape(tuple(tensor.shape)))

@@ -13,6 +13,7 @@ from opdiff.cluster.pool import OpenPool
 from opdiff.cluster.session import check_local_devices, open_session
 from opdiff.errors import ExitCode, Refusal, Unfinished
 from opdiff.kinds.selection import check_names
+from opdiff.lowering.model import ModelCompilation
 from opdiff.lowering.run import LoweringRun
 from opdiff.ops.catalogue import catalogue
 from opdiff.plan.jobs import Job, group_jobs
@@ -34,6 +35,8 @@ from opdiff.worker.process import require
 from opdiff.worker.task import Task
 from opdiff.worker.watch import redirected_output
 
+Run = JobRun | LoweringRun | ModelCompilation
+
 
 def run_command(points: Sequence[Settings], terminal: Terminal) -> ExitCode:
     """`points` are the settings of each point of a multirun, or just one."""
@@ -45,7 +48,7 @@ class _Command:
     def __init__(self, jobs: Sequence[Job], terminal: Terminal, stack: ExitStack) -> None:
         self._jobs, self._terminal, self._stack = jobs, terminal, stack
         self._shared = jobs[0].settings
-        self._finished: list[tuple[Job, Review, JobRun | LoweringRun | None]] = []
+        self._finished: list[tuple[Job, Review, Run | None]] = []
         self._codes = [ExitCode.FINISHED]
         self._open_pool: OpenPool | None = None
         self._session = stack.enter_context(ExitStack())
@@ -93,12 +96,19 @@ class _Command:
         if settings.cluster.name != "attach":
             _require_extras(settings)
         with ExitStack() as stack:
-            workload = self._workload(job, stack)
-            for refusal in workload.empty_selections:
-                self._fail(job, refusal)
-            run_type = LoweringRun if settings.mode is Mode.LOWERING else JobRun
-            run = run_type(job, workload, self._known[settings.known], self._terminal)
+            run = self._prepared(job, stack)
             self._finished.append((job, run.run(self._connect()), run))
+
+    def _prepared(self, job: Job, stack: ExitStack) -> Run:
+        settings, known = job.settings, self._known[job.settings.known]
+        if settings.mode is Mode.LOWERING and settings.model:
+            return ModelCompilation(job, known)
+        workload = self._workload(job, stack)
+        for refusal in workload.empty_selections:
+            self._fail(job, refusal)
+        return (LoweringRun if settings.mode is Mode.LOWERING else JobRun)(
+            job, workload, known, self._terminal
+        )
 
     def _workload(self, job: Job, stack: ExitStack) -> Workload:
         def captured_by(task: Task[Path] | None) -> Workload:
@@ -167,6 +177,8 @@ def _require_extras(settings: Settings) -> None:
         require(settings.baseline.framework)
     if settings.mode is Mode.LOWERING and settings.lowering.tpu:
         require("tpu")
+    if settings.mode is Mode.LOWERING and settings.lowering.gpu:
+        require("gpu-compiler")
 
 
 def _check_names(job: Job) -> None:

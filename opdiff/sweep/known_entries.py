@@ -34,10 +34,12 @@ def _check_names(entry: Known, ops: Mapping[str, Op]) -> None:
     for shape in _names(entry.shape):
         if not (is_glob(shape) or all(map(is_shape, shape.split("__")))):
             raise Refusal(f'"{shape}" is not a shape. Write scalar, 4099, 4x4, 4x8__8x4 or a glob.')
-    if entry.case or entry.in_function or entry.category in (("model",), ("request",)):
+    if entry.case or entry.in_function or entry.category in (("model",), ("preview",), ("request",)):
         return  # A run gave it these names.
     _check_spelling("op", entry.op, ops)
-    _check_spelling("category", entry.category, {"model", "port", *(op.category for op in ops.values())})
+    _check_spelling(
+        "category", entry.category, {"model", "port", "preview", *(op.category for op in ops.values())}
+    )
     # The variants and traps of an op that this run does not have are unknown.
     own = [op for op in ops.values() if not entry.op or matches(op.name, entry.op)]
     _check_spelling("variant", entry.variant, {variant.name for op in own for variant in op.variants})

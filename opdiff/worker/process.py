@@ -22,6 +22,7 @@ _LIBRARIES = ("numpy", "scipy", "ml_dtypes", "gmpy2")
 _EXTRAS = {
     "torch": ("torch", "comparing with PyTorch", "torch"),
     "tf": ("tensorflow", "comparing with TensorFlow", "tensorflow-cpu"),
+    "gpu-compiler": ("jax_cuda13_plugin", "the GPU compiler", '"jax[cuda13-local]" nvidia-cuda-nvcc'),
     "tpu": ("libtpu", "the TPU compiler", '"jax[tpu]"'),
 }
 

@@ -9,10 +9,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from opdiff.errors import Poisoned
 from opdiff.judge import Status
 
 _MARK_BYTES = 1024
 _LOG_BYTES = 1 << 16
+_POISONED = "Poisoned: "
 _FATAL_SIGNAL = re.compile(r"Fatal Python error: (.*)")
 
 
@@ -59,6 +61,9 @@ class Watch:
         faulthandler.dump_traceback_later(timeout, exit=True, file=self._trace)
         try:
             yield
+        except Poisoned as error:
+            self._trace.write(f"{_POISONED}{error}".encode())
+            os._exit(1)  # Only a new process gets a working device.
         finally:
             faulthandler.cancel_dump_traceback_later()
             self.mark("", "")
@@ -94,7 +99,9 @@ def take_evidence(stem: Path) -> Death:
     mark, trace, log = (_take(stem.with_suffix(suffix)) for suffix in (".mark", ".trace", ".log"))
     stage, _, case_id = mark.strip().partition(" ")
     status, reason = None, ""
-    if signal := _FATAL_SIGNAL.search(trace):
+    if trace.startswith(_POISONED):
+        status, reason = Status.CRASH, f"left its device unusable ({trace.removeprefix(_POISONED)})"
+    elif signal := _FATAL_SIGNAL.search(trace):
         status, reason = Status.CRASH, f"killed its process ({signal[1]})"
     elif trace.startswith("Timeout"):
         status, reason = Status.TIMEOUT, "did not end in time"

@@ -28,8 +28,8 @@ class WeightedTruth:
             np.asarray(one, np.float64) if one.dtype.kind == "f" else one for one in operands
         )
         outputs = self._outputs(primals)
-        if not outputs or any(np.iscomplexobj(one.value) for one in outputs):
-            raise NotImplementedError("only real outputs have a true derivative here")
+        if not outputs or any(np.iscomplexobj(one) for one in primals):
+            raise NotImplementedError("only a function of real operands has a true derivative here")
         matrix, kinks, noise = self._jacobian(primals, outputs)
         shapes = [[np.shape(one.value) for one in outputs], [primals[at].shape for at in self.moving]]
         if self.reverse:
@@ -47,7 +47,9 @@ class WeightedTruth:
             # The middle one of three ties stays put whichever of them moves alone.
             along = self._along(primals, _split(seed, shapes[1]), _flat(outputs))
             undefined |= ~(np.abs(along - matrix @ seed) <= _KINK * np.abs(matrix @ seed).max(initial=0))
-        columns = [_split(np.asarray(one), shapes[0]) for one in (matrix @ seed, scale, terms, undefined)]
+        # The gradient of a real operand is real, also where the outputs are complex.
+        slopes = (matrix @ seed).real if self.reverse else matrix @ seed
+        columns = [_split(np.asarray(one), shapes[0]) for one in (slopes, scale, terms, undefined)]
         return [
             Truth(
                 value,
