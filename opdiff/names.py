@@ -62,10 +62,10 @@ def is_glob(pattern: str) -> bool:
     return any(mark in pattern for mark in "*?[")
 
 
-def suggestion(typed: str, names: Collection[str]) -> str:
+def suggestion(typed: str, names: Collection[str], likeness: float = 0.6) -> str:
     """A sentence that offers the nearest name, with a leading blank; empty if none is near."""
     swapped_letters = [name for name in names if sorted(fold(name)) == sorted(fold(typed))]
-    nearest = swapped_letters or get_close_matches(fold(typed), list(names), n=1)
+    nearest = swapped_letters or get_close_matches(fold(typed), list(names), 1, likeness)
     return f' Did you mean "{nearest[0]}"?' if nearest else ""
 
 

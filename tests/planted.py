@@ -16,6 +16,7 @@ from opdiff.judge.truth import Rule, Truth
 from opdiff.ops.pointwise import unary
 from opdiff.ops.record import Variant
 from opdiff.ops.shapes import Shapes, one_array
+from opdiff.runners.jax_runner import JaxRunner
 
 
 def planted(name, function, **fields):
@@ -79,6 +80,16 @@ _calls = itertools.count(1)
 def wobbling(x):
     """One step off in every second call."""
     return off_by(next(_calls) % 2)(jnp.asarray(x))
+
+
+def poison():
+    """As CUDA after an illegal address, when every later call in the process fails."""
+
+    def fail(*_):
+        raise jax.errors.JaxRuntimeError("INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS: an illegal memory access")
+
+    JaxRunner._outputs = fail
+    fail()
 
 
 @jax.custom_jvp
@@ -163,6 +174,7 @@ OPS = (
     planted("hangs", hang),
     planted("dawdles", on_host(lambda: time.sleep(2.5)), stages_itself=True, shapes=Shapes(("7",))),
     planted("segfaults", on_host(lambda: ctypes.string_at(0)), stages_itself=True),
+    planted("poisons", on_host(poison), stages_itself=True),
     planted("exits", on_host(lambda: os._exit(1)), stages_itself=True),
     planted("killed_once", on_host(killed_once), stages_itself=True),
     planted(

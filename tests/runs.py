@@ -104,9 +104,9 @@ class Command:
             start_new_session=True,
         )
 
-    def finish(self):
+    def finish(self, seconds=400):
         try:
-            out, err = self.process.communicate(timeout=400)
+            out, err = self.process.communicate(timeout=seconds)
         finally:
             self.process.kill()
         return Run(self.process.returncode, out, err, self.folder)

@@ -32,6 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             problem = error
         except KeyboardInterrupt:
             problem = Unfinished("interrupted")
+        except MemoryError as error:
+            problem = Unfinished(f"memory ran out ({error})")
         except OSError as error:
             problem = Unfinished(
                 f"{error.strerror or error}" + (f" ({error.filename})" if error.filename else "")

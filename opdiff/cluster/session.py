@@ -27,15 +27,19 @@ _OBJECT_STORE_BYTES = 1 << 28
 _PATIENCE_SECONDS = 10
 
 
+def has_local_device(resource: str) -> bool:
+    patterns = _DEVICE_FILES.get(resource)
+    return not patterns or any(any(Path("/dev").glob(pattern)) for pattern in patterns)
+
+
 def check_local_devices(cluster: Cluster, backends: Iterable[Backend]) -> None:
     """Refuse at once what starting Ray would only confirm."""
     for backend in backends if cluster.name != "attach" else ():
-        patterns = _DEVICE_FILES.get(backend.resource)
-        if patterns and not any(any(Path("/dev").glob(pattern)) for pattern in patterns):
+        if not has_local_device(backend.resource):
             raise Refusal(
                 f"this machine has no {backend.name} ({backend.resource}), and opdiff never falls back. "
-                f"There is no /dev/{patterns[0]}, so it has no such chip, its driver is not loaded, or this "
-                "container was not given it. "
+                f"There is no /dev/{_DEVICE_FILES[backend.resource][0]}, so it has no such chip, its driver "
+                "is not loaded, or this container was not given it. "
                 "Choose backend=cpu, or cluster=attach for a Ray cluster that has one."
             )
 

@@ -7,7 +7,7 @@ known:
     once: true
 
   # docs/chips.md has the sources. A division or root of a narrower format is float32's, rounded again.
-  - reason: JAX on a GPU divides float32 with div.full or rcp.approx, which NVIDIA's PTX manual bounds by 2 ULP.
+  - reason: JAX on a GPU divides float32 with div.full, which NVIDIA's PTX manual bounds by 2 ULP.
     op: div
     dtype: float32
     runner: &gpu ["jax:gpu:*", "tf:gpu:*"]
@@ -32,7 +32,7 @@ known:
     op: &approximated [div, reciprocal, sqrt]
     dtype: &narrow [float16, bfloat16, "float8_*", "float4_*"]
     runner: *gpu
-    cause: accuracy
+    cause: [accuracy, subnormal]
     max_ulp: 0.501
     once: true
   - reason: A TPU's float32 root is approximate, within 3 ULP by the JAX project's accuracy tables.

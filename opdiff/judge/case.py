@@ -13,7 +13,7 @@ from opdiff.cases.points import special_values
 from opdiff.judge.distance import distance, gaps_between
 from opdiff.judge.expectation import Expectation, draws_of
 from opdiff.judge.fault import Blame, Cause, Fault
-from opdiff.judge.float_pair import as_pair, attribute, for_pairs, is_64_bits
+from opdiff.judge.float_pair import as_pair, attribute, for_pairs, is_64_bits, overflows_pair
 from opdiff.judge.oracle import Operands, Oracle, PointwiseOracle, WholeOracle
 from opdiff.judge.output import Output, OutputJudge, differing
 from opdiff.judge.question import Question
@@ -45,6 +45,8 @@ def judge(
     if verdict.faults and any(pairs) and expectation.truth and any(map(is_64_bits, (*inputs, *results[0]))):
 
         def faults_as_pair(side: int) -> Sequence[Fault]:
+            if not expectation.pointwise and any(map(overflows_pair, inputs)):
+                return ()
             given, alone = list(map(as_pair, inputs)), Question(question.tolerance)
             return judge(for_pairs(expectation), given, [results[side]], alone).faults
 

@@ -89,8 +89,9 @@ class _Sum:
         if self._dtype.is_complex or np.max(self._truth.terms) < 2 or self._is_one_factor():
             return None
         errors, precision = self._errors, self._dtype.precision
-        if np.median(np.abs(errors)) * _FIT < _size(errors):
-            return None  # A few wrong elements have another cause.
+        # A few wrong elements have another cause. With short operands, most sums may still be exact.
+        if np.quantile(np.abs(errors), 0.8) * _FIT < _size(errors):
+            return None
         bits = next(n for n in range(1, precision + 1) if (keep_bits(self._values, n) == self._values).all())
         is_measured = bits < precision - 1
         if not is_measured:

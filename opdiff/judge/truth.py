@@ -64,8 +64,8 @@ class Truth:
     """The interval that a real result must never leave."""
     label: str = ""
     """What a finding calls this output, if not by its number."""
-    is_float_pair: bool = False
-    """The result is a TPU's float64."""
+    pair_slack: Any = None
+    """Only for a TPU's float64: how far the truth moves with the last bit of the operands."""
 
     def flat(self) -> Self:
         """With `value`, and each field that is an array, as vectors of one length."""
@@ -125,9 +125,9 @@ def measured_at(truth: Truth, dtype: DType) -> Array:
 def allowed_ulp(truth: Truth, dtype: DType, spacing: Array, tolerance: Tolerance) -> Any:
     """The error that the truth's rule allows, in units of `spacing`."""
     assert truth.rule is not None
-    if truth.is_float_pair:
-        usual = allowed_ulp(replace(truth, is_float_pair=False), dtype, spacing, tolerance)
-        return PAIR_STEP * usual + 2 * truth.terms * PAIR_FLOOR / spacing
+    if truth.pair_slack is not None:
+        usual = allowed_ulp(replace(truth, pair_slack=None), dtype, spacing, tolerance)
+        return PAIR_STEP * usual + (truth.pair_slack + 2 * truth.terms * PAIR_FLOOR) / spacing
     if not truth.rule.accumulates:
         return {Rule.EXACT: 0.0, Rule.ROUNDED: 0.5}.get(truth.rule, tolerance.for_bits(dtype.real.bits))
     # In ULP from the start, since multiples of a large float64 overflow.

@@ -22,6 +22,8 @@ _JAX_REFUSES = {
         r"The precision '.*' is not supported by dot_general"
     ),
 }
+# With the GPU plugin but not NVIDIA's libraries, a lowering rule may ask in vain for a library's version.
+_NO_CUDA_LIBRARY = re.compile(r"operation cu\w+GetVersion\(.*\) failed")
 _TORCH_REFUSES = re.compile(
     r"not (yet )?(implemented|supported)|[Uu]nsupported|(does not|doesn't) support|only supports?|"
     r"Low precision dtypes|not differentiable"
@@ -42,6 +44,8 @@ def xla_lacks_kernel(status: str, message: str) -> bool:
 
 
 def jax_lacks_kernel(error: Exception) -> bool:
+    if type(error) is RuntimeError and _NO_CUDA_LIBRARY.search(str(error)):
+        return True
     if phrase := _JAX_REFUSES.get(type(error)):
         return phrase.match(str(error)) is not None
     return isinstance(error, NotImplementedError) or xla_lacks_kernel(status_of(error), str(error))

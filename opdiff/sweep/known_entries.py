@@ -36,7 +36,7 @@ def _check_names(entry: Known, ops: Mapping[str, Op]) -> None:
             raise Refusal(f'"{shape}" is not a shape. Write scalar, 4099, 4x4, 4x8__8x4 or a glob.')
     if entry.case or entry.in_function or entry.category in (("model",), ("preview",), ("request",)):
         return  # A run gave it these names.
-    _check_spelling("op", entry.op, ops)
+    _check_spelling("op", entry.op, ops, likeness=0.6)
     _check_spelling(
         "category", entry.category, {"model", "port", "preview", *(op.category for op in ops.values())}
     )
@@ -53,10 +53,12 @@ def _names(patterns: Iterable[str]) -> list[str]:
     return [pattern.removeprefix("!") for pattern in patterns]
 
 
-def _check_spelling(what: str, patterns: Iterable[str], names: Collection[str]) -> None:
+def _check_spelling(
+    what: str, patterns: Iterable[str], names: Collection[str], likeness: float = 0.8
+) -> None:
     """A name that is near none may be a plugin's or a dump's, which this run need not have."""
     for name in _names(patterns):
-        if name.isidentifier() and name not in names and (hint := suggestion(name, sorted(names))):
+        if name.isidentifier() and name not in names and (hint := suggestion(name, sorted(names), likeness)):
             raise Refusal(f'there is no {what} "{name}".{hint}')
 
 

@@ -18,7 +18,7 @@ from jax import lax
 from opdiff.cases.case import Case
 from opdiff.cases.dtypes import DTYPES
 from opdiff.ops.catalogue import BUILT_IN
-from opdiff.report.published import published
+from opdiff.report.published import TPUS, published
 from tests.benchmarks.measure import OPDIFF, measure, print_header, print_row
 
 FLOAT32_OPS = ("exp", "exp2", "log", "log1p", "tanh", "sqrt", "rsqrt", "logistic")
@@ -61,10 +61,11 @@ def rounded_up(ulp):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", default=FLOAT32_OPS, help="the ops to sweep in float32")
-    parser.add_argument("--backend", default="cpu", choices=["cpu", "gpu"])
+    parser.add_argument("--backend", default="cpu", choices=["cpu", "gpu", "tpu"])
+    parser.add_argument("--tpu", default=list(TPUS)[-1], choices=TPUS, help="the published column for a TPU")
     parser.add_argument("--no-loop", action="store_true", help="leave out the plain loop")
     options = parser.parse_args()
-    column = "cpu" if options.backend == "cpu" else "nvidia_gpu"
+    column = {"cpu": "cpu", "gpu": "nvidia_gpu", "tpu": options.tpu}[options.backend]
     figures = {(row["op"], row["dtype"]): row[column] for row in published() if row["op"] != "atan2"}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

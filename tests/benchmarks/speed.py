@@ -62,7 +62,7 @@ def dump_size(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jax-op-diff", metavar="COMMAND", help="how to start an installed jax-op-diff")
-    parser.add_argument("--backend", default="cpu", choices=["cpu", "gpu"])
+    parser.add_argument("--backend", default="cpu", choices=["cpu", "gpu", "tpu"])
     options = parser.parse_args()
     other = "jax-op-diff" if options.jax_op_diff else "plain loop"
     print_header(

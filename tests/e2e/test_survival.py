@@ -9,6 +9,15 @@ import psutil
 
 from tests.runs import PLANTED, Command, dump_arrays, wait_until
 
+BUSY_AT_FIRST = """import os, pathlib, jax
+OPS, marker = (), pathlib.Path(__file__).with_name("was busy")
+def busy():
+    marker.touch()
+    raise RuntimeError("ABORTED: The TPU is already in use by process with pid 7.")
+if "OPDIFF_SLOT" in os.environ and not marker.exists():
+    jax.devices = busy
+"""
+
 
 def test_a_case_that_kills_or_hangs_its_worker_costs_one_row(tmp_path):
     cases = (
@@ -39,6 +48,19 @@ def test_a_case_that_kills_or_hangs_its_worker_costs_one_row(tmp_path):
     assert "A worker died" not in run.out + run.err
     assert "Segmentation fault" in (tmp_path / "output/reports/opdiff.log").read_text()
     assert not command.survivors()
+
+
+def test_a_poisoned_device_costs_one_row_and_a_busy_chip_is_waited_for(tmp_path):
+    (tmp_path / "busy.py").write_text(BUSY_AT_FIRST)
+    choice = ("plugins=[tests.planted,busy]", "ops=[healthy,poisons,off_by_5]", "cluster.workers=1")
+    run = Command(tmp_path, "mode=accuracy", "investigate=0", "fail_on=diff", *choice).finish()
+    (lost,) = (row for row in run.rows if row["status"] not in ("exact", "close"))
+    assert run.code == 1 and (lost["case_id"], lost["status"]) == (
+        "poisons/default/float32/64/special",
+        "crash",
+    )
+    assert "left its device unusable" in lost["error_msg"] and "ILLEGAL_ADDRESS" in lost["error_msg"]
+    assert (tmp_path / "was busy").exists()
 
 
 def test_a_stopped_run_leaves_no_process_and_goes_on(tmp_path, opdiff):

@@ -95,7 +95,9 @@ def test_bfloat16_figures_equal_the_published_ones(opdiff):
         assert on_mpfr(op, "bfloat16", x) > 100
 
 
-def test_a_cpu_report_warns_of_tpus(opdiff):
-    run = opdiff("mode=accuracy", "ops=[log,sin]", "dtypes=float32", "inputs=normal")
-    assert "v2 to v5e, in ULP: log float32 4030.5\n" in run.out
+def test_only_a_preview_s_console_warns_of_tpus(opdiff):
+    choice = ("mode=accuracy", "ops=[log,sin]", "dtypes=float32", "inputs=normal")
+    assert "v2 to v5e, in ULP: log float32 4030.5\n" in opdiff(*choice, "path=like_tpu").out
+    run = opdiff(*choice)
+    assert "TPU" not in run.out
     assert "not measured in this run" in (run.folder / "output/reports/precision_report.md").read_text()
