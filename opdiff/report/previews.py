@@ -54,10 +54,14 @@ class Summary:
         lead = f"A {chip}'s dots and convolutions would move {outputs} {words.how_far(self.movement)}"
         if not self.kept:
             return f"{lead}, which is within tolerance."
-        count = f"{len(self.kept)} of the {self.lines} lines" if self.lines > 1 else "the one line"
+        count = (
+            f"{len(self.kept)} of the {self.lines} lines"
+            if self.lines > len(self.kept)
+            else "every such line"
+        )
         left = f"{self.left:.2g}" if math.isfinite(self.left) else "infinite"
         lines = slips.some(list(self.kept))
-        return f"{lead}. With {REMEDY} on {count} ({lines}) that was {left}, within tolerance."
+        return f"{lead}. With {REMEDY} on {count} ({lines}) it is {left}, within tolerance."
 
 
 def _rows(table: pa.Table) -> list[Row]:

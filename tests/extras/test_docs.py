@@ -13,7 +13,7 @@ from tests.runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # An accelerator, a cluster, or what `tests/extras` and `tests/tpu` cover.
-NEEDS_MORE = re.compile(r"gpu|tpu|cluster=attach|baseline=tf|=compile")
+NEEDS_MORE = re.compile(r"(?<!like_)[gt]pu|cluster=attach|baseline=tf|=compile")
 
 
 def block(page, language):

@@ -65,7 +65,9 @@ def test_a_tpu_s_float64_is_known(opdiff):
     with imitated("tpu", pair_bits=49) as on_chip:
         run = opdiff(*IN_FLOAT64, *on_chip, "dump=false")
         assert run.verdicts <= on_cpu
-        assert {("*", "accuracy"), ("*", "inf"), ("*", "value")} <= known(run)
+        assert {"add", "exp", "sort", "dot"} <= {
+            row["op_name"] for row in run.rows if row["status"] == "known"
+        }
         replay = opdiff("mode=replay", *on_chip)
     assert {blame for *_, blame in replay.verdicts} <= {"baseline"} and ("*", "accuracy") in known(replay)
 
