@@ -14,6 +14,7 @@ from opdiff.cli.convert import to_settings
 from opdiff.errors import Refusal
 from opdiff.judge import Question
 from opdiff.model.capture import Capture
+from opdiff.model.examination import Examination
 from opdiff.model.source import ModelSource, named_values
 from opdiff.model.stored import StoredEquation
 from opdiff.model.traced import Traced
@@ -32,17 +33,22 @@ from opdiff.store import Record, Site
 
 
 def explain(
-    fn: Callable[..., Any], *args: Any, baseline: tuple[Any, Sequence[Any]] | None = None
+    fn: Callable[..., Any], *args: Any, baseline: tuple[Any, Sequence[Any]] | None = None, grad: bool = False
 ) -> pa.Table:
     """The findings on a JAX function, with the columns of `findings.csv`. It writes no files.
 
     With `baseline`, the `(fn, args)` of a PyTorch or JAX program, they say where `fn` departs from that.
+    With `grad`, its derivative is also held to its own values, as with `transforms=grad`.
     """
+    if grad and baseline is not None:
+        raise Refusal(
+            "grad=True checks one function. To compare two gradients, let both programs return them."
+        )
     settings = to_settings(compose_points([])[0], [])
     source = ModelSource("", "", os.getcwd())
     with own_options(), jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         if baseline is None:
-            rows = _model_rows(source, fn, args, settings)
+            rows = _model_rows(source, fn, args, settings, grad)
         else:
             rows = _port_rows(source, fn, args, baseline, settings)
     versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib")}
@@ -53,7 +59,9 @@ def _site(framework: str, platform: str) -> Site:
     return Site(f"{framework}:{platform}:{PATHS[framework][0]}", "", "", "")
 
 
-def _model_rows(source: ModelSource, fn: Any, args: tuple[Any, ...], settings: Settings) -> list[Row]:
+def _model_rows(
+    source: ModelSource, fn: Any, args: tuple[Any, ...], settings: Settings, grad: bool
+) -> list[Row]:
     rows, site = [], _site("jax", jax.default_backend())
 
     def judge(record: Record) -> None:
@@ -67,9 +75,8 @@ def _model_rows(source: ModelSource, fn: Any, args: tuple[Any, ...], settings: S
             }
         )
 
-    Capture(source, settings.tolerance, settings.limits, judge, is_for_dump=False).run(
-        Traced.of(source, fn, args)
-    )
+    capture = Capture(source, settings.tolerance, settings.limits, judge, is_for_dump=False)
+    Examination(capture, Traced.of(source, fn, args), grad).run()
     return rows
 
 

@@ -169,5 +169,7 @@ class Settings:
     trust_programs: bool
     fail_on: FailOn
     command: str
+    checks_derivative: bool = False
+    """`transforms=grad` with a model, where it selects nothing."""
     swept: tuple[str, ...] = ()
     """In a multirun, this point's own `KEY=VALUE` for each key that has several."""

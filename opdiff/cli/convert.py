@@ -134,7 +134,11 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
     lowers_too = (
         fold(str(config["mode"])) == Mode.LOWERING and baseline.framework != "torch" and baseline != subject
     )
-    given: dict[str, Any] = {"command": shlex.join(["opdiff", *arguments]), "swept": point.swept}
+    given: dict[str, Any] = {
+        "command": shlex.join(["opdiff", *arguments]),
+        "swept": point.swept,
+        "checks_derivative": False,
+    }
     original = config["baseline"]["model"]
     read = _structured(
         Settings,
@@ -147,6 +151,10 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
         read = replace(read, baseline=baseline)
     if read.model and subject.previewed_chip and read.mode is Mode.COMPARE and not read.baseline_model:
         read = _as_preview(read)
+    if read.model and not (
+        read.baseline_model or subject.previewed_chip or read.mode in (Mode.REPLAY, Mode.LOWERING)
+    ):
+        read = _with_derivative(read)
     _check(read)
     targets = select(
         "target", ["cuda" if fold(one) == "gpu" else one for one in read.lowering.targets], TARGETS
@@ -158,6 +166,15 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
         else os.path.abspath(read.cache_dir)
     )
     return replace(read, lowering=replace(read.lowering, targets=tuple(targets)), cache_dir=cache)
+
+
+def _with_derivative(settings: Settings) -> Settings:
+    asked = select(
+        "transform", settings.selection.transforms, ("none", "grad"), "A model takes none and grad."
+    )
+    return replace(
+        settings, selection=replace(settings.selection, transforms=()), checks_derivative="grad" in asked
+    )
 
 
 def _as_preview(settings: Settings) -> Settings:

@@ -1,4 +1,5 @@
 # Differences that are by design. A bug never belongs here.
+# What is undefined for an op is still a fault of the line that relies on it, hence "!model".
 format_version: 1
 known:
   - reason: XLA flushes subnormal inputs and results to zero on CPU and TPU.
@@ -105,28 +106,33 @@ known:
     op: convert_element_type
     variant: to_float8_e4m3fn
     cause: nan
+    category: "!model"
     blame: neither
     once: true
   - reason: A cast of NaN or an out-of-range value to an integer is undefined. JAX saturates.
     op: convert_element_type
     variant: [to_int*, to_uint*]
     cause: value
+    category: "!model"
     blame: neither
     once: true
   - reason: float8_e8m0fnu has no zero and no sign, so a cast of such values to it is undefined.
     op: convert_element_type
     variant: to_float8_e8m0fnu
+    category: "!model"
     blame: neither
     once: true
   - reason: JAX casts only the real part of a complex value to bool.
     op: convert_element_type
     variant: to_bool
     dtype: complex*
+    category: "!model"
     blame: neither
     once: true
   - reason: reduce_precision flushes the narrow format's subnormals, and a cast there and back keeps them.
     op: reduce_precision
     cause: accuracy
+    category: "!model"
     blame: neither
     once: true
   - reason: JAX and PyTorch promote to different dtypes, and JAX narrows 64 bits unless x64 is on.
@@ -153,6 +159,7 @@ known:
   - reason: An integer division by zero is undefined. PyTorch on a GPU does not raise, and each side picks a value.
     op: [div, rem]
     inputs: [zero_divisor, overflowing_quotient]
+    category: "!model"
     blame: neither
     once: true
 
@@ -160,10 +167,12 @@ known:
     op: abs
     transform: &derivatives [jvp*, grad*]
     cause: accuracy
+    category: "!model"
     blame: neither
     once: true
   - reason: At kinks, ties, poles and infinite inputs there is no derivative, and each framework picks a value.
     transform: *derivatives
+    category: "!model"
     blame: neither
     once: true
   - reason: Within one jit, XLA fuses a multiply and an add, so a*a - b*b is not 0 where a equals b.
@@ -183,10 +192,12 @@ known:
 
   - reason: An approximate top-k leaves open where NaN ranks.
     op: approx_m??_k
+    category: "!model"
     blame: neither
     once: true
   - reason: At poles of no one sign, at limits that do not exist and outside the domain, special functions are undefined.
     op: [polygamma, zeta, igamma, igammac, random_gamma_grad]
     cause: nan
+    category: "!model"
     blame: neither
     once: true

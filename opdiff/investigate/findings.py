@@ -43,8 +43,12 @@ def investigate(
     answers = [one for answer in pool.run(tasks) for one in answer]
     # Two outputs of a case can share a key. The finding that no entry covers comes first, and so wins.
     by_key = {one.key: one for one in reversed(answers)}
+    captured = {(row["case_id"], row["verdict"]): row for row in workload.scripts}
     for finding in findings:
-        _attach(review, finding, by_key[finding.key])
+        found = by_key[finding.key]
+        if row := captured.get((finding.row["case_id"], finding.fault.diagnosis)):
+            found.script, found.reproduces = row["script"], row["reproduces"]
+        _attach(review, finding, found)
 
 
 def _attach(review: Review, finding: Finding, found: Investigation) -> None:

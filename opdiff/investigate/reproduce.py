@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from opdiff.cases import Array, dtype_of
-from opdiff.investigate import script
 from opdiff.investigate.calls import jax_calls, torch_calls
 from opdiff.investigate.trial import Trial
 from opdiff.judge import FAILURES, Blame, Cause, Fault, scalar
 from opdiff.kinds.sides import Side
 from opdiff.runners.program import configured
+from opdiff.scripts import script
 
 _FATAL = (Cause.CRASH, Cause.TIMEOUT)
 _START_SECONDS = 60.0

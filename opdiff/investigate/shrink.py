@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from opdiff.cases import Array
-from opdiff.investigate.script import fits_a_script
 from opdiff.investigate.trial import Trial
 from opdiff.judge import Fault
+from opdiff.scripts.script import fits_a_script
 
 Inputs = Sequence[Array]
 # Kernels change at the width of a vector, and at a few larger sizes.

@@ -56,6 +56,8 @@ class Diagnosis(StrEnum):
     FUSION = "fusion"
     PORT = "port"
     """The two programs compute different things."""
+    DERIVATIVE = "derivative"
+    INPUT = "input"
 
 
 def scalar(value: Any) -> Scalar:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from opdiff.cases import Array, dtype_of
 from opdiff.cases.case import shape_label
 from opdiff.judge import Blame, Cause, Diagnosis, Fault, Status, Verdict
+from opdiff.model.facts import Facts
 from opdiff.model.formula import norm_apart
-from opdiff.model.fusion import judge_outputs
+from opdiff.model.outputs import judge_outputs
 from opdiff.settings import Tolerance
 
 RETRACED = "retraced"
@@ -17,12 +18,12 @@ _FACTOR = 4
 
 
 def judge_change(
-    results: Sequence[Sequence[Array]], shadows: Sequence[Array], tolerance: Tolerance, restarts: bool = False
+    results: Sequence[Sequence[Array]], shadows: Sequence[Array], tolerance: Tolerance, facts: Facts
 ) -> Verdict:
     """With no `shadows`, the two sides differ in float64 too."""
     if fault := _other_types(results):
         return Verdict(Status.DIFF, (fault,), {"all_close": False})
-    verdict = judge_outputs(results, shadows, tolerance, restarts)
+    verdict = judge_outputs(results, shadows, tolerance, facts)
     return replace(verdict, faults=tuple(_blamed(fault, results, shadows) for fault in verdict.faults))
 
 

@@ -15,8 +15,9 @@ from opdiff.cases import DTYPES, Array, dtype_of, widen
 from opdiff.cases.memory import aligned_copy
 from opdiff.judge.truth import as_truths
 from opdiff.model import truths
-from opdiff.model.jaxprs import bind, in_float64, is_key, wide_dtype
+from opdiff.model.jaxprs import bind, is_key, wide_dtype
 from opdiff.model.tiles import tiles
+from opdiff.model.wide import in_float64
 from opdiff.runners.jax_export import export_or_reason
 
 

@@ -1,10 +1,11 @@
 """What a dump says of one equation besides its arrays. `docs/dump-format.md` has the keys."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from opdiff.cases import DTYPES
+from opdiff.model.place import Place
 from opdiff.report.migration import fault_of
 
 PRINTS = ("debug_print", "debug_callback")
@@ -26,10 +27,32 @@ class Facts:
     unexported: str = ""
     """Why there is no program."""
     faults: list[dict[str, Any]] = field(default_factory=list)
-    """The formula and fusion faults, which only the capture can find, as `words.cell` gives them."""
+    """The faults that only the capture can find, as `words.cell` gives them."""
     harm: float = 0.0
     """The relative error that they leave in the result."""
     note: str = ""
+    function: str = ""
+    module: str = ""
+    share: float | None = None
+    """Of the outputs' error that goes away if its line is right."""
+    remedy: str = ""
+    harm_dtype: str = ""
+    """In which the error that it shows was made, if that is not its own."""
+    is_dead: bool = False
+    """No output depends on it."""
+    is_equation: bool = True
+    """If not, it is about a line or an argument in the whole run, and has only faults and a note."""
+    unchecked: bool = False
+    """For such a case: the note says why it was not checked."""
+    body_errors: list[float] = field(default_factory=list)
+    """For a `shard_map` or a Pallas kernel: how far its body, run op by op, is from each reference."""
+    output_names: list[str] = field(default_factory=list)
+
+    def at(self, place: Place) -> Self:
+        stack, rounds = list(place.stack), list(place.rounds)
+        return replace(
+            self, source=place.line, stack=stack, rounds=rounds, function=place.function, module=place.scope
+        )
 
     @property
     def computes(self) -> bool:
@@ -50,6 +73,6 @@ class Facts:
         facts = cls(**json.loads(text))
         for fault in facts.faults:
             fault_of(fault)
-        if unknown := set(facts.outputs) - set(DTYPES):
+        if unknown := {*facts.outputs, facts.harm_dtype or "bool"} - set(DTYPES):
             raise ValueError(f"there is no dtype {unknown.pop()!r}")
         return facts

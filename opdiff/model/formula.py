@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,50 +12,11 @@ from opdiff.cases.memory import largest
 from opdiff.judge import Blame, Cause, Diagnosis, Fault, scalar
 from opdiff.judge.fault import Scalar
 from opdiff.model.jaxprs import is_inexact
+from opdiff.model.value import History, Value
 
 AMPLIFICATION = 16
 _PAST_FLOAT64 = 2.0**43
-
-
-@dataclass(frozen=True)
-class History:
-    """What has happened on the way to a value."""
-
-    error: float = 0.0
-    """The largest relative error so far. A huge mask can hide a value's own error until a later step."""
-    is_victim: bool = False
-    """It depends on an equation that already has a fault."""
-    origin: int | None = None
-    """The number of the equation that made its NaN or infinities."""
-    departure: int | None = None
-    """In a replay, the number of the first equation on its way since a value that the dump has."""
-
-    @classmethod
-    def of(cls, values: Sequence["Value"]) -> "History":
-        histories = [value.history for value in values]
-        return cls(
-            max((one.error for one in histories), default=0.0),
-            any(one.is_victim for one in histories),
-            min((one.origin for one in histories if one.origin), default=None),
-            min((one.departure for one in histories if one.departure), default=None),
-        )
-
-    def then(self, real: Any, error: float = 0.0) -> "History":
-        """The history of a result. Its origin is dropped once the result is finite again."""
-        holds = self.origin and is_inexact(real) and not np.isfinite(real).all()
-        return replace(self, error=max(self.error, error), origin=self.origin if holds else None)
-
-
-@dataclass(frozen=True)
-class Value:
-    real: Any
-    shadow: Any = None
-    """What float64 gives, or None if that is `real` itself."""
-    history: History = History()
-
-    @property
-    def best(self) -> Any:
-        return self.real if self.shadow is None else self.shadow
+_SAMPLE = 256
 
 
 def harmful(dtype: DType) -> float:
@@ -134,6 +95,24 @@ def new_non_finite(operands: Sequence[Value], real: Array, shadow: Array, pointw
             fault = _fault(cause, operands, real, shadow, place, "stops being finite")
             return replace(fault, elements=int(mask.sum()))
     return None
+
+
+def swallowed(operands: Sequence[Value], real: Array) -> float | None:
+    """The share of a sum's elements that equal one term although the other is not 0.
+
+    None if the smaller term is mostly rounding error itself, as the mean of centred data is.
+    """
+    if not real.size:
+        return None
+    smaller = min(operands, key=lambda one: np.abs(widen(one.real.flat[:_SAMPLE])).mean())
+    if smaller.error > 0.5:
+        return None
+    left, right = (np.broadcast_to(one.real, real.shape) for one in operands)
+    count = sum(
+        np.count_nonzero(((result == first) & (second != 0)) | ((abs(result) == abs(second)) & (first != 0)))
+        for result, first, second in in_pieces(real, left, right)
+    )
+    return count / real.size
 
 
 def value_at(array: Array, place: Any) -> Scalar:

@@ -1,27 +1,113 @@
-"""The public function of JAX that an equation comes from."""
+"""The public function of a library that an equation comes from, and the scope that a library gave it."""
 
 import inspect
 import os
-from itertools import takewhile
+import sys
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import pairwise, takewhile
 from typing import Any
 
 import jax
 import jax.scipy.special
 
+from opdiff.loading import is_installed
+from opdiff.model import jaxprs
+
 _FOLDER = os.path.dirname(jax.__file__) + os.sep
-_MODULES = (jax.nn, jax.image, jax.numpy, jax.numpy.linalg, jax.scipy.special, jax.random, jax.lax)
+_NUMERICS = tuple(os.path.join(_FOLDER, "_src", one, "") for one in ("lax", "numpy", "nn", "scipy", "ops"))
+_COMMON = (
+    "jax.nn",
+    "jax.image",
+    "jax.numpy",
+    "jax.numpy.linalg",
+    "jax.scipy.special",
+    "jax.random",
+    "jax.lax",
+)
+_PUBLIC = (
+    *("flax.nnx", "flax.linen", "optax", "optax.losses", "optax.tree", "equinox.nn"),
+    *("jax.scipy.special", "jax.scipy.linalg", "jax.scipy.signal", "jax.numpy.fft", *_COMMON),
+)
+_DISTRIBUTIONS = "jax.scipy.stats."
+# These only pass a call on.
+_CONTAINERS: tuple[str, ...] = (
+    "Module",
+    "Sequential",
+    "Optimizer",
+    "ufunc",
+    "chain",
+    "named_chain",
+    "partition",
+    "masked",
+)
+_CONTAINERS += ("with_extra_args_support", "inject_hyperparams", "apply_if_finite")
 
 
 def library_function(equation: Any) -> str:
     """Such as `jax.nn.gelu`. Empty for an operator, and for what JAX has inlined without a name."""
-    frames = getattr(equation.source_info.traceback, "frames", ())
-    inside = takewhile(lambda frame: frame.file_name.startswith(_FOLDER), frames)
-    called = [(frame.function_name, frame.file_name) for frame in inside][::-1]
-    called.append((str(equation.params.get("name", "")).lstrip("_"), ""))
-    for name, file in called:
-        for module in (one for one in _MODULES if name in vars(one) and not name.startswith("_")):
-            # Several modules have a function of one name, and the frame's file tells them apart.
-            code = getattr(inspect.unwrap(vars(module)[name]), "__code__", None)
-            if code and file in ("", code.co_filename):
-                return f"{module.__name__}.{name}"
+    inside = takewhile(lambda frame: frame.file_name.startswith(_FOLDER), _frames(equation))
+    return _outermost(equation, list(inside), _COMMON)
+
+
+def public_function(equation: Any) -> str:
+    """The same for Flax, Optax and Equinox too: the function or layer that the user's line called."""
+    inside = takewhile(lambda frame: _is_library(frame.file_name), _frames(equation))
+    return _outermost(equation, list(inside), _PUBLIC)
+
+
+def is_jax_s_own_stop(equation: Any) -> bool:
+    """Whether a function of JAX's made this `stop_gradient`. Such a one leaves its derivative true."""
+    callers = (
+        outer for inner, outer in pairwise(_frames(equation)) if inner.function_name == "stop_gradient"
+    )
+    return any(one.file_name.startswith(_NUMERICS) for one in callers)
+
+
+def scope_of(equation: Any) -> str:
+    """The module's path, where a library such as Flax names its scopes."""
+    return "/".join(
+        one.name for one in equation.source_info.name_stack.stack if type(one).__name__ == "Scope"
+    )
+
+
+def _frames(equation: Any) -> Any:
+    return getattr(equation.source_info.traceback, "frames", ())
+
+
+@cache
+def _is_library(file: str) -> bool:
+    return is_installed(file) or file.startswith((_FOLDER, os.path.dirname(inspect.__file__), "<"))
+
+
+def _outermost(equation: Any, frames: Sequence[Any], modules: tuple[str, ...]) -> str:
+    called = [(frame.function_name.partition(".")[0], frame.file_name) for frame in reversed(frames)]
+    # A jitted function has no frame of its own at its call.
+    called.append((str(equation.params.get("name", "")).lstrip("_"), _file_of(equation)))
+    return next(filter(None, (_public_name(name, file, modules) for name, file in called)), "")
+
+
+def _file_of(equation: Any) -> str:
+    if (inner := jaxprs.called(equation)) is None:
+        return ""
+    return str(jaxprs.opened(inner)[0].debug_info.func_filename or "")
+
+
+@cache
+def _public_name(name: str, file: str, modules: tuple[str, ...]) -> str:
+    for module in _loaded(modules) if not (name.startswith("_") or name in _CONTAINERS) else ():
+        # Several modules have a function of one name, and the file tells them apart.
+        if name in vars(module) and _defined_in(vars(module)[name]) == file != "":
+            return f"{module.__name__}.{name}"
     return ""
+
+
+def _loaded(modules: tuple[str, ...]) -> Iterator[Any]:
+    distributions = [name for name in sys.modules if name.startswith(_DISTRIBUTIONS) and modules == _PUBLIC]
+    return (sys.modules[name] for name in (*modules, *distributions) if name in sys.modules)
+
+
+def _defined_in(thing: Any) -> str:
+    if inspect.isclass(thing):
+        thing = thing.__call__
+    return str(getattr(getattr(inspect.unwrap(thing), "__code__", None), "co_filename", ""))

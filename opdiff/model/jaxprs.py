@@ -1,22 +1,33 @@
 """Reading and running jaxprs through what JAX 0.10 and later have in common."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import Literal
 
 _CHECKPOINTS = ("remat", "remat2", "checkpoint")
-_CALLS = ("jit", "pjit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", *_CHECKPOINTS)
-_DTYPE_PARAMS = ("new_dtype", "preferred_element_type", "dtype", "out_dtype")
+CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+_CALLS = ("jit", "pjit", "closed_call", "core_call", *CUSTOM_RULES, *_CHECKPOINTS)
 
 
-def opened(program: Any) -> tuple[Any, Sequence[Any]]:
+class Opened(NamedTuple):
     """A jaxpr and the values of its constants."""
-    return getattr(program, "jaxpr", program), getattr(program, "consts", ())
+
+    jaxpr: Any
+    consts: Sequence[Any]
+
+
+def opened(program: Any) -> Opened:
+    return Opened(getattr(program, "jaxpr", program), getattr(program, "consts", ()))
+
+
+def with_constants(program: Any, operands: Sequence[Any]) -> tuple[Opened, Sequence[Any]]:
+    """The program with the first `operands` as its constants, and the others, which are its arguments."""
+    jaxpr, constants = opened(program)
+    return Opened(jaxpr, operands[: len(constants)]), operands[len(constants) :]
 
 
 def called(equation: Any) -> Any:
@@ -26,6 +37,13 @@ def called(equation: Any) -> Any:
     return next(equation.params[key] for key in ("jaxpr", "call_jaxpr") if key in equation.params)
 
 
+def solver(equation: Any, operands: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The program that a `custom_linear_solve` runs, and its arguments. The others are for derivatives."""
+    lengths = equation.params["const_lengths"]
+    constants = operands[lengths.matvec + lengths.vecmat :][: lengths.solve]
+    return equation.params["jaxprs"].solve, [*constants, *operands[sum(lengths) :]]
+
+
 def bodies(equation: Any) -> list[Any]:
     """The programs of a call, a branch or a loop."""
     name, params = equation.primitive.name, equation.params
@@ -33,6 +51,14 @@ def bodies(equation: Any) -> list[Any]:
         return [inner]
     keys = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}.get(name, ())
     return list(params["branches"]) if name == "cond" else [params[key] for key in keys]
+
+
+def nested(program: Any) -> Iterator[Any]:
+    """Its equations, and those in their calls, branches and loops."""
+    for equation in opened(program)[0].eqns:
+        yield equation
+        for body in bodies(equation):
+            yield from nested(body)
 
 
 def scan_counts(equation: Any) -> tuple[int, int]:
@@ -55,21 +81,21 @@ def evaluate(
     jaxpr, constants = opened(program)
     values = {name: lift(value, name.aval) for name, value in zip(jaxpr.constvars, constants, strict=True)}
     values.update(zip(jaxpr.invars, arguments, strict=True))
-    last_use = {name: at for at, equation in enumerate(jaxpr.eqns) for name in _variables(equation.invars)}
-    last_use.update(dict.fromkeys(_variables(jaxpr.outvars), len(jaxpr.eqns)))
+    last_use = {name: at for at, equation in enumerate(jaxpr.eqns) for name in variables(equation.invars)}
+    last_use.update(dict.fromkeys(variables(jaxpr.outvars), len(jaxpr.eqns)))
 
     def read(name: Any) -> Any:
         return lift(name.val, name.aval) if isinstance(name, Literal) else values[name]
 
     for at, equation in enumerate(jaxpr.eqns):
         values.update(zip(equation.outvars, step(equation, list(map(read, equation.invars))), strict=True))
-        for name in _variables([*equation.invars, *equation.outvars]):
+        for name in variables([*equation.invars, *equation.outvars]):
             if last_use.get(name, at) == at:
                 values.pop(name, None)
     return list(map(read, jaxpr.outvars))
 
 
-def _variables(names: Sequence[Any]) -> Iterator[Any]:
+def variables(names: Sequence[Any]) -> Iterator[Any]:
     return (name for name in names if not isinstance(name, Literal))
 
 
@@ -94,42 +120,6 @@ def wide_dtype(dtype: Any) -> Any:
     return np.dtype(np.float64) if jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
-def in_float64(equation: Any, operands: Sequence[Any]) -> list[Any]:
-    """The equation on widened operands. It can be traced, and needs x64 on."""
-    if (inner := called(equation)) is not None:
-        return program_in_float64(inner, operands)
-    if equation.primitive.name != "bitcast_convert_type":
-        params = {key: _wide_param(key, value) for key, value in equation.params.items()}
-        return list(map(_widened, bind(equation, operands, params)))
-    narrow = [
-        lax.convert_element_type(one, name.aval.dtype)
-        for one, name in zip(operands, equation.invars, strict=True)
-    ]
-    return list(map(_widened, bind(equation, narrow)))
-
-
-def program_in_float64(program: Any, arguments: Sequence[Any]) -> list[Any]:
-    return evaluate(program, arguments, in_float64, lambda value, aval: _widened(as_array(value, aval)))
-
-
 def as_array(value: Any, aval: Any) -> Any:
-    return np.asarray(value, aval.dtype) if hasattr(aval, "dtype") and not is_key(aval) else value
-
-
-def _widened(value: Any) -> Any:
-    return value.astype(wide_dtype(value.dtype)) if is_inexact(value) else value
-
-
-def _wide_param(key: str, value: Any) -> Any:
-    if key in _DTYPE_PARAMS and value is not None:
-        return wide_dtype(value)
-    if key in ("precision", "accuracy"):
-        return None
-    if key == "branches":
-        return tuple(_wide_param("", branch) for branch in value)
-    if not isinstance(value, Jaxpr | ClosedJaxpr):
-        return value
-    avals = [name.aval for name in opened(value)[0].invars]
-    shapes = [jax.ShapeDtypeStruct(aval.shape, wide_dtype(aval.dtype)) for aval in avals]
-    wide = jax.make_jaxpr(lambda *arguments: program_in_float64(value, arguments))(*shapes)
-    return wide if isinstance(value, ClosedJaxpr) else wide.jaxpr
+    is_plain = hasattr(aval, "dtype") and not (is_key(aval) or isinstance(value, jax.core.Tracer))
+    return np.asarray(value, aval.dtype) if is_plain else value

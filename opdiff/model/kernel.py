@@ -7,11 +7,13 @@ from opdiff.cases import DTYPES, Array, identical
 from opdiff.judge import Diagnosis, Question, Rule, Status, Truth, Verdict
 from opdiff.judge.charted import charted
 from opdiff.judge.expectation import Expectation
-from opdiff.model import truths
+from opdiff.model import residuals, truths
 from opdiff.model.facts import Facts
+from opdiff.model.formula import norm_apart
 from opdiff.model.large import Tile, judge_in_tiles, tiles_from_answer, tiles_from_operands
 from opdiff.model.tiles import is_large
 
+_MARGIN = 4
 Results = Sequence[Sequence[Array]]
 
 
@@ -22,19 +24,36 @@ class Kernel:
     """Of a rerun in float64, for a primitive that has no other truth."""
 
     def judge(self, inputs: Sequence[Array], results: Results, question: Question) -> Verdict:
-        if not (self.references or truths.has_unique_result(self.facts.primitive)):
+        operands, facts = [one[0, ...] for one in inputs], self.facts
+        by_residual = (
+            None if self.references else residuals.expectation_of(facts.primitive, facts.params, operands)
+        )
+        if not (self.references or by_residual or truths.has_unique_result(facts.primitive)):
             return _by_bits_alone(results)
-        operands = [one[0, ...] for one in inputs]
         alike = len({tuple((one.shape, one.dtype) for one in side) for side in results}) == 1
-        if not (alike and is_large(operands, results[0])):
+        if by_residual:
+            verdict = charted(by_residual, inputs, results, question)
+        elif not (alike and is_large(operands, results[0])):
             verdict = charted(self._expectation(operands), inputs, results, question)
         elif self._is_faithful_move(operands, results):
             verdict = Verdict(Status.EXACT, figures={"all_close": True, "subject_ulp": 0.0})
         else:
             verdict = judge_in_tiles(self._tiles(operands, results), operands, results, question)
+        if verdict.faults and self._is_as_near_as_its_body(results):
+            verdict = replace(
+                verdict, status=Status.CLOSE, faults=(), figures={**verdict.figures, "all_close": True}
+            )
         faults = tuple(replace(fault, diagnosis=Diagnosis.KERNEL) for fault in verdict.faults)
         note = verdict.note or ("judged by a rerun in float64" if self.references else "")
         return replace(verdict, faults=faults, note=note)
+
+    def _is_as_near_as_its_body(self, results: Results) -> bool:
+        """A kernel may lose what its body loses op by op. The lines of the body answer for that."""
+        return bool(self.facts.body_errors) and all(
+            norm_apart(output, reference) <= _MARGIN * error
+            for side in results
+            for output, reference, error in zip(side, self.references, self.facts.body_errors, strict=True)
+        )
 
     def _expectation(self, operands: Sequence[Array]) -> Expectation:
         facts, dtype = self.facts, DTYPES[self.facts.outputs[0]]
@@ -77,7 +96,7 @@ class Kernel:
 def _by_bits_alone(results: Results) -> Verdict:
     if results[1:] and all_identical(*results):
         return Verdict(Status.EXACT, figures={"all_close": True})
-    return Verdict.not_checked("its result is not unique; the catalogue judges it by its residual")
+    return Verdict.not_checked("its result is not unique, and opdiff has no rule for it")
 
 
 def all_identical(left: Sequence[Array], right: Sequence[Array]) -> bool:

@@ -94,7 +94,7 @@ class EquationCase(ProgramCase):
         return {
             **super().row(verdict),
             **self.equation.cells(verdict),
-            "lacks_program": self.equation.export is None,
+            "lacks_program": self.equation.export is None and self.equation.facts.is_equation,
         }
 
     def example(self, fault: Fault) -> tuple[Program, Arrays, Fault] | None:

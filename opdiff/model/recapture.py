@@ -14,10 +14,11 @@ from opdiff.model.capture import Capture
 from opdiff.model.changes import RETRACED
 from opdiff.model.equation import stored_form
 from opdiff.model.facts import Facts
-from opdiff.model.formula import Value, error_of, norm_apart
+from opdiff.model.formula import error_of, norm_apart
 from opdiff.model.kernel import all_identical
 from opdiff.model.recorded import Recorded, RecordedEquation, types_of
 from opdiff.model.traced import Traced
+from opdiff.model.value import Value
 from opdiff.model.walk import Step, Walk
 from opdiff.store import Record
 
@@ -27,11 +28,14 @@ _MARGIN = 4
 def recapture(capture: Capture, traced: Traced, recorded: Recorded) -> None:
     traced, notes = _on_recorded_arguments(traced, recorded.whole.inputs)
     walk = _WalkBeside(capture, recorded)
-    departures = [one.history.departure for one in capture.walked(walk, traced) if one.history.departure]
+    operands = capture.operands(traced)
+    departures = [
+        one.history.departure for one in capture.walked(walk, traced, operands) if one.history.departure
+    ]
     outputs, before = capture.jitted(traced), recorded.whole
     shadows = before.references
     if not (types_of(outputs) == types_of(before.outputs) and all_identical(outputs, before.outputs)):
-        values = capture.walked(Walk(capture.source, lambda _: None), traced)
+        values = capture.walked(Walk(capture.source), traced, operands)
         shadows = records.storable_outputs(traced, [one.best for one in values])
     # Where the two differ in float64 too, no truth can say which is better.
     has_truth = not before.outputs or _have_one_truth([outputs, before.outputs], [shadows, before.references])
@@ -42,7 +46,7 @@ def recapture(capture: Capture, traced: Traced, recorded: Recorded) -> None:
         )
     place = walk.departures[min(departures)] if departures else Facts(WHOLE_MODEL, 0)
     facts = replace(
-        place, primitive=WHOLE_MODEL, number=capture.count + 1, note="; ".join(notes + walk.loop_notes())
+        place, primitive=WHOLE_MODEL, number=capture.count + 1, note="; ".join(notes + walk.loops.notes())
     )
     capture.add(
         before.as_baseline_of(capture.whole_record(traced, facts, outputs, shadows if has_truth else []))

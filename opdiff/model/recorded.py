@@ -56,6 +56,7 @@ class Recorded:
         every = [
             RecordedEquation(one, Facts.from_json(one.equation.facts)) for one in records if one.equation
         ]
+        every = [one for one in every if one.facts.is_equation]
         *steps, self.whole = sorted(every, key=lambda one: one.facts.number)
         if self.whole.facts.primitive != WHOLE_MODEL:
             raise Refusal("the dump holds only some of its model's equations. Record it without filters.")

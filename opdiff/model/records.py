@@ -11,11 +11,12 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from opdiff.cases import DTYPES, WHOLE_MODEL, Array, Case
 from opdiff.cases.case import shape_label
-from opdiff.judge import Status
+from opdiff.judge import Cause, Status
 from opdiff.model import jaxprs, truths
+from opdiff.model.causes.run import Found
 from opdiff.model.equation import is_storable, stored_form
 from opdiff.model.facts import PRINTS, Facts
-from opdiff.model.source import source_of
+from opdiff.model.formula import norm_apart
 from opdiff.model.traced import Traced
 from opdiff.model.walk import Step
 from opdiff.report import words
@@ -30,27 +31,49 @@ NO_EXPORT: Export = (None, "it is not needed")
 
 
 def facts_of(step: Step) -> Facts:
-    return Facts(step.primitive, step.number, source_of(step.stack), step.stack, list(step.rounds))
+    return Facts(step.primitive, step.number, is_dead=step.is_dead).at(step.place)
 
 
-def equation_record(step: Step, exports: bool = True) -> Record:
-    facts = replace(facts_of(step), faults=[words.cell(fault) for fault in step.faults], harm=step.harm)
+def found_record(found: Found, module: str) -> Record:
+    maker, faults = found.maker, [words.cell(found.fault)] if found.fault else []
+    facts = Facts(maker.primitive, maker.number, faults=faults, note=found.note, share=found.share).at(
+        maker.place
+    )
+    facts = replace(facts, module=module, is_equation=False, unchecked=found.is_unchecked)
+    result = [jax.ShapeDtypeStruct(maker.shape, DTYPES[maker.dtype].numpy)]
+    case = replace(
+        case_of(maker.primitive, found.variant, maker.number, result, result), transform=found.transform
+    )
+    return replace(record(facts, found.variant, [], [], NO_EXPORT, []), case=case)
+
+
+def equation_record(step: Step, exports: bool = True, facts: Facts | None = None) -> Record:
+    facts = replace(
+        facts or facts_of(step), faults=[words.cell(fault) for fault in step.faults], harm=step.harm
+    )
+    if any(fault.cause is Cause.ACCURACY for fault in step.faults) and step.values[0].history.narrowest:
+        facts = replace(facts, harm_dtype=step.values[0].history.narrowest.name)
     if (program := step.program) is None:
         return record(facts, "default", [], [], (None, "it has an effect or works on what is no array"), [])
     references = []
     if program.expectation(step.operands) is None and truths.has_unique_result(step.primitive):
         references = program.in_float64(step.operands, step.operands) or []
-    facts = replace(facts, params=program.params, x64=program.x64)
+    body_errors = list(map(norm_apart, map(stored_form, step.inside), references))
+    facts = replace(facts, params=program.params, x64=program.x64, body_errors=body_errors)
     inputs, outputs = (list(map(stored_form, arrays)) for arrays in (step.operands, step.outputs))
     return record(
         facts, program.name, inputs, outputs, program.exported if exports else NO_EXPORT, references
     )
 
 
-def storable_outputs(traced: Traced, values: Sequence[Any]) -> list[Array]:
-    """`values` has one for each of the program's outputs."""
+def storable(traced: Traced, items: Sequence[Any]) -> list[Any]:
+    """`items` has one for each of the program's outputs."""
     names = jaxprs.opened(traced.jaxpr)[0].outvars
-    return [stored_form(one) for one, name in zip(values, names, strict=True) if is_storable(name.aval)]
+    return [one for one, name in zip(items, names, strict=True) if is_storable(name.aval)]
+
+
+def storable_outputs(traced: Traced, values: Sequence[Any]) -> list[Array]:
+    return list(map(stored_form, storable(traced, values)))
 
 
 def whole_export(traced: Traced) -> Export:

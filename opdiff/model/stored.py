@@ -11,8 +11,8 @@ from opdiff.kinds.outcomes import decide
 from opdiff.model.changes import RETRACED, judge_change
 from opdiff.model.facts import Facts
 from opdiff.model.formula import harmful
-from opdiff.model.fusion import judge_outputs
 from opdiff.model.kernel import Kernel
+from opdiff.model.outputs import judge_outputs
 from opdiff.report.migration import fault_of
 from opdiff.report.schema import Row
 from opdiff.settings import Tolerance
@@ -44,7 +44,7 @@ class StoredEquation:
 
     def judge(self, inputs: Sequence[Array], results: Results) -> Verdict:
         if self.facts.primitive == WHOLE_MODEL:
-            return judge_outputs(results, self.references, self._tolerance, self.facts.restarts)
+            return judge_outputs(results, self.references, self._tolerance, self.facts)
         return Kernel(self.facts, self.references).judge(inputs, results, self._question)
 
     def live_verdict(self, before: Outcome | None = None) -> Verdict:
@@ -53,13 +53,22 @@ class StoredEquation:
             return Verdict(Status.UNSUPPORTED, note=self.facts.unexported)
         if before and before.outputs and self.facts.primitive in (WHOLE_MODEL, RETRACED):
             results = [self.live, before.outputs]
-            return judge_change(results, self.references, self._tolerance, self.facts.restarts)
+            return judge_change(results, self.references, self._tolerance, self.facts)
         return decide(self._inputs, Outcome(Status.RECORDED, self.live), before, self.judge)
 
     def with_captured(self, verdict: Verdict) -> Verdict:
         """What the capture found holds whether or not the program ran here."""
         faults = tuple(map(self._captured, self.facts.faults if self._question.judges else ()))
-        if verdict.status is Status.UNSUPPORTED:
+        if self.facts.unchecked:
+            return Verdict.not_checked(self.facts.note)
+        if not self.facts.is_equation:
+            judged = Verdict(Status.CLOSE, figures={"all_close": True})
+            verdict = judged if self._question.judges else Verdict(Status.RECORDED)
+        elif self.facts.is_dead and verdict.status in (Status.DIFF, Status.UNSUPPORTED):
+            verdict = Verdict(
+                Status.CLOSE, (), {**verdict.figures, "all_close": True}, "no output depends on it"
+            )
+        elif verdict.status is Status.UNSUPPORTED:
             # A model has this equation, so a missing kernel leaves it unchecked too.
             verdict = replace(verdict, unchecked=verdict.note if self.facts.computes else "")
         note = "; ".join(filter(None, [verdict.note, self.facts.note]))
@@ -68,7 +77,7 @@ class StoredEquation:
         return replace(verdict.with_faults(faults), note=note)
 
     def _captured(self, cell: Mapping[str, Any]) -> Fault:
-        fault = fault_of(cell)
+        fault = replace(fault_of(cell), facts={"remedy": self.facts.remedy})
         is_sized = fault.error is None and fault.cause is Cause.ACCURACY and self.facts.harm
         return replace(fault, error=self.facts.harm) if is_sized else fault
 
@@ -84,5 +93,9 @@ class StoredEquation:
             "source": facts.source,
             "stack": " < ".join(facts.stack) + rounds,
             "equation": facts.number,
+            "function": facts.function,
+            "module": facts.module,
+            "share": facts.share if verdict.faults else None,
+            **({"dtype": facts.harm_dtype} if facts.harm_dtype and Diagnosis.KERNEL not in diagnoses else {}),
             "harm": harm / harmful(inexact[0]) if inexact else float(bool(diagnoses)),
         }

@@ -12,14 +12,16 @@ from opdiff.cases import DTYPES, WHOLE_MODEL, Case
 from opdiff.cases.memory import aligned_copy
 from opdiff.errors import Refusal
 from opdiff.model.capture import Capture
+from opdiff.model.examination import Examination
 from opdiff.model.recapture import recapture
 from opdiff.model.recorded import Recorded
+from opdiff.model.scripts import scripts_of
 from opdiff.model.source import ModelSource
 from opdiff.model.traced import Traced
-from opdiff.report.schema import to_table
+from opdiff.report.schema import Row
 from opdiff.runners.options import own_options
-from opdiff.settings import Limits, Settings, Tolerance
-from opdiff.store import Excerpt
+from opdiff.settings import Limits, Mode, Settings, Tolerance
+from opdiff.store import Excerpt, Outcome
 from opdiff.worker.config import WorkerConfig
 from opdiff.worker.context import Context
 from opdiff.worker.task import Result, Task
@@ -37,6 +39,8 @@ class CaptureTask(Task[Path]):
     source: ModelSource
     tolerance: Tolerance
     limits: Limits
+    checks_derivative: bool
+    writes_scripts: bool
     writes_shard = True
 
     @classmethod
@@ -44,28 +48,33 @@ class CaptureTask(Task[Path]):
         assert settings.model is not None
         worker = replace(WorkerConfig.of(settings, settings.subject), most_workers=1)
         source = ModelSource.named(settings.model)
-        return cls(
-            worker, settings.timeout, (WHOLE_CASE,), stored, source, settings.tolerance, settings.limits
-        )
+        writes_scripts = settings.investigate > 0 and settings.mode is not Mode.JAX_ONLY
+        own = source, settings.tolerance, settings.limits, settings.checks_derivative, writes_scripts
+        return cls(worker, settings.timeout, (WHOLE_CASE,), stored, *own)
 
     def run(self, context: Context) -> pa.Table:
         extra = self.timeout * (TIMEOUT_FACTOR - 1)
-        if failed := context.guarded(self.cases[0], "capture", lambda: self._capture(context), extra):
-            raise Refusal(f"the model {failed.reason} while it was captured.")
-        return to_table([])
+        scripts = context.guarded(self.cases[0], "capture", lambda: self._capture(context), extra)
+        if isinstance(scripts, Outcome):
+            raise Refusal(f"the model {scripts.reason} while it was captured.")
+        return pa.Table.from_pylist(scripts)
 
     def read(self, result: Result) -> Path:
         assert result.shard is not None
         return result.shard
 
-    def _capture(self, context: Context) -> None:
+    def _capture(self, context: Context) -> list[Row]:
+        """Gives the scripts of its findings. They name the user's file, and so stay out of the dump."""
         is_eager = self.worker.runner.path == "eager"
         capture = Capture(self.source, self.tolerance, self.limits, context.shard.add, is_eager)
         with own_options():
             if context.records:
                 recapture(capture, self._traced(), Recorded(context.records.values()))
-            else:
-                capture.run(self._traced())
+                return []
+            examination = Examination(capture, self._traced(), self.checks_derivative)
+            examination.run()
+            seen_with = f"jax {jax.__version__} on {context.worker.sites[0].device}"
+            return scripts_of(examination.showings if self.writes_scripts else (), self.source, seen_with)
 
     def _traced(self) -> Traced:
         function, arguments = self.source.load()

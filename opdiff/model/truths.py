@@ -150,10 +150,6 @@ def has_unique_result(primitive: str) -> bool:
     )
 
 
-def has_shadow(primitive: str) -> bool:
-    return has_unique_result(primitive) or primitive in ("cholesky", "triangular_solve")
-
-
 def rerun_truth(primitive: str, reference: Array, dtype: DType) -> Callable[[Array], Truth]:
     """Gives the truth of any part of an output. Its sums are unknown, so its largest element is the scale."""
     if not dtype.is_inexact or (primitive in BUILT_IN and BUILT_IN[primitive].rule is Rule.EXACT):

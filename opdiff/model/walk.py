@@ -1,26 +1,28 @@
 """Running a jaxpr one equation at a time, beside its float64 shadow."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from opdiff.cases import widen
 from opdiff.judge import Fault
-from opdiff.model import formula, jaxprs, truths
+from opdiff.model import formula, jaxprs, residuals, truths
 from opdiff.model.equation import EquationProgram, is_storable, program_key
-from opdiff.model.formula import History, Value, error_of
-from opdiff.model.jaxprs import is_inexact, is_key
+from opdiff.model.inside.programs import program_inside
+from opdiff.model.jaxprs import is_inexact
+from opdiff.model.liveness import Flags, Liveness, has_effects
+from opdiff.model.loops import Loops
+from opdiff.model.place import Place
 from opdiff.model.source import ModelSource
+from opdiff.model.value import History, Maker, Value
 
-SHORT_LOOP = 12
-"""This many rounds are all taken apart. After them, only each power of two and the last."""
+SUMS = ("add", "add_any", "sub")
+_TESTS_FOR_NAN = ("eq", "ne", "is_finite")
+_PASS_ON = (*truths.MOVES, "convert_element_type", "dynamic_slice", "dynamic_update_slice", "gather")
 
 
 @dataclass
@@ -29,224 +31,167 @@ class Step:
 
     primitive: str
     number: int
-    stack: list[str]
-    rounds: tuple[int, ...]
-    """Of the loops around it."""
+    place: Place
+    is_dead: bool = False
+    """No output depends on it."""
     program: EquationProgram | None = None
     """None if it works on something else than arrays."""
     operands: Sequence[Any] = ()
     outputs: Sequence[Any] = ()
+    values: Sequence[Value] = ()
+    """The outputs with their shadows."""
+    inside: Sequence[Any] = ()
+    """For an equation that stands for a program: the outputs of that, run op by op."""
     faults: list[Fault] = field(default_factory=list)
     harm: float = 0.0
 
+    def maker(self, real: Any, swallowed: float | None = None) -> Maker:
+        return Maker(self.primitive, self.number, self.place, real.dtype.name, real.shape, swallowed)
+
 
 class Walk:
-    def __init__(self, source: ModelSource, keep: Callable[[Step], None]) -> None:
-        self._source, self._keep = source, keep
-        self._programs: dict[Any, EquationProgram] = {}
-        self._numbers = count(1)
-        self._seen_non_finite: set[Any] = set()
+    stays_inside = False
+    """It goes on with what the body of a `shard_map` or a Pallas kernel gave op by op."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        keep: Callable[[Step], None] = lambda _: None,
+        programs: dict[Any, EquationProgram] | None = None,
+    ) -> None:
+        """Walks of one model can share their compiled `programs`."""
+        self.source, self._keep = source, keep
+        self.programs = {} if programs is None else programs
+        self.loops = Loops(self.run)
+        self._numbers, self._liveness = count(1), Liveness()
         self.harmful_origins: set[int] = set()
-        """Equations whose infinities turned into wrong finite values."""
+        """Equations whose NaN or infinities turned into wrong finite values."""
         self.unshadowed: set[str] = set()
-        self.sampled_loops: dict[str, list[int]] = {}
-        """By a loop's stack: how many rounds were taken apart, and how many ran."""
+        self.sums: Counter[str] = Counter()
+        """By line, how many sums it made."""
+
+    def whole(self, program: Any, operands: Sequence[Value]) -> list[Value]:
+        """`operands` are the program's constants and then its arguments."""
+        return self.run(*jaxprs.with_constants(program, operands))
 
     def run(
-        self,
-        program: Any,
-        arguments: Sequence[Value],
-        stack: Sequence[str] = (),
-        rounds: tuple[int, ...] = (),
+        self, program: Any, arguments: Sequence[Value], outer: Place | None = None, used: Flags | None = None
     ) -> list[Value]:
-        step = partial(self._step, outer=stack, rounds=rounds)
-        return jaxprs.evaluate(
-            program, arguments, step, lambda value, aval: Value(jaxprs.as_array(value, aval))
-        )
+        """`used` says which of its outputs the model's outputs depend on."""
+        every = (True,) * len(jaxprs.opened(program)[0].outvars)
+        live, around = self._liveness.of(program, every if used is None else used), outer or Place()
 
-    def loop_notes(self) -> list[str]:
-        return [
-            f"the loop at {line} was sampled: {taken} of {ran} rounds"
-            for line, (taken, ran) in self.sampled_loops.items()
-            if taken < ran
-        ]
+        def step(equation: Any, operands: list[Value]) -> list[Value]:
+            return self._step(equation, operands, around.of(equation, self.source), live[equation])
 
-    def _step(
-        self, equation: Any, operands: list[Value], outer: Sequence[str], rounds: tuple[int, ...]
-    ) -> list[Value]:
-        stack, name = self._source.stack_of(equation, outer), equation.primitive.name
+        return jaxprs.evaluate(program, arguments, step, _as_value)
+
+    def _step(self, equation: Any, operands: list[Value], place: Place, used: Flags) -> list[Value]:
+        name = equation.primitive.name
         if (inner := jaxprs.called(equation)) is not None:
-            return self.run(inner, operands, stack, rounds)
+            return self.run(inner, operands, place, used)
+        if name == "custom_linear_solve":
+            return self.run(*jaxprs.solver(equation, operands), place, used)
         if name == "cond":
-            return self.run(equation.params["branches"][int(operands[0].real)], operands[1:], stack, rounds)
+            return self.run(equation.params["branches"][int(operands[0].real)], operands[1:], place, used)
         if name in ("scan", "while"):
-            return (self._scan if name == "scan" else self._while)(equation, operands, stack, rounds)
-        step, names = Step(name, next(self._numbers), stack, rounds), (*equation.invars, *equation.outvars)
-        if equation.outvars and all(is_storable(one.aval) for one in names):
-            values = self._compute(step, equation, operands)
+            return (self.loops.scan if name == "scan" else self.loops.while_)(equation, operands, place, used)
+        inside = self.run(inner, operands, place, used) if (inner := program_inside(equation)) else []
+        if inside and self.stays_inside:
+            return inside
+        step = Step(name, next(self._numbers), place, not (any(used) or has_effects(equation)))
+        if equation.outvars and all(is_storable(one.aval) for one in (*equation.invars, *equation.outvars)):
+            step.values = self._compute(step, equation, operands)
         else:
-            values = list(map(Value, jaxprs.bind(equation, [one.real for one in operands])))
+            step.values = list(map(Value, jaxprs.bind(equation, [one.real for one in operands])))
+        if inside:  # Its faults are those of the lines in it.
+            step.inside, step.faults, step.harm = [one.real for one in inside], [], 0.0
+            pairs = zip(step.values, inside, strict=True)
+            step.values = [replace(ours, history=its.history, maker=its.maker) for ours, its in pairs]
         self._keep(step)
-        return values
+        return list(step.values)
 
     def _compute(self, step: Step, equation: Any, operands: list[Value]) -> list[Value]:
         reals = step.operands = [one.real for one in operands]
         program = step.program = self._program(equation, reals)
         step.outputs = program.run(reals)
         moves_exact_values = step.primitive in truths.MOVES and all(one.shadow is None for one in operands)
-        follows = any(map(is_inexact, step.outputs)) and not moves_exact_values
-        shadows = None
-        if follows and truths.has_shadow(step.primitive):
-            shadows = program.in_float64([one.best for one in operands], reals)
-        if follows and shadows is None:
-            self.unshadowed.add(step.primitive)
+        shadows: Sequence[Any] = [None] * len(step.outputs)
+        if not any(map(is_inexact, step.outputs)):
+            self._note_decisions(step, operands)
+        elif not moves_exact_values:
+            shadows = self._shadows(step, program, operands)
         history = History.of(operands)
         # Integers keep their real values, so the shadow takes the same branches and indices.
         return [
-            self._examined(step, operands, at, np.broadcast_to(shadows[at], real.shape))
-            if shadows and is_inexact(real)
+            self._examined(step, operands, at, np.broadcast_to(shadow, real.shape))
+            if shadow is not None and is_inexact(real)
             else Value(real, None, history.then(real))
-            for at, real in enumerate(step.outputs)
+            for at, (real, shadow) in enumerate(zip(step.outputs, shadows, strict=True))
         ]
+
+    def _shadows(self, step: Step, program: EquationProgram, operands: list[Value]) -> Sequence[Any]:
+        """None for an output whose shadow starts anew."""
+        shadows = program.in_float64([one.best for one in operands], step.operands)
+        kept = (
+            residuals.alike(step.primitive, step.outputs, shadows) if shadows else [None] * len(step.outputs)
+        )
+        if any(shadow is None for shadow in kept):
+            self.unshadowed.add(step.primitive)
+        return kept
+
+    def _note_decisions(self, step: Step, operands: list[Value]) -> None:
+        """The shadow cannot show the harm that a NaN or an overflow does to an index or a branch."""
+        for one in operands:
+            if one.history.origin and not step.is_dead:
+                overflowed = (np.isfinite(one.best) & ~np.isfinite(one.real)).any()
+                if overflowed or (step.primitive not in _TESTS_FOR_NAN and np.isnan(one.real).any()):
+                    self.harmful_origins.add(one.history.origin)
 
     def _examined(self, step: Step, operands: list[Value], at: int, shadow: Any) -> Value:
         assert step.program is not None
         real, history = step.outputs[at], History.of(operands)
-        error, pointwise = (
-            error_of(real, shadow),
-            getattr(step.program.expectation(step.operands), "pointwise", False),
-        )
+        error = formula.error_of(real, shadow)
+        pointwise = getattr(step.program.expectation(step.operands), "pointwise", False)
         if not history.origin and (fault := formula.new_non_finite(operands, real, shadow, pointwise)):
             step.faults.append(fault)
             history = replace(history, origin=step.number)
         elif not history.is_victim:
-            unrounded = partial(_output_in_float64, step.program, step.operands, at)
+            unrounded = partial(output_in_float64, step.program, step.operands, at)
             if found := formula.amplified(operands, real, shadow, error, unrounded):
-                if history.origin:
-                    self.harmful_origins.add(history.origin)
-                else:
+                if not history.origin:
                     step.faults.append(found[0])
                     step.harm = found[1]
+                elif not step.is_dead:
+                    self.harmful_origins.add(history.origin)
                 history = replace(history, is_victim=True)
-        return Value(real, shadow, history.then(real, error))
+        value = Value(real, shadow, history.then(real, error), error)
+        inherited = max((one.error for one in operands), default=0.0)
+        return value.credited(inherited, self._maker(step, operands, real))
+
+    def _maker(self, step: Step, operands: list[Value], real: Any) -> Maker | None:
+        if step.primitive in SUMS:
+            self.sums[step.place.line] += 1
+            return step.maker(real, formula.swallowed(operands, real))
+        earlier = max((one.maker for one in operands if one.maker), key=lambda one: one.number, default=None)
+        if step.primitive not in _PASS_ON:
+            return step.maker(real)
+        is_cast = step.primitive == "convert_element_type"
+        if is_cast and earlier and earlier.swallowed is not None:
+            return replace(earlier, dtype=real.dtype.name)  # A sum that is stored in another dtype.
+        return step.maker(real) if is_cast else earlier
 
     def _program(self, equation: Any, operands: Sequence[Any]) -> EquationProgram:
         key = program_key(equation, operands)
-        if key not in self._programs:
-            self._programs[key] = EquationProgram(equation, operands, len(self._programs) + 1)
-        return self._programs[key]
-
-    def _scan(
-        self, equation: Any, operands: list[Value], stack: list[str], rounds: tuple[int, ...]
-    ) -> list[Value]:
-        fixed, carried = jaxprs.scan_counts(equation)
-        length, reverse = equation.params["length"], equation.params["reverse"]
-        carry, rows = operands[fixed : fixed + carried], []
-        for number in range(length):
-            at = length - 1 - number if reverse else number
-            arguments = [*operands[:fixed], *carry, *(_row(one, at) for one in operands[fixed + carried :])]
-            outputs = self._round(
-                equation.params["jaxpr"], arguments, stack, (*rounds, number), number == length - 1
-            )
-            carry = outputs[:carried]
-            rows.append(outputs[carried:])
-        if not length:
-            return [
-                *carry,
-                *(Value(np.zeros(one.aval.shape, one.aval.dtype)) for one in equation.outvars[carried:]),
-            ]
-        return [*carry, *map(_stacked, zip(*(rows[::-1] if reverse else rows), strict=True))]
-
-    def _while(
-        self, equation: Any, operands: list[Value], stack: list[str], rounds: tuple[int, ...]
-    ) -> list[Value]:
-        params = equation.params
-        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        carry = operands[second:]
-        for number in count():
-            place = (*rounds, number)
-            (goes_on,) = self._round(
-                params["cond_jaxpr"], [*operands[:first], *carry], stack, place, counts=False
-            )
-            if not goes_on.real.any():
-                break
-            after = self._round(params["body_jaxpr"], [*operands[first:second], *carry], stack, place)
-            # Under vmap, rows that have ended keep their values.
-            carry = (
-                [_where(goes_on.real, *pair) for pair in zip(after, carry, strict=True)]
-                if goes_on.real.ndim
-                else after
-            )
-        return carry
-
-    def _round(
-        self,
-        body: Any,
-        arguments: list[Value],
-        stack: list[str],
-        rounds: tuple[int, ...],
-        last: bool = False,
-        counts: bool = True,
-    ) -> list[Value]:
-        number, outputs = rounds[-1], None
-        if not (number < SHORT_LOOP or number.bit_count() == 1 or last):
-            outputs = _in_one_program(body, arguments)
-            # The round that makes the first NaN or infinity is always taken apart.
-            if body not in self._seen_non_finite and _all_finite(arguments) and not _all_finite(outputs):
-                self._seen_non_finite.add(body)
-                outputs = None
-        tally = self.sampled_loops.setdefault(stack[0] if stack else "", [0, 0])
-        tally[0], tally[1] = tally[0] + (counts and outputs is None), tally[1] + counts
-        return self.run(body, arguments, stack, rounds) if outputs is None else outputs
+        if key not in self.programs:
+            self.programs[key] = EquationProgram(equation, operands, len(self.programs) + 1)
+        return self.programs[key]
 
 
-def _output_in_float64(program: EquationProgram, operands: Sequence[Any], at: int) -> Any:
+def _as_value(constant: Any, aval: Any) -> Value:
+    return constant if isinstance(constant, Value) else Value(jaxprs.as_array(constant, aval))
+
+
+def output_in_float64(program: EquationProgram, operands: Sequence[Any], at: int) -> Any:
     outputs = program.in_float64(operands, operands)
     return outputs and outputs[at]
-
-
-@cache
-def _jitted(body: Any) -> tuple[Any, Any]:
-    jaxpr, constants = jaxprs.opened(body)
-    return (
-        jax.jit(lambda *arguments: jax.core.eval_jaxpr(jaxpr, constants, *arguments)),
-        jax.jit(lambda *arguments: jaxprs.program_in_float64(body, arguments)),
-    )
-
-
-def _in_one_program(body: Any, arguments: Sequence[Value]) -> list[Value]:
-    narrow, wide = _jitted(body)
-    reals = [one if is_key(one) else np.asarray(one) for one in narrow(*(one.real for one in arguments))]
-    shadows: list[Any] = [None] * len(reals)
-    with suppress(Exception), jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-        shadows = wide(*(widen(one.best) if is_inexact(one.real) else one.real for one in arguments))
-    history = History.of(arguments)
-    return [
-        Value(real, None, history.then(real))
-        if shadow is None or not is_inexact(real)
-        else Value(real, np.asarray(shadow), history.then(real, error_of(real, np.asarray(shadow))))
-        for real, shadow in zip(reals, shadows, strict=True)
-    ]
-
-
-def _all_finite(values: Sequence[Value]) -> bool:
-    return all(np.isfinite(one.real).all() for one in values if is_inexact(one.real))
-
-
-def _row(value: Value, at: int) -> Value:
-    return Value(value.real[at, ...], None if value.shadow is None else value.shadow[at, ...], value.history)
-
-
-def _stacked(rows: Sequence[Value]) -> Value:
-    real = (jnp if is_key(rows[0].real) else np).stack([one.real for one in rows])
-    shadow = (
-        np.stack([widen(one.best) for one in rows]) if any(one.shadow is not None for one in rows) else None
-    )
-    return Value(real, shadow, History.of(rows))
-
-
-def _where(rows: Any, new: Value, old: Value) -> Value:
-    mask = rows.reshape(rows.shape + (1,) * (new.real.ndim - rows.ndim))
-    real = (jnp if is_key(new.real) else np).where(mask, new.real, old.real)
-    shadow = np.where(mask, widen(new.best), widen(old.best)) if is_inexact(real) else None
-    return Value(real, shadow, History.of([new, old]).then(real))

@@ -24,6 +24,7 @@ from opdiff.plan.jax_op_diff import in_our_format
 from opdiff.plan.jobs import Job
 from opdiff.port.kind import PortCase
 from opdiff.preview.kind import PreviewCase
+from opdiff.report.schema import Row, from_bytes
 from opdiff.settings import Mode, Selection, Settings
 from opdiff.store import Dump, Entry, Excerpt, find_dump
 from opdiff.worker.task import Task
@@ -59,6 +60,8 @@ class Workload:
     entries: dict[Case, Entry] = field(default_factory=dict)
     recorded: Mapping[str, Any] = field(default_factory=dict)
     """The provenance of the dump that is replayed."""
+    scripts: Sequence[Row] = ()
+    """Those that a capture wrote for its faults."""
 
     def batches(
         self, cases: Sequence[Case], workers: int
@@ -110,7 +113,8 @@ def open_workload(job: Job, captured: Path | None = None) -> Iterator[Workload]:
             for case, kind in kinds.items():
                 kind.check_stored(entries[case], settings)
         dump.verify()
-        yield Workload(settings, kinds, empty, dump, entries, dump.provenance)
+        scripts = from_bytes(dump.section("results")).to_pylist() if captured else ()
+        yield Workload(settings, kinds, empty, dump, entries, dump.provenance, scripts)
 
 
 def _planned(settings: Settings, selection: Selection) -> Kinds:

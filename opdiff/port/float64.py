@@ -16,6 +16,7 @@ from opdiff.cases import Array
 from opdiff.model import jaxprs, truths
 from opdiff.model.equation import stored_form
 from opdiff.model.jaxprs import is_inexact, is_key, wide_dtype
+from opdiff.model.wide import in_float64
 
 Function = Callable[..., Sequence[Array]]
 _SAME = ("reduce_precision", "sharding_constraint", "device_put", "name", "optimization_barrier")
@@ -99,7 +100,7 @@ def in_xla(equation: Any, wide: bool) -> Function:
         operands = [
             jax.random.wrap_key_data(one, dtype=aval.dtype) if is_key(aval) else one for one, aval in pairs
         ]
-        return (jaxprs.in_float64 if wide else jaxprs.bind)(equation, operands)
+        return (in_float64 if wide else jaxprs.bind)(equation, operands)
 
     def function(*arrays: Array) -> list[Array]:
         if wide:

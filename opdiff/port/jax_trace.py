@@ -11,7 +11,7 @@ import numpy as np
 from opdiff.cases import DTYPES, Array
 from opdiff.model import jaxprs
 from opdiff.model.equation import is_storable, program_key, stored_form
-from opdiff.model.functions import library_function
+from opdiff.model.functions import library_function, scope_of
 from opdiff.model.source import ModelSource, named_values
 from opdiff.model.traced import Traced
 from opdiff.port import float64
@@ -127,7 +127,7 @@ class _Tracer:
 
     def _place_of(self, equation: Any, outer: _Place) -> _Place:
         if (equation, outer) not in self._places:
-            scope = "/".join(filter(None, [outer.scope, _scope_of(equation)]))
+            scope = "/".join(filter(None, [outer.scope, scope_of(equation)]))
             stack = tuple(self._source.stack_of(equation, outer.stack))
             # A function of the user's that a library calls, such as the body of a scan, starts anew.
             call = (outer.call if stack == outer.stack else "") or library_function(equation)
@@ -145,9 +145,7 @@ class _Tracer:
         if name == "cond":
             return self.run(params["branches"][int(values[0])], operands[1:], place)
         if name == "custom_linear_solve":
-            lengths = params["const_lengths"]
-            constants = operands[lengths.matvec + lengths.vecmat :][: lengths.solve]
-            return self.run(params["jaxprs"].solve, [*constants, *operands[sum(lengths) :]], place)
+            return self.run(*jaxprs.solver(equation, operands), place)
         if name == "scan" and params["length"]:
             return self._scan(equation, operands, place)
         if name == "while" and not jaxprs.opened(params["cond_jaxpr"])[0].outvars[0].aval.ndim:
@@ -217,13 +215,6 @@ def _row(at: int, array: Array) -> Array:
 
 def _stack(*rows: Array) -> Array:
     return np.stack(list(map(float64.widened, rows)))
-
-
-def _scope_of(equation: Any) -> str:
-    """The module's path, where a library such as Flax names its scopes."""
-    return "/".join(
-        one.name for one in equation.source_info.name_stack.stack if type(one).__name__ == "Scope"
-    )
 
 
 def _format_of(equation: Any, result: Any, chip: str) -> str:

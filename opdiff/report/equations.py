@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from opdiff.cases import WHOLE_MODEL
-from opdiff.judge import FAILURES, Cause, Diagnosis, Fault, Status
+from opdiff.judge import FAILURES, Blame, Cause, Diagnosis, Fault, Status
 from opdiff.report.findings import CAUSES, Finding
-from opdiff.report.known import Versions, function_of
+from opdiff.report.known import Known, Versions, function_of
 from opdiff.report.schema import Row, rows_of
 from opdiff.report.upgrade import since_dump
 
@@ -65,16 +65,46 @@ class EquationFinding(Finding):
         return _place(self.row)
 
     def _severity(self, row: Row, fault: Fault) -> tuple[float, ...]:
-        return min(row["harm"], 1), -row["equation"]
+        return row["share"] is not None, min(row["harm"], 1), -row["equation"]
+
+    def add(self, row: Row, fault: Fault, known: Known | None, new_case: bool) -> None:
+        super().add(row, fault, known, new_case)
+        if remedy := self.fault.facts.get("remedy"):
+            self.cells["remedy"] = remedy
 
     @property
-    def rank(self) -> tuple[bool, int, float]:
+    def rank(self) -> tuple[float, ...]:
+        """By the share of the outputs' error. A line that has none counts as much as it loses itself."""
         if self.fault.cause in FAILURES:
             return super().rank
-        # Of those that cost half of the digits, the earliest leads: the later ones may be its victims.
-        if self.row["harm"] >= 1:
-            return self.known is not None, CAUSES.index(Cause.SHAPE), self.row["equation"]
-        return self.known is not None, len(CAUSES) + (not self.row["source"]), -self.row["harm"]
+        row, harm = self.row, min(self.row["harm"], 1)
+        share = (harm >= 1) if row["share"] is None else round(row["share"], 2)
+        # Among equals the earliest leads, since the later ones may be its victims.
+        return (
+            self.known is not None,
+            CAUSES.index(Cause.SHAPE),
+            -share,
+            not row["source"],
+            -harm,
+            row["equation"],
+        )
+
+    @property
+    def group(self) -> tuple[str, ...]:
+        return (*super().group, self.row["variant"] if self.fault.diagnosis is Diagnosis.INPUT else "")
+
+    @property
+    def details(self) -> list[str]:
+        row, inside = self.row, ", ".join(filter(None, [self.row["function"], self.row["module"]]))
+        blamed = self.fault.blame is Blame.SUBJECT and self.fault.diagnosis is not Diagnosis.KERNEL
+        parts = [
+            f"In {inside}{', which is at fault' if blamed else ''}." if inside else "",
+            ""
+            if row["share"] is None
+            else f"With this right, {row['share']:.0%} of the outputs' error goes away.",
+            f"Remedy, tried: {self.cells['remedy']}." if self.cells.get("remedy") else "",
+        ]
+        return [text] if (text := " ".join(filter(None, parts))) else []
 
     def line(self, dtypes: str) -> list[str]:
         culprit = f"kernel: {self.culprit}" if self.fault.diagnosis is Diagnosis.KERNEL else self.culprit
@@ -85,7 +115,7 @@ class EquationFinding(Finding):
 
     @property
     def culprit(self) -> str:
-        is_no_side = self.fault.diagnosis in (Diagnosis.FORMULA, Diagnosis.FUSION, Diagnosis.PORT)
+        is_no_side = self.fault.diagnosis not in (Diagnosis.KERNEL, Diagnosis.NONE)
         return str(self.fault.diagnosis) if is_no_side else super().culprit
 
     def _expected_text(self, truth: str) -> str:

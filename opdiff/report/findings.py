@@ -123,7 +123,7 @@ class Finding:
         return str(self.row[column]) if len(self.names[column]) == 1 else "*"
 
     @property
-    def rank(self) -> tuple[bool, int, float]:
+    def rank(self) -> tuple[float, ...]:
         cause = Cause.ACCURACY if self.fault.cause is Cause.RANGE else self.fault.cause
         gravity = min(CAUSES.index(cause), CAUSES.index(Cause.ZERO_SIGN))
         return self.known is not None, gravity, -(self.fault.excess or 0)

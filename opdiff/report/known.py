@@ -9,7 +9,8 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
-from opdiff.judge import FAILURES, Blame, Cause, Fault, Status
+from opdiff.cases import NO_TRANSFORM
+from opdiff.judge import FAILURES, Blame, Cause, Diagnosis, Fault, Status
 from opdiff.names import matches
 from opdiff.report import words
 from opdiff.report.schema import Row
@@ -50,6 +51,13 @@ def _names_runner(row: Row, side: str, patterns: Patterns) -> bool:
     return _fits(label, patterns) or (
         row["category"] == "model" and _fits(label.replace(":export", ":jit"), patterns)
     )
+
+
+def _namings(row: Row) -> list[Row]:
+    """A model's row has the dtype in which the harm was done, and an entry may name the equation's own."""
+    if row["category"] != "model" or (own := row["case_id"].split("/")[2]) == row["dtype"]:
+        return [row]
+    return [row, {**row, "dtype": own}]
 
 
 def versions_of(provenance: Provenance) -> Versions:
@@ -96,7 +104,10 @@ class Known:
 
     def applies(self, row: Row, job: Provenance, blame: str = "") -> bool:
         """Whether it matches the case and the blamed runner, or either runner if no one side is blamed."""
-        if not all(_fits(row[column], getattr(self, key)) for key, column in CASE_COLUMNS.items()):
+        if not any(
+            all(_fits(named[column], getattr(self, key)) for key, column in CASE_COLUMNS.items())
+            for named in _namings(row)
+        ):
             return False
         if self.in_function and not _fits(function_of(row), self.in_function):
             return False
@@ -123,11 +134,15 @@ class Known:
         return (
             self._may_cover(row, fault.cause, job)
             and _fits(fault.cause, self.cause)
-            and _fits(fault.blame, self.blame)
+            and (_fits(fault.blame, self.blame) or self._leaves_blame_open(fault))
             and _fits(fault.diagnosis, self.verdict)
             and self.message in words.detail(fault)
             and self.applies(row, job, fault.blame)
         )
+
+    def _leaves_blame_open(self, fault: Fault) -> bool:
+        """An entry for a formula that blames neither side also covers one that is a library's fault."""
+        return fault.diagnosis is Diagnosis.FORMULA and self.blame == (Blame.NEITHER,)
 
     def _may_cover(self, row: Row, cause: Cause, job: Provenance) -> bool:
         if cause is not Cause.UNCHECKED:
@@ -152,6 +167,8 @@ class Known:
     def is_tested_by(self, row: Row, job: Provenance) -> bool:
         """Whether this case would show the difference if it were still there."""
         if self.shipped or (self.case and self.case != row["case_id"]) or not self.applies(row, job):
+            return False
+        if self.verdict == (Diagnosis.DERIVATIVE,) and row["transform"] == NO_TRANSFORM:
             return False
         if self._needs_baseline(row) and (not row["baseline"] or row["torch_missing"]):
             return False

@@ -11,7 +11,7 @@ from opdiff.judge.float_pair import FLOAT_PAIR
 from opdiff.judge.summation import CUT_OPERANDS, SHORT_ACCUMULATOR
 from opdiff.report import slips
 
-_APART = "{share:.0%} of output {at} differs, {how_far}"
+_APART = "{share:.0%} of {name} differs, {how_far}"
 REASONS = {
     "second run": "in a second run",
     "other batch": "in a batch of {size}, not {rows}",
@@ -21,6 +21,16 @@ REASONS = {
     "past float pair": "even for a pair of float32",
     "cut": "cut to {cut}, this line alone moves the output {how_far}",
     "fused": f"the jitted model against its op-by-op run: {_APART}",
+    "fused lines": f"{{count}} equations ({{ops}}) at {{lines}} are worse when compiled together: {_APART}",
+    "bad input": "in {name}; not finite: {count} of its {size} values, and by them {reached} of the outputs'",
+    "lost update": "rounding swallows the update of {share:.0%} of the elements, most of all in {name}",
+    "swallows": "its last round leaves {share:.0%} of the elements unmoved: {name} is off {how_far}",
+    "piles up": "errors pile up over its rounds: {name} is off {how_far}",
+    "rounds off": "what it loses to rounding leaves {name} off {how_far}",
+    "wrong rule": "the derivative by {name}: the rule disagrees with the values {how_far}",
+    "wrong rule along": "the derivative in a random direction: it disagrees with the values {how_far}",
+    "wrong branch": "the derivative by {name} is that of a branch which holds at this very value alone",
+    "derivative not finite": "the derivative by {name} stops being finite here, where the values are smooth",
     "runners": f"the two runners' outputs: {_APART}",
     "changed": f"{_APART}; it was {{before:.2g}} from float64, and is {{now:.2g}}",
     "other mathematics": f"{_APART}, in float64 too: it computes something else, or takes another branch",

@@ -129,7 +129,10 @@ def test_a_print_needs_no_check(opdiff, model, mode):
     ("body", "said"),
     [
         ("return jnp.sqrt(jnp.square(x * 5e20) + 1)", "NaN or infinite in other places than in float64"),
-        ("return jnp.linalg.qr(x + jnp.eye(4))[0]", "not measured against float64"),
+        (
+            "return jax.pure_callback(np.cos, jax.ShapeDtypeStruct(x.shape, x.dtype), x)",
+            "not measured against float64",
+        ),
         ("return jnp.log(-x)", "not measured against float64"),
     ],
 )
@@ -141,12 +144,13 @@ def test_no_distance_is_given_that_was_not_measured(opdiff, model, body, said):
 def test_outputs_that_turn_to_nan_are_not_apart_by_zero():
     import numpy as np
 
-    from opdiff.model.fusion import judge_outputs
+    from opdiff.model.facts import Facts
+    from opdiff.model.outputs import judge_outputs
     from opdiff.report import words
     from opdiff.settings import Tolerance
 
     ours, theirs = np.float32([[np.nan, 1, 2]]), np.float32([[0, 1, 2]])
-    verdict = judge_outputs([[ours], [theirs]], [theirs.astype(float)], Tolerance(), False)
+    verdict = judge_outputs([[ours], [theirs]], [theirs.astype(float)], Tolerance(), Facts("model", 1))
     assert "33% of output 0 differs, infinitely far" in words.detail(verdict.faults[0])
     assert "infinitely far apart" in verdict.note
 

@@ -52,7 +52,7 @@ def test_a_planted_fault_ranks_first_with_its_line(opdiff, fault, verdict, op):
         op,
         f"transformer.py:{line}",
     )
-    assert {one["verdict"] for one in others} == ({"fusion"} if fault == "one_pass_variance" else set())
+    assert not others and float(first["share"]) > 0.8
 
 
 def test_the_clean_block_and_its_gradient_have_no_finding(opdiff, model):
@@ -102,11 +102,10 @@ def test_a_masked_infinity_does_not_hide_the_overflow_that_matters(opdiff, model
         "    return entropy, weights / weights.sum()",
         "return f, (X,)",
     )
-    findings = [one for one in opdiff("mode=accuracy", choice).findings if one["verdict"] == "formula"]
-    assert [(one["op_name"], one["source"]) for one in findings] == [
-        ("exp", "my net.py:7"),
-        ("log", "my net.py:6"),
-    ]
+    run = opdiff("mode=accuracy", choice)
+    findings = [one for one in run.findings if one["verdict"] == "formula"]
+    assert [(one["op_name"], one["source"]) for one in findings] == [("exp", "my net.py:7")]
+    assert "log at my net.py:6 makes a NaN or infinity that reaches no output" in run.out
 
 
 def test_an_output_that_is_mathematically_zero_is_no_finding(opdiff, model):

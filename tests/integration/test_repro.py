@@ -6,7 +6,7 @@ import sys
 import jax
 import pytest
 
-from opdiff.investigate.script import script
+from opdiff.scripts.script import script
 from tests.runs import PLANTED
 
 # With None in its place, importing opdiff fails.

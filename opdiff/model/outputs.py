@@ -11,28 +11,36 @@ from opdiff.cases.memory import largest
 from opdiff.judge import Blame, Cause, Fault, Status, Verdict
 from opdiff.judge.distance import distance, gaps_between
 from opdiff.judge.output import differing
+from opdiff.model.facts import Facts
 from opdiff.model.formula import error_of, is_noise, norm_apart, relative_error, value_at
 from opdiff.model.kernel import all_identical
 from opdiff.settings import Tolerance
 
 
-def from_float64(outputs: Sequence[Array], shadows: Sequence[Array], restarts: bool) -> str:
+def from_float64(outputs: Sequence[Array], shadows: Sequence[Array], facts: Facts) -> str:
     """How far the outputs are from the shadow, or why that is not known."""
     pairs = list(zip(outputs, shadows, strict=True))
     if any(math.isinf(norm_apart(*pair)) and math.isfinite(relative_error(*pair)) for pair in pairs):
         return "NaN or infinite in other places than in float64"
-    error = max((error_of(*pair) for pair in pairs), default=0.0)
+    errors, restarts = [error_of(*pair) for pair in pairs], facts.restarts
+    error = max(errors, default=0.0)
+    worst = (
+        f" at worst ({facts.output_names[errors.index(error)]})" if error and facts.output_names[1:] else ""
+    )
     if not any(np.isfinite(one).any() for one in outputs) or (restarts and not error):
         return "not measured against float64"
-    return f"{error:.2g} from {'a float64 run that took over real values' if restarts else 'float64'}"
+    return f"{error:.2g} from {'a float64 run that took over real values' if restarts else 'float64'}{worst}"
 
 
 def judge_outputs(
-    results: Sequence[Sequence[Array]], shadows: Sequence[Array], tolerance: Tolerance, restarts: bool
+    results: Sequence[Sequence[Array]], shadows: Sequence[Array], tolerance: Tolerance, facts: Facts
 ) -> Verdict:
     """How far a model's outputs are from the shadow and from each other. Its equations say why."""
+    restarts = facts.restarts
     ours, other = results[0], results[1] if results[1:] else shadows
-    fault = outputs_apart(ours, other, shadows, tolerance, "runners") if results[1:] else None
+    fault = (
+        outputs_apart(ours, other, shadows, tolerance, "runners", facts.output_names) if results[1:] else None
+    )
     pairs = (
         (widen(left), widen(right), dtype_of(left))
         for outputs in zip(ours, other, strict=True)
@@ -41,7 +49,7 @@ def judge_outputs(
     with np.errstate(all="ignore"):
         figures = distance(list(gaps_between(pairs))) if results[1:] or not restarts else {}
     parts = [
-        f"the {side}'s are {from_float64(outputs, shadows, restarts)}"
+        f"the {side}'s are {from_float64(outputs, shadows, facts)}"
         for side, outputs in zip(("subject", "baseline"), results, strict=False)
         if shadows
     ]
@@ -59,13 +67,13 @@ def judge_outputs(
     )
 
 
-def _gaps(left: Array, right: Array) -> Array:
+def gaps(left: Array, right: Array) -> Array:
     """Zero only for equal values or two NaNs, and infinite where one side alone is not finite."""
     left, right = widen(left), widen(right)
     with np.errstate(all="ignore"):
-        gaps = np.nan_to_num(np.abs(left * 1.0 - right), nan=np.inf, posinf=np.inf)
+        sizes = np.nan_to_num(np.abs(left * 1.0 - right), nan=np.inf, posinf=np.inf)
     # Neighbouring 64-bit integers are one float64.
-    return np.where(differing(left, right) & (left != right), np.where(gaps == 0, 1, gaps), 0)
+    return np.where(differing(left, right) & (left != right), np.where(sizes == 0, 1, sizes), 0)
 
 
 def outputs_apart(
@@ -74,15 +82,16 @@ def outputs_apart(
     shadows: Sequence[Array],
     tolerance: Tolerance,
     reason: str,
+    names: Sequence[str],
 ) -> Fault | None:
     """The worst output that differs by norm past float32's tolerance. In 16 bits nearly any change does."""
     faults = []
     for at, (left, right, shadow) in enumerate(zip(ours, theirs, shadows or theirs, strict=True)):
         dtype = dtype_of(left)
-        apart = sum(np.count_nonzero(_gaps(*pieces)) for pieces in in_pieces(left, right))
+        apart = sum(np.count_nonzero(gaps(*pieces)) for pieces in in_pieces(left, right))
         if not apart or (is_noise(right, shadow, dtype) and np.isfinite(left).all()):
             continue
-        (gap, place), norm = largest(_gaps, left, right), norm_apart(left, right)
+        (gap, place), norm = largest(gaps, left, right), norm_apart(left, right)
         unit = 2 * DTYPES["float64" if dtype.real.bits == 64 else "float32"].roundoff
         excess = norm / (tolerance.ulp32 * unit) if dtype.is_inexact and np.isfinite(gap) else np.inf
         if excess > 1:
@@ -100,7 +109,12 @@ def outputs_apart(
                 baseline_value=values[1],
                 true_value=values[2] if shadows else None,
                 reason=reason,
-                facts={"share": apart / left.size, "at": at, "norm": norm},
+                facts={
+                    "share": apart / left.size,
+                    "at": at,
+                    "name": names[at] if names else f"output {at}",
+                    "norm": norm,
+                },
             )
             faults.append((excess, fault))
     return max(faults, key=lambda pair: pair[0])[1] if faults else None

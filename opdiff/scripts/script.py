@@ -8,13 +8,16 @@ from typing import Any, cast
 import numpy as np
 
 from opdiff.cases import Array, DType
-from opdiff.investigate.literals import assignment, number
 from opdiff.judge import Cause, Fault
+from opdiff.scripts.literals import assignment, number
 
 _IMPORTS = {
     r"\bbase64\.": "import base64",
     r"\bfaulthandler\.": "import faulthandler",
+    r"\bimportlib\.": "import importlib",
     r"\bos\.": "import os",
+    r"\brunpy\.": "import runpy",
+    r"\bsys\.": "import sys",
     r"\bjax\.|\blax\.|\bjnp\.": "import jax",
     r"\bjnp\.": "import jax.numpy as jnp",
     r"\bml_dtypes\.": "import ml_dtypes",
@@ -60,7 +63,7 @@ def against_truth(fault: Fault, dtype: DType, place: int) -> list[str]:
         condition = f"{'np.abs' if dtype.is_complex else 'abs'}(got - right) <= {fault.slack!r}"
     return [
         f"got, right = {element('result', place)}, {number(right)}",
-        *_exit_unless(condition, f"{fault.cause}: {{got}}, should be {{right}}"),
+        *exit_unless(condition, f"{fault.cause}: {{got}}, should be {{right}}"),
     ]
 
 
@@ -72,7 +75,7 @@ def against_other(fault: Fault, place: int, other: str) -> list[str]:
         same = "repr(got) == repr(other)"
     return [
         f"got, other = {element('result', place)}, {other}",
-        *_exit_unless(same, f"{fault.cause}: {{got}} against {{other}}"),
+        *exit_unless(same, f"{fault.cause}: {{got}} against {{other}}"),
     ]
 
 
@@ -82,7 +85,7 @@ def against_record(fault: Fault, wrong: Array) -> list[str]:
         "# opdiff judged this very output wrong.",
         *assignment("wrong", wrong),
         "got = np.array(result.tolist())",
-        *_exit_unless(
+        *exit_unless(
             "not np.array_equal(got, np.array(wrong.tolist()), equal_nan=True)", f"{fault.cause}: {{got}}"
         ),
     ]
@@ -96,10 +99,7 @@ def against_itself(call: str, operands: int, batch: int | None) -> list[str]:
         "for _ in range(20):",
         f"    {call}",
         "    got = repr(result.tolist()) == repr(first.tolist())",
-        *(
-            f"    {line}"
-            for line in _exit_unless("got", f"{Cause.UNSTABLE}: the same inputs give other bits")
-        ),
+        *(f"    {line}" for line in exit_unless("got", f"{Cause.UNSTABLE}: the same inputs give other bits")),
     ]
 
 
@@ -114,11 +114,11 @@ def of_layout(fault: Fault, other: str) -> list[str]:
     right = layout(other) if other else repr(cast(Any, fault.true_value or [""])[0])
     return [
         f"got, right = {layout('result')}, {right}",
-        *_exit_unless("got == right", f"{fault.cause}: {{got}} against {{right}}"),
+        *exit_unless("got == right", f"{fault.cause}: {{got}} against {{right}}"),
     ]
 
 
-def _exit_unless(condition: str, message: str) -> list[str]:
+def exit_unless(condition: str, message: str) -> list[str]:
     return [f"if not ({condition}):", f'    raise SystemExit(f"{message}")']
 
 
@@ -130,7 +130,7 @@ def script(
     body += [line for at, operand in enumerate(operands) for line in assignment(f"x{at}", operand)]
     code = _TEXT.sub("", "\n".join([*body, *lines]))
     imports = [statement for pattern, statement in _IMPORTS.items() if re.search(pattern, code)]
-    if ".Mesh(" in code:
+    if ".Mesh(" in code or "sys.path" in code:  # A user's model may make a mesh too.
         imports = ["import os", 'os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")', *imports]
     # Escaped, and below the two lines in which a comment can set the file's encoding.
     comments = [

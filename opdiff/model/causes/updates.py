@@ -1,0 +1,62 @@
+"""Updates that rounding swallows."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from opdiff.cases import Array, in_pieces, widen
+from opdiff.model.causes import checks
+from opdiff.model.causes.run import Found, Run
+from opdiff.model.causes.shares import effect_of
+from opdiff.model.value import Value
+
+_LEAST_ELEMENTS, _LEAST_NORM = 0.1, 0.3
+"""The shares of a line's update that must be lost."""
+
+
+@dataclass
+class _Update:
+    """Of one output, against the argument that it replaces."""
+
+    output: int
+    elements: int = 0
+    """That float64 moves."""
+    lost: int = 0
+    square: float = 0.0
+    lost_square: float = 0.0
+
+
+def lost_updates(run: Run) -> Iterator[Found]:
+    """One finding for each line whose sums leave many of the elements as they were."""
+    for (line, _), outputs in run.updates.items():
+        updates = [_update(at, run.outputs[at], before) for at, before in outputs.items()]
+        elements, lost = sum(one.elements for one in updates), sum(one.lost for one in updates)
+        size, lost_size = (
+            math.sqrt(sum(getattr(one, key) for one in updates)) for key in ("square", "lost_square")
+        )
+        if lost and lost >= _LEAST_ELEMENTS * elements and lost_size >= _LEAST_NORM * size:
+            element = run.worst(max(updates, key=lambda one: one.lost_square).output)
+            facts = {"share": lost / elements}
+            fault = replace(
+                run.fault_at(element, "lost update", facts), elements=lost, error=lost_size / size
+            )
+            maker = run.outputs[element.output].maker
+            assert maker is not None
+            yield Found(
+                "lost_update", maker, fault, effect_of(run, line).share, checks.of_output(run, element)
+            )
+
+
+def _update(output: int, value: Value, before: Array) -> _Update:
+    update = _Update(output)
+    for real, shadow, old in in_pieces(value.real, value.shadow, before):
+        with np.errstate(all="ignore"):
+            step = np.nan_to_num(np.abs(shadow - widen(old)), posinf=0) ** 2
+        lost = (real == old) & (step > 0)
+        update.elements += int(np.count_nonzero(step))
+        update.lost += int(np.count_nonzero(lost))
+        update.square += float(step.sum())
+        update.lost_square += float(step[lost].sum())
+    return update

@@ -1,0 +1,1 @@
+"""`shard_map` and Pallas kernels as ordinary equations, which can be walked and widened."""

@@ -1,0 +1,1 @@
+"""The text of scripts that show a finding without opdiff."""
