@@ -36,12 +36,14 @@ _CONTAINERS: tuple[str, ...] = (
     "Sequential",
     "Optimizer",
     "ufunc",
+    "astype",
     "chain",
     "named_chain",
     "partition",
     "masked",
 )
-_CONTAINERS += ("with_extra_args_support", "inject_hyperparams", "apply_if_finite")
+_CONTAINERS += ("with_extra_args_support", "inject_hyperparams", "apply_if_finite", "apply", "init")
+_CONTAINERS += ("jit", "vmap", "scan", "remat", "checkpoint", "grad", "value_and_grad")
 
 
 def library_function(equation: Any) -> str:
@@ -95,9 +97,11 @@ def _file_of(equation: Any) -> str:
 
 @cache
 def _public_name(name: str, file: str, modules: tuple[str, ...]) -> str:
-    for module in _loaded(modules) if not (name.startswith("_") or name in _CONTAINERS) else ():
-        # Several modules have a function of one name, and the file tells them apart.
-        if name in vars(module) and _defined_in(vars(module)[name]) == file != "":
+    is_skipped = name.startswith("_") or (name in _CONTAINERS and modules == _PUBLIC)
+    for module in () if is_skipped else _loaded(modules):
+        # The file tells apart functions of one name, and those that Flax only takes over from JAX.
+        is_its_own = f"{os.sep}{module.__name__.partition('.')[0]}{os.sep}" in file
+        if is_its_own and name in vars(module) and _defined_in(vars(module)[name]) == file:
             return f"{module.__name__}.{name}"
     return ""
 

@@ -18,7 +18,7 @@ from opdiff.model.liveness import Flags, Liveness, has_effects
 from opdiff.model.loops import Loops
 from opdiff.model.place import Place
 from opdiff.model.source import ModelSource
-from opdiff.model.value import History, Maker, Value
+from opdiff.model.value import Growth, History, Maker, Value
 
 SUMS = ("add", "add_any", "sub")
 _TESTS_FOR_NAN = ("eq", "ne", "is_finite")
@@ -44,6 +44,10 @@ class Step:
     """For an equation that stands for a program: the outputs of that, run op by op."""
     faults: list[Fault] = field(default_factory=list)
     harm: float = 0.0
+    inherited: float = 0.0
+    """The largest relative error of its operands."""
+    growth: Sequence[Growth] = ()
+    """The lines that it comes from."""
 
     def maker(self, real: Any, swallowed: float | None = None) -> Maker:
         return Maker(self.primitive, self.number, self.place, real.dtype.name, real.shape, swallowed)
@@ -166,8 +170,9 @@ class Walk:
                     self.harmful_origins.add(history.origin)
                 history = replace(history, is_victim=True)
         value = Value(real, shadow, history.then(real, error), error)
-        inherited = max((one.error for one in operands), default=0.0)
-        return value.credited(inherited, self._maker(step, operands, real))
+        step.inherited = max((one.error for one in operands), default=0.0)
+        step.growth = list(history.growth.values())
+        return value.credited(step.inherited, self._maker(step, operands, real))
 
     def _maker(self, step: Step, operands: list[Value], real: Any) -> Maker | None:
         if step.primitive in SUMS:

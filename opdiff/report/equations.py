@@ -58,6 +58,7 @@ class EquationFinding(Finding):
     def identity(self) -> dict[str, str]:
         """Not by its line or its place in the run, which an edit elsewhere moves."""
         names = {"op": self.row["op_name"], "in_function": function_of(self.row), "category": "model"}
+        names |= {"variant": self.row["variant"]} if self.fault.diagnosis is Diagnosis.INPUT else {}
         return {**names, "dtype": self.row["dtype"], "verdict": str(self.fault.diagnosis)}
 
     @property
@@ -78,14 +79,14 @@ class EquationFinding(Finding):
         if self.fault.cause in FAILURES:
             return super().rank
         row, harm = self.row, min(self.row["harm"], 1)
-        share = (harm >= 1) if row["share"] is None else round(row["share"], 2)
+        share, size = ((harm >= 1), harm) if row["share"] is None else (round(row["share"], 2), 1)
         # Among equals the earliest leads, since the later ones may be its victims.
         return (
             self.known is not None,
             CAUSES.index(Cause.SHAPE),
             -share,
             not row["source"],
-            -harm,
+            -size,
             row["equation"],
         )
 

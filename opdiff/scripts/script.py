@@ -26,7 +26,7 @@ _IMPORTS = {
     r"\blax\.": "from jax import lax",
     r"\b(inf|nan)\b": "from numpy import inf, nan",
 }
-_TEXT = re.compile(r'"[^"\n]*"')
+_TEXT = re.compile(r""""[^"\n]*"|'[^'\n]*'""")
 
 # A weight matrix has no place in a bug report.
 _MOST_BYTES = 1 << 20

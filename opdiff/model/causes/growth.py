@@ -5,12 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from opdiff.cases import dtype_of, widen
+from opdiff.cases import DTYPES, dtype_of, widen
+from opdiff.judge import Blame
 from opdiff.model.causes import checks
-from opdiff.model.causes.run import Found, Run
+from opdiff.model.causes.libraries import is_library_s_fault
+from opdiff.model.causes.run import Element, Found, Run
 from opdiff.model.causes.shares import effect_of
-from opdiff.model.formula import harmful
+from opdiff.model.formula import harmful, norm_apart
 from opdiff.model.value import Maker, Value
+from opdiff.model.walk import SUMS, Step
 
 _ROUNDINGS = 64
 """An output that is this many roundings of its narrowest dtype from float64 needs a reason."""
@@ -44,6 +47,33 @@ def _accumulates(maker: Maker, sums: Mapping[str, int]) -> bool:
     return is_repeated or maker.primitive in _RUNNING_SUMS
 
 
+def source_of_error(step: Step, sums: Mapping[str, int]) -> Maker | None:
+    """An earlier line whose loss this equation only brings to light."""
+    earlier = [one for one in step.growth if one.maker.place.line != step.place.line]
+    if not earlier or (most := max(earlier, key=lambda one: one.error)).error < 0.5 * step.inherited:
+        return None
+    maker = most.maker
+    piles_up = (
+        sums.get(maker.place.line, 0) >= _MANY_SUMS and most.error > _MANY_SUMS * DTYPES[maker.dtype].roundoff
+    )
+    # A difference can be written otherwise. A function such as sin can only be given more bits.
+    is_cast = maker.primitive == "convert_element_type" and step.primitive not in SUMS
+    return maker if (piles_up and maker.swallowed is not None) or is_cast or most.error > 0.5 else None
+
+
+def found_at(run: Run, maker: Maker, element: Element, share: float, sums: Mapping[str, int]) -> Found:
+    is_repeated = bool(maker.place.rounds) or sums.get(maker.place.line, 0) >= _MANY_SUMS
+    reason = "swallows" if is_repeated and maker.swallowed else "piles up" if is_repeated else "rounds off"
+    value = run.outputs[element.output]
+    error = norm_apart(value.real, value.best)
+    fault = run.fault_at(element, reason, {"norm": error, "share": maker.swallowed})
+    is_theirs = maker.swallowed is None and is_library_s_fault(run, maker, False)
+    fault = replace(
+        fault, error=error if np.isfinite(error) else None, blame=Blame.SUBJECT if is_theirs else fault.blame
+    )
+    return Found("rounding", maker, fault, share, checks.of_output(run, element))
+
+
 class FarOutputs:
     """The lines that answer for the far outputs which no finding explains yet."""
 
@@ -64,20 +94,12 @@ class FarOutputs:
                 self.unexplained.append(at)
 
     def _answers(self, output: int, maker: Maker) -> bool:
-        run, line, value = self._run, maker.place.line, self._run.outputs[output]
+        run, line = self._run, maker.place.line
         if line in self._named:
             return True
         if effect_of(run, line, only=output).share < _LEAST_SHARE:
             return False
-        element = run.worst(output)
-        is_repeated = bool(maker.place.rounds) or self._sums.get(line, 0) >= _MANY_SUMS
-        reason = (
-            "swallows" if is_repeated and maker.swallowed else "piles up" if is_repeated else "rounds off"
-        )
-        facts = {"norm": value.error, "share": maker.swallowed}
-        fault = replace(run.fault_at(element, reason, facts), error=value.error)
-        share = effect_of(run, line).share
-        self.found.append(Found("rounding", maker, fault, share, checks.of_output(run, element)))
+        self.found.append(found_at(run, maker, run.worst(output), effect_of(run, line).share, self._sums))
         self._named.add(line)
         return True
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from opdiff.cases import Array, identical, widen
+from opdiff.cases import Array, dtype_of, identical, widen
 from opdiff.model.causes.run import Element, Run, pooled_error
 from opdiff.model.equation import stored_form
-from opdiff.model.formula import error_of
+from opdiff.model.formula import error_of, norm_apart
 from opdiff.model.jaxprs import is_inexact
 from opdiff.model.value import Value
 from opdiff.model.walk import Step, Walk
@@ -24,6 +24,7 @@ class Effect:
     share: float
     """Of the outputs' error that goes away."""
     changes_outputs: bool
+    """By more than their last bit."""
     element: Element | None
     """The worst one of the output that gains most."""
 
@@ -58,9 +59,15 @@ def effect_of(run: Run, line: str, is_kernel: bool = False, only: int | None = N
     pairs = zip(run.outputs, mended, strict=True)
     return Effect(
         max(1 - left / whole, 0) if whole else 0.0,
-        not all(identical(stored_form(old.real), stored_form(new.real)) for old, new in pairs),
+        any(_is_changed(stored_form(old.real), stored_form(new.real)) for old, new in pairs),
         None if output is None else run.worst(output),
     )
+
+
+def _is_changed(old: Array, new: Array) -> bool:
+    if not is_inexact(old):
+        return not identical(old, new)
+    return norm_apart(old, new) > 2 * dtype_of(old).roundoff
 
 
 def _news(run: Run, output: int, value: Value) -> Value:
