@@ -42,6 +42,7 @@ class Suite(StrEnum):
     QUICK = "quick"
     GRID = "grid"
     FULL = "full"
+    LIBRARY = "library"
 
 
 class FailOn(StrEnum):

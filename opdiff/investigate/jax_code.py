@@ -7,6 +7,7 @@ import jax
 
 from opdiff.cases import Array
 from opdiff.model.transcript import MODULES, Transcript, parameters
+from opdiff.ops.library.table import as_source
 from opdiff.ops.record import Function
 from opdiff.runners.jax_export import export_or_reason
 from opdiff.runners.program import Program
@@ -15,6 +16,8 @@ from opdiff.scripts.literals import bytes_code
 
 def public_call(program: Program, count: int) -> Iterator[list[str]]:
     function, keywords = program.as_written()
+    if source := as_source(function, keywords, count):
+        yield [f"def f({parameters(count)}):", f"    return {source}"]
     name = getattr(function, "__name__", "")
     for path, module in MODULES.items():
         if getattr(module, name, None) is function:

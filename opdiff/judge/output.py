@@ -10,7 +10,8 @@ from opdiff.cases import Array, DType
 from opdiff.cases.dtypes import map_parts
 from opdiff.judge.elements import CAUSE, CODE, PASS, Assessment, assess, nearest_to, undefined_in
 from opdiff.judge.fault import Blame, Cause, Fault, scalar
-from opdiff.judge.oracle import Oracle
+from opdiff.judge.norm import hold_to_norm
+from opdiff.judge.oracle import Oracle, WholeOracle
 from opdiff.judge.question import Codes, Question
 from opdiff.judge.summation import Summation, explain_sum
 from opdiff.judge.truth import Rule, Truth, measured_at
@@ -159,6 +160,8 @@ class OutputJudge:
         """Assess, then give a failure the cause that explains it, if a well-known one does."""
         values = side.values if index is None else side.values[index]
         assessment = assess(values, truth, side.dtype, self._tolerance)
+        if isinstance(oracle, WholeOracle):
+            hold_to_norm(assessment, values, truth, side.dtype, oracle.shape[0])
         failed = np.flatnonzero(assessment.code != PASS)
         if not failed.size:
             return assessment

@@ -10,6 +10,7 @@ from opdiff.cases import Array, DType
 from opdiff.settings import Tolerance
 
 COMPOSITE_ROUNDINGS = 8
+NORM_ROUNDINGS = 3
 _RESIDUAL_ROUNDINGS = 32
 PAIR_STEP, PAIR_FLOOR = 2.0 ** (53 - 49), 2.0**-126
 """Of a pair of float32: its step in ULP of float64, and the least value that it does not flush."""
@@ -64,6 +65,8 @@ class Truth:
     """The interval that a real result must never leave."""
     label: str = ""
     """What a finding calls this output, if not by its number."""
+    norm_scale: Any = None
+    """In 16 bits, a draw's errors together are held to its norm. COMPOSITE: `scale` by default."""
     pair_slack: Any = None
     """Only for a TPU's float64: how far the truth moves with the last bit of the operands."""
 

@@ -16,7 +16,7 @@ from opdiff.kinds.selection import check_size, plan
 from opdiff.kinds.sides import Side
 from opdiff.ops.catalogue import catalogue
 from opdiff.ops.jax_op_diff import UNDESCRIBED
-from opdiff.ops.record import Op
+from opdiff.ops.record import Difference, Op
 from opdiff.ops.transforms.transformed import op_of, row_by_row, rows_per_call
 from opdiff.report.schema import Row
 from opdiff.runners.program import OpProgram, Program
@@ -114,9 +114,24 @@ class CatalogueCase(ProgramCase):
 
 def judge_op(op: Op, case: Case, inputs: Arrays, results: Sequence[Arrays], question: Question) -> Verdict:
     try:
-        return charted(op.expectation(case), inputs, results, question)
+        verdict = charted(op.expectation(case), inputs, results, question)
     except NotImplementedError as error:
         return Verdict.not_checked(f"no truth: {error}")
+    difference = op.variant(case.variant).difference
+    return _as_difference(verdict, difference) if difference and not question.compares_sides else verdict
+
+
+def _as_difference(verdict: Verdict, difference: Difference) -> Verdict:
+    """JAX is held to its own definition. All that PyTorch does otherwise is one fault of neither's."""
+    ours = [one for one in verdict.faults if one.blame in (Blame.SUBJECT, Blame.BOTH)]
+    facts = {"what": difference.what, "remedy": f"{difference.cure} agrees"}
+    theirs = [
+        replace(one, blame=Blame.NEITHER, reason="other meaning", facts=facts, bits_kept=None)
+        for one in verdict.faults
+        if one not in ours
+    ]
+    figures = {name: value for name, value in verdict.figures.items() if name != "baseline_ulp"}
+    return replace(verdict, faults=(*ours, *theirs[:1]), figures=figures)
 
 
 @lru_cache(maxsize=1)

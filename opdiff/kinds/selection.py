@@ -10,6 +10,7 @@ from opdiff.cases.dtypes import dtype_pattern
 from opdiff.cases.inputs import FAMILIES
 from opdiff.errors import Refusal
 from opdiff.names import fold, is_glob, matches, select
+from opdiff.ops.aliases import ops_named
 from opdiff.ops.record import Op, Variant
 from opdiff.ops.transforms.transformed import TRANSFORMS, transformed
 from opdiff.settings import Limits, Selection, Suite
@@ -36,12 +37,18 @@ def check_names(
 
     variants = [variant.name for op in ops.values() for variant in op.variants]
     traps = [trap for op in ops.values() for trap in op.traps]
+    in_dump = dict.fromkeys(case.op for case in stored)
+    with_library = selection.suite in (Suite.LIBRARY, Suite.FULL)
     for pattern in selection.shapes:
         if not (is_glob(pattern) or is_shape(fold(pattern))):
             raise Refusal(f'"{pattern}" is not a shape. Write scalar, 4099, 4x4, 4x8__8x4 or a glob.')
     return replace(
         selection,
-        ops=resolve("op", selection.ops, [*ops, *(case.op for case in stored)], _SEE_LIST),
+        ops=tuple(
+            dict.fromkeys(
+                name for typed in selection.ops for name in ops_named(typed, ops, in_dump, with_library)
+            )
+        ),
         categories=resolve(
             "category", selection.categories, [*(op.category for op in ops.values()), *stored.values()]
         ),
@@ -69,14 +76,24 @@ def plan(selection: Selection, ops: Mapping[str, Op], limits: Limits) -> list[Ca
     named = [
         name for name in TRANSFORMS[1:] if any(fold(one).endswith(f"/{name}") for one in selection.cases)
     ]
+    usual = ["grad"] if selection.suite is Suite.LIBRARY else []
     cases = (
         case
         for plain in chosen_ops(selection, ops)
-        for transform in selection.transforms or (NO_TRANSFORM, *named)
+        if _is_in_suite(plain, selection)
+        for transform in selection.transforms or dict.fromkeys([NO_TRANSFORM, *usual, *named])
         if (op := transformed(plain, transform))
         for case in _cases_of(op, transform, selection, limits)
     )
     return _within_limits(list(islice(cases, limits.cases + 1)), selection, limits, "")
+
+
+def _is_in_suite(op: Op, selection: Selection) -> bool:
+    """An op that a filter names is in any suite."""
+    is_named = op.in_library and any("." in one.split("/")[0] for one in selection.cases)
+    if selection.ops or is_named or selection.suite is Suite.FULL or (op.in_library and selection.categories):
+        return True
+    return op.in_library == (selection.suite is Suite.LIBRARY)
 
 
 def narrow(
@@ -165,14 +182,14 @@ def chosen_variants(op: Op, selection: Selection) -> list[Variant]:
         return [variant for variant in op.variants if variant.name in selection.variants]
     if suite is Suite.GRID:
         return [op.variants[0]] if op.shapes.grid else []
-    if suite is Suite.QUICK:
+    if suite is Suite.QUICK or (suite is Suite.LIBRARY and not op.in_library):
         return [op.variants[0], *(variant for variant in op.variants[1:] if variant.quick)]
     return list(op.variants)
 
 
 def _dtypes(op: Op, variant: Variant, selection: Selection, suite: Suite | None) -> list[str]:
     taken = variant.dtypes or op.dtypes
-    if selection.dtypes or suite not in (Suite.QUICK, Suite.GRID):
+    if selection.dtypes or suite in (None, Suite.FULL):
         return [name for name in taken if _allowed(name, selection.dtypes)]
     wanted = GRID_DTYPES if suite is Suite.GRID and set(GRID_DTYPES) & set(taken) else op.quick_dtypes
     return [name for name in wanted if name in taken] or [taken[0]]

@@ -158,6 +158,13 @@ def rerun_truth(primitive: str, reference: Array, dtype: DType) -> Callable[[Arr
 
     def bounded(part: Array) -> Truth:
         value = widen(part)
-        return Truth(value, magnitudes(value) + largest, terms=64, rule=Rule.COMPOSITE, dtype=dtype.name)
+        return Truth(
+            value,
+            magnitudes(value) + largest,
+            terms=64,
+            rule=Rule.COMPOSITE,
+            norm_scale=np.inf,
+            dtype=dtype.name,
+        )
 
     return bounded

@@ -8,12 +8,17 @@ from types import ModuleType
 
 from opdiff.errors import Refusal, first_line
 from opdiff.ops import families
+from opdiff.ops.library import families as library
 from opdiff.ops.record import MalformedOp, Op
 
 
-def _family_modules() -> list[ModuleType]:
-    names = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
-    return [importlib.import_module(f"{families.__name__}.{name}") for name in names]
+def _modules_of(package: ModuleType) -> list[ModuleType]:
+    names = sorted(module.name for module in pkgutil.iter_modules(package.__path__))
+    return [importlib.import_module(f"{package.__name__}.{name}") for name in names]
+
+
+def _gathered(package: ModuleType, table: str) -> dict[str, str]:
+    return {key: text for module in _modules_of(package) for key, text in getattr(module, table, {}).items()}
 
 
 def by_name(ops: Iterable[Op]) -> dict[str, Op]:
@@ -26,11 +31,15 @@ def by_name(ops: Iterable[Op]) -> dict[str, Op]:
     return named
 
 
-BUILT_IN = by_name(op for module in _family_modules() for op in module.OPS)
-EXCLUDED: Mapping[str, str] = {
-    name: reason for module in _family_modules() for name, reason in getattr(module, "EXCLUDED", {}).items()
-}
+BUILT_IN = by_name(
+    op for package in (families, library) for module in _modules_of(package) for op in module.OPS
+)
+EXCLUDED: Mapping[str, str] = _gathered(families, "EXCLUDED")
 """Functions of `jax.lax` that have no op, each with its reason."""
+LIBRARY_EXCLUDED: Mapping[str, str] = _gathered(library, "EXCLUDED")
+"""The same for the library's modules."""
+SAME_AS: Mapping[str, str] = _gathered(library, "SAME_AS")
+"""Functions of the library that only call a function of `jax.lax`, each with that op's name."""
 
 
 @cache

@@ -41,6 +41,20 @@ class Variant:
     quick: bool = False
     jax_config: Mapping[str, Any] = field(default_factory=dict)
     """JAX options in force while it runs. By default, x64 is on for 64-bit operands only."""
+    families: tuple[str, ...] | None = None
+    """The input families that it keeps, besides `normal`. By default, all."""
+    layout: str = ""
+    """A key of `ops.layouts.LAYOUTS`: how PyTorch's operands lie in memory. JAX has no say in that."""
+    difference: "Difference | None" = None
+    """The two sides define this call otherwise."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    what: str
+    """A sentence without its full stop."""
+    cure: str
+    """What to write in JAX to get PyTorch's result. Another variant of the op tests it."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -81,6 +95,10 @@ class Op:
     """Several ops in one program. Its baseline is JAX running them one by one."""
     covers: tuple[str, ...] = ()
     """Functions of `jax.lax` that this op tests besides the one that it is named after."""
+    aliases: tuple[str, ...] = ()
+    """Other full names that `ops=` takes for it, such as `torch.var`."""
+    in_library: bool = False
+    """It is left out of the default run, and of a glob that has no dot."""
     revision: int = 1
     """Raise it when stored outputs stop being comparable with what `jax` now computes."""
     notes: str = ""
@@ -91,7 +109,11 @@ class Op:
 
     def _problems(self) -> Iterator[tuple[str, str]]:
         for name in ("name", "category"):
-            if not (isinstance(value := getattr(self, name), str) and _NAME.fullmatch(value)):
+            value = getattr(self, name)
+            if not (
+                isinstance(value, str)
+                and all(map(_NAME.fullmatch, value.split(".") if self.in_library else [value]))
+            ):
                 yield name, f"{value!r} is not a lower-case identifier"
         for name in ("jax", "torch", "truth", "exact", "observe", "prepare"):
             value = getattr(self, name)
@@ -105,7 +127,12 @@ class Op:
             yield "rule", f"{self.rule!r} is not a Rule"
         if self.exact and not self.pointwise:
             yield "exact", "only a pointwise op can have one"
-        if self.pointwise and self.truth and self.rule is Rule.ELEMENTWISE and not self.exact:
+        if (
+            self.pointwise
+            and self.truth
+            and self.rule is Rule.ELEMENTWISE
+            and not (self.exact or self.in_library)
+        ):
             yield "exact", "an elementwise op needs one, to judge float64 and to confirm findings"
         sources = isinstance(self.operands, tuple) and all(isinstance(one, Source) for one in self.operands)
         if not (sources or callable(self.operands)):
@@ -165,7 +192,9 @@ class Op:
         """The input families of a case's program. Traps come once for a dtype: a crash costs a process."""
         first = case.variant == self.variants[0].name and case.shape == self.shapes.quick[0]
         traps = [name for name, values in self.traps.items() if first and values(case.dtype) is not None]
-        return (*families_of(self.operands_of(case)), *traps)
+        kept = self.variant(case.variant).families
+        offered = families_of(self.operands_of(case))
+        return (*(one for one in offered if kept is None or one in ("normal", *kept)), *traps)
 
     def inputs(self, case: Case, seed: int) -> tuple[Array, ...]:
         operands = self.operands_of(case)
@@ -179,6 +208,10 @@ class Op:
         with np.errstate(all="ignore"):
             prepared = self.bind(self.prepare, case)(*map(widen, arrays))
             return tuple(one.dtype.narrow(array) for one, array in zip(operands, prepared, strict=True))
+
+    def bare_expectation(self, case: Case) -> Expectation:
+        """One whose truth need not have bounds, for differences of its values."""
+        return self.expectation(case)
 
     def expectation(self, case: Case) -> Expectation:
         exact = self.exact and (

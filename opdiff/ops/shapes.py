@@ -18,7 +18,7 @@ class Shapes:
     """Whether the op can take a shape that a user names and that is not listed here."""
 
     def of(self, suite: Suite) -> tuple[str, ...]:
-        return {Suite.QUICK: self.quick, Suite.FULL: self.quick + self.more, Suite.GRID: self.grid}[suite]
+        return {Suite.FULL: self.quick + self.more, Suite.GRID: self.grid}.get(suite, self.quick)
 
     @property
     def listed(self) -> tuple[str, ...]:

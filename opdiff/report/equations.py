@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from opdiff.cases import WHOLE_MODEL
 from opdiff.judge import FAILURES, Blame, Cause, Diagnosis, Fault, Status
 from opdiff.report.findings import CAUSES, Finding
-from opdiff.report.known import Known, Versions, function_of
+from opdiff.report.known import Versions, function_of
 from opdiff.report.schema import Row, rows_of
 from opdiff.report.upgrade import since_dump
 
@@ -67,11 +67,6 @@ class EquationFinding(Finding):
 
     def _severity(self, row: Row, fault: Fault) -> tuple[float, ...]:
         return row["share"] is not None, min(row["harm"], 1), -row["equation"]
-
-    def add(self, row: Row, fault: Fault, known: Known | None, new_case: bool) -> None:
-        super().add(row, fault, known, new_case)
-        if remedy := self.fault.facts.get("remedy"):
-            self.cells["remedy"] = remedy
 
     @property
     def rank(self) -> tuple[float, ...]:

@@ -87,6 +87,8 @@ class Finding:
             names.add(row[column])
         if self._weight(row, fault, known) > self._weight(self.row, self.fault, self.known):
             self.row, self.fault, self.known = row, fault, known
+        if remedy := self.fault.facts.get("remedy"):
+            self.cells["remedy"] = remedy
 
     def _family(self, row: Row) -> str:
         """Empty for a kind of case that has no input families."""

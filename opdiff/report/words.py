@@ -13,6 +13,7 @@ from opdiff.report import slips
 
 _APART = "{share:.0%} of {name} differs, {how_far}"
 REASONS = {
+    "other meaning": "{what}. {remedy}",
     "second run": "in a second run",
     "other batch": "in a batch of {size}, not {rows}",
     "amplifies": "turns a relative error of {inherited:.2g} into {passed_on:.2g}, {factor:.0f} times as much",

@@ -14,6 +14,7 @@ import numpy as np
 
 from opdiff.cases import NO_TRANSFORM, Array, Case, Factors, Items, Terms, Values
 from opdiff.ops.catalogue import BUILT_IN
+from opdiff.ops.layouts import laid_out
 from opdiff.ops.record import Function, Op
 from opdiff.ops.transforms.calculus import Calculus, Derivative
 from opdiff.ops.transforms.transformed import Transformed, rows_per_call, transformed
@@ -166,11 +167,12 @@ class OpProgram(Program):
     def twin(self, torch: Any) -> Function:
         if (twin := self._op.torch) is None:
             return super().twin(torch)
-        return (
+        call = (
             attrgetter(twin)(torch)
             if isinstance(twin, str)
             else partial(self._op.bind(twin, self._case), torch)
         )
+        return laid_out(call, self._variant.layout, torch) if self._variant.layout else call
 
     def as_written(self) -> tuple[Function | None, Mapping[str, Any]]:
         return self._op.jax, self._variant.params

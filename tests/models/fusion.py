@@ -35,7 +35,7 @@ def bad_guarded_log():
 
 
 def bad_stellar_flux():
-    """Op by op the fluxes are about 1e-14 W/m^2. Jitted, a / d / d becomes a / (d * d), which overflows: 0."""
+    """Op by op, fluxes are about 1e-14 W/m^2. Jitted, a / d / d becomes a / (d * d), which overflows: 0."""
 
     def fn(luminosity, distance):
         per_steradian = luminosity * (0.25 / np.pi)

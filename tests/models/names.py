@@ -110,7 +110,7 @@ class Actor(eqx.Module):
 
     def __call__(self, obs):
         u = obs + 0.1 * self.trunk(obs)
-        return [dict(zip(("action", "log_det"), head(u))) for head in self.heads]
+        return [dict(zip(("action", "log_det"), head(u), strict=True)) for head in self.heads]
 
 
 def _actor(squash):

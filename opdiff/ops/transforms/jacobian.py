@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from opdiff.cases import Array, DType, widen
-from opdiff.judge import Rule, Truth
+from opdiff.judge import Rule, Truth, magnitudes
 from opdiff.judge.truth import as_truths
 from opdiff.ops.record import Function
 from opdiff.ops.transforms.calculus import weight_index
 
 _STEP = 2.0**-20
 _KINK = 2.0**-10
+_ASIDE, _JUMP = 2.0**-15, 0.1
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class WeightedTruth:
     reverse: bool
     moving: Sequence[int]
     dtype: DType
+    is_hard: bool = False
+    """The operands may have ties, or make the derivative ill-conditioned or tiny."""
 
     def __call__(self, *operands: Array) -> list[Truth]:
         *primals, weights = (
@@ -38,18 +41,30 @@ class WeightedTruth:
         # The differences' own error counts towards the bound, in units of the dtype's rounding.
         scale = (np.abs(matrix) + noise * (matrix != 0) / self.dtype.roundoff) @ np.abs(seed)
         linear = all((one.rule or self.rule) in (Rule.EXACT, Rule.SUM) for one in outputs)
+        shifts = self._shifts(primals, seed, matrix @ seed) if self.is_hard or not linear else 0 * scale
+        norm_scale = scale + shifts / _ASIDE
+        if self.is_hard:
+            # A saturated softmax's gradient is a difference of terms as large as its outputs.
+            floor = np.abs(seed).max(initial=0) * min(magnitudes(_flat(outputs)).max(initial=0), 1)
+            scale = norm_scale = norm_scale + (0 if linear else floor)
         if not linear:
             # The entries of such a Jacobian cancel within themselves, so errors are measured by its norm.
             scale = np.full_like(scale, scale.max(initial=0))
         terms = np.maximum(np.count_nonzero(matrix, axis=1), 1) * (1 if self.reverse else len(self.moving))
         undefined = kinks.any(axis=1)
+        jumps = ~(shifts <= _JUMP * np.abs(matrix @ seed).max(initial=0))
+        if self.is_hard and jumps.any():
+            # Among three ties, moving one alone shows no kink, and a gradient may go to any of them.
+            undefined |= jumps | (self.reverse and _tied([primals[at] for at in self.moving]))
         if not self.reverse:
             # The middle one of three ties stays put whichever of them moves alone.
             along = self._along(primals, _split(seed, shapes[1]), _flat(outputs))
             undefined |= ~(np.abs(along - matrix @ seed) <= _KINK * np.abs(matrix @ seed).max(initial=0))
         # The gradient of a real operand is real, also where the outputs are complex.
         slopes = (matrix @ seed).real if self.reverse else matrix @ seed
-        columns = [_split(np.asarray(one), shapes[0]) for one in (slopes, scale, terms, undefined)]
+        columns = [
+            _split(np.asarray(one), shapes[0]) for one in (slopes, scale, terms, undefined, norm_scale)
+        ]
         return [
             Truth(
                 value,
@@ -59,9 +74,24 @@ class WeightedTruth:
                 any_dtype=True,
                 rule=Rule.SUM if linear else Rule.COMPOSITE,
                 operand_bits=outputs[0].operand_bits,
+                norm_scale=norm_scale,
             )
-            for value, scale, terms, undefined in zip(*columns, strict=True)
+            for value, scale, terms, undefined, norm_scale in zip(*columns, strict=True)
         ]
+
+    def _shifts(self, primals: list[Array], seed: Array, slopes: Array) -> Array:
+        """How far the result moves when the operands are moved a little aside."""
+        shifts, random = np.zeros(slopes.shape), np.random.default_rng(0)
+        for _ in range(2):
+            moved = [
+                one + _ASIDE * np.maximum(np.abs(one), 0.25) * random.uniform(-1, 1, one.shape)
+                if at in self.moving
+                else one
+                for at, one in enumerate(primals)
+            ]
+            matrix = self._jacobian(moved, self._outputs(moved))[0]
+            shifts = np.maximum(shifts, np.abs((matrix.T if self.reverse else matrix) @ seed - slopes))
+        return shifts
 
     def _outputs(self, primals: Sequence[Array]) -> list[Truth]:
         return [
@@ -76,6 +106,9 @@ class WeightedTruth:
     def _jacobian(self, primals: list[Array], outputs: Sequence[Truth]) -> tuple[Array, Array, Array]:
         """With a row for each output element: the slopes, where they do not exist, and their error."""
         middle, steps, sides = _flat(outputs), [], []
+        if not all(np.isfinite(primals[at]).all() for at in self.moving):
+            zeros = np.zeros((middle.size, sum(primals[at].size for at in self.moving)))
+            return zeros, zeros == 0, zeros
         for at in self.moving:
             for place, value in np.ndenumerate(primals[at]):
                 steps.append(_STEP * 2.0 ** max(np.frexp(value)[1], -2))
@@ -96,6 +129,12 @@ class WeightedTruth:
 def _flat(truths: Sequence[Truth], name: str = "value") -> Array:
     arrays = [np.broadcast_to(getattr(one, name), np.shape(one.value)) for one in truths]
     return np.concatenate([array.reshape(-1) for array in arrays])
+
+
+def _tied(arrays: Sequence[Array]) -> Array:
+    flat = np.concatenate([one.reshape(-1) for one in arrays])
+    _, groups, counts = np.unique(flat, return_inverse=True, return_counts=True)
+    return np.asarray(counts[groups] > 1)
 
 
 def _split(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:

@@ -16,6 +16,7 @@ from opdiff.ops import jax_op_diff
 from opdiff.ops.record import Function, Op, Variant
 from opdiff.ops.shapes import Shapes, one_array
 from opdiff.ops.transforms.calculus import WEIGHTS, Calculus, Derivative
+from opdiff.ops.transforms.differences import Differences
 from opdiff.ops.transforms.jacobian import WeightedTruth
 from opdiff.ops.transforms.slopes import Slopes
 
@@ -58,13 +59,16 @@ class Transformed(Op):
     def families(self, case: Case) -> tuple[str, ...]:
         families = tuple(name for name in self.plain.families(case) if name not in self.traps)
         if self.derivative and not self.pointwise:
-            return families[:1]
+            # Differences cannot tell a slope among values of any size.
+            return tuple(name for name in families if name != "wide")
         # Complex truths are only differentiable where they need not guard against overflow.
         return families[:2] if self.derivative and case.dtype.is_complex else families
 
     def inputs(self, case: Case, seed: int) -> tuple[Array, ...]:
         def drawn(seed: int) -> tuple[Array, ...]:
-            return (*self.plain.inputs(case, seed), *make_inputs(self._weights(case), "normal", seed))
+            operands = self.plain.inputs(case, seed)
+            weights = make_inputs(self._weights(case), "normal", seed)
+            return (*operands, *(np.repeat(one, len(operands[0]), 0) for one in weights))
 
         first = drawn(seed)
         if not self.batched:
@@ -75,12 +79,17 @@ class Transformed(Op):
         return tuple(np.concatenate(column)[:count] for column in zip(first, *more, strict=True))
 
     def expectation(self, case: Case) -> Expectation:
-        plain, moving = self.plain.expectation(case), self.moving(case)
         if self.derivative is None:
-            return plain
+            return self.plain.expectation(case)
+        plain, moving = self.plain.bare_expectation(case), self.moving(case)
         assert plain.truth is not None
+        if self.pointwise and self.in_library:
+            return Expectation(case.dtype, Rule.COMPOSITE, Differences(plain.truth, moving, case.dtype), True)
         if plain.exact is None:
-            truth = WeightedTruth(plain.truth, plain.rule, self.derivative.reverse, moving, case.dtype)
+            is_hard = case.inputs != "normal" or self.in_library
+            truth = WeightedTruth(
+                plain.truth, plain.rule, self.derivative.reverse, moving, case.dtype, is_hard
+            )
             return Expectation(case.dtype, Rule.ELEMENTWISE, truth)
         slopes = Slopes(plain.exact, self.derivative, moving, case.dtype, plain.rule is Rule.COMPOSITE)
         return Expectation(case.dtype, Rule.ELEMENTWISE, slopes, pointwise=True)
@@ -126,9 +135,20 @@ def _first_case(op: Op, variant: Variant, shape: str = "") -> Case:
 def _differentiable(op: Op, derivative: Derivative) -> tuple[Variant, ...]:
     if not (op.differentiable and op.truth) or op.observe:
         return ()
+    if op.in_library:
+        return _of_library(op) if derivative.order == 1 else ()
     if op.pointwise:
         return _elementwise(op, derivative) if op.exact else ()
     return _small(op) if derivative.order == 1 else ()
+
+
+def _of_library(op: Op) -> tuple[Variant, ...]:
+    """Another layout or meaning has no other rule for its derivative."""
+    own = [one for one in op.variants if not (one.layout or one.families == ())] or op.variants[:1]
+    if not op.pointwise:
+        return _small(replace(op, variants=tuple(own)))
+    floats = (one for one in own if "float32" in (one.dtypes or op.dtypes))
+    return tuple(replace(one, dtypes=("float32",), shapes=_SLOPE_SHAPES) for one in floats)
 
 
 def _elementwise(op: Op, derivative: Derivative) -> tuple[Variant, ...]:
