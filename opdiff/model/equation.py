@@ -1,7 +1,7 @@
 """One equation of a model as a program of its own."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -105,7 +105,7 @@ class EquationProgram:
                     self.primitive, self.params, operands if alike else list(map(widen, operands))
                 )
             if expectation := self.expectation(narrow):
-                return [self._true_value(expectation.truth, operands)]
+                return [self._true_value(expectation, operands)]
         with suppress(Exception), jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
             # Moving elements needs no wider ones, and an embedding table is large.
             keep = self.primitive in ("gather", "dynamic_slice")
@@ -113,13 +113,15 @@ class EquationProgram:
             return [stored_form(one) for one in self._jitted_wide(*wide)]
         return None
 
-    def _true_value(self, truth: Callable[..., Any], operands: Sequence[Array]) -> Array:
+    def _true_value(self, expectation: Any, operands: Sequence[Array]) -> Array:
         result = self.equation.outvars[0].aval
         whole = np.empty(result.shape, wide_dtype(result.dtype))
         for box, parts in tiles(
             result.shape, operands, truths.axes_of(self.primitive, self.params, operands)
         ):
-            whole[box] = as_truths(truth(*map(widen, parts)))[0].value
+            wide = list(map(widen, parts))
+            aligned = np.broadcast_arrays(*wide) if expectation.pointwise else wide
+            whole[box] = as_truths(expectation.truth(*aligned))[0].value
         return whole
 
 

@@ -58,7 +58,7 @@ class Examination:
     def run(self) -> None:
         capture, traced = self._capture, self._traced
         with capture.source.blamed("cannot be run"):
-            bad = list(BadInputs(traced).faults())
+            bad = list(BadInputs(capture.source, traced).faults())
         for at, *_ in bad:
             self._operands[at] = Value(self._operands[at].real, None, History(origin=FROM_INPUT))
         walk = Walk(capture.source, self._keep)
@@ -113,7 +113,7 @@ class Examination:
         real = self._operands[at].real
         first = self._first_uses.get(at, Maker("", 0, Place(), real.dtype.name, real.shape))
         output = next((at for at, one in run.floats().items() if one.history.origin == FROM_INPUT), None)
-        shown = [] if output is None else checks.of_output(run, run.worst(output))
+        shown = [checks.FLOATING_POINT_ERROR] if output is None else checks.of_output(run, run.worst(output))
         return Found(
             f"argument{at}",
             replace(first, primitive="argument", place=replace(first.place, function="")),

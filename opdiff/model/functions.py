@@ -27,7 +27,15 @@ _COMMON = (
 )
 _PUBLIC = (
     *("flax.nnx", "flax.linen", "optax", "optax.losses", "optax.tree", "equinox.nn"),
-    *("jax.scipy.special", "jax.scipy.linalg", "jax.scipy.signal", "jax.numpy.fft", *_COMMON),
+    *(
+        "jax.scipy.special",
+        "jax.scipy.linalg",
+        "jax.scipy.signal",
+        "jax.scipy.sparse.linalg",
+        "jax.experimental.ode",
+        "jax.numpy.fft",
+        *_COMMON,
+    ),
 )
 _DISTRIBUTIONS = "jax.scipy.stats."
 # These only pass a call on.
@@ -44,6 +52,7 @@ _CONTAINERS: tuple[str, ...] = (
 )
 _CONTAINERS += ("with_extra_args_support", "inject_hyperparams", "apply_if_finite", "apply", "init")
 _CONTAINERS += ("jit", "vmap", "scan", "remat", "checkpoint", "grad", "value_and_grad")
+_CONTAINERS += ("while_loop", "fori_loop", "cond", "switch", "custom_linear_solve", "custom_root")
 
 
 def library_function(equation: Any) -> str:

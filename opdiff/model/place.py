@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from opdiff.loading import is_installed
 from opdiff.model.functions import public_function, scope_of
 from opdiff.model.source import ModelSource, source_of, users_frame
 
@@ -21,6 +22,11 @@ class Place:
     def line(self) -> str:
         """The user's `file:line`."""
         return source_of(self.stack)
+
+    @property
+    def call(self) -> tuple[str, str]:
+        """The same for all equations of one call of a library's function, also if that is the whole model."""
+        return "" if is_installed(self.line) else self.line, self.function
 
     def of(self, equation: Any, source: ModelSource) -> "Place":
         """The place of an equation that lies in the one at this place."""

@@ -66,13 +66,34 @@ def _of_lower_triangle(observe: Any, outputs: Sequence[Array], *operands: Array)
     return observe([np.tril(outputs[0])], *operands)
 
 
-def alike(primitive: str, reals: Sequence[Array], shadows: Sequence[Array]) -> list[Array | None]:
-    """The shadows, with None for each in which float64 chose other signs or pivots."""
+def alike(
+    primitive: str, operand: Array | None, reals: Sequence[Array], shadows: Sequence[Array]
+) -> list[Array | None]:
+    """The shadows, with None for each in which float64 chose other signs or another order.
+
+    `operand` is the shadow of the first one.
+    """
+    if primitive == "lu":
+        assert operand is not None
+        return [_lu_in_order(operand, reals[2]), *reals[1:]]
     if has_unique_result(primitive) or primitive in ("cholesky", "triangular_solve", "tridiagonal_solve"):
         return list(shadows)
     pairs = list(zip(reals, shadows, strict=True))
     same_order = all(np.array_equal(*pair) for pair in pairs if not dtype_of(pair[0]).is_inexact)
     return [shadow if same_order and _is_near(real, shadow) else None for real, shadow in pairs]
+
+
+def _lu_in_order(matrix: Array, rows: Array) -> Array:
+    """With the real run's pivots. The worse a matrix is conditioned, the more likely float64's are others."""
+    packed = np.take_along_axis(widen(matrix), rows[..., None], -2)
+    with np.errstate(all="ignore"):
+        for at in range(min(packed.shape[-2:])):
+            pivot = packed[..., at : at + 1, at]
+            packed[..., at + 1 :, at] /= np.where(pivot == 0, 1, pivot)
+            packed[..., at + 1 :, at + 1 :] -= (
+                packed[..., at + 1 :, at, None] * packed[..., None, at, at + 1 :]
+            )
+    return packed
 
 
 def _is_near(real: Array, shadow: Array) -> bool:

@@ -24,6 +24,8 @@ class Maker:
     shape: tuple[int, ...]
     swallowed: float | None = None
     """For a sum of two sound values: the share of elements in which it left the larger one as it was."""
+    adds_constant: bool = False
+    """Such as an epsilon, which is meant to be lost beside most elements."""
 
 
 class Growth(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from opdiff.cases import dtype_of
 from opdiff.judge import Fault
 from opdiff.model import formula, jaxprs, residuals, truths
 from opdiff.model.equation import EquationProgram, is_storable, program_key
@@ -22,6 +23,7 @@ from opdiff.model.value import Growth, History, Maker, Value
 
 SUMS = ("add", "add_any", "sub")
 _TESTS_FOR_NAN = ("eq", "ne", "is_finite")
+_CLIPS = ("max", "min", "clamp")
 _PASS_ON = (*truths.MOVES, "convert_element_type", "dynamic_slice", "dynamic_update_slice", "gather")
 
 
@@ -44,6 +46,8 @@ class Step:
     """For an equation that stands for a program: the outputs of that, run op by op."""
     faults: list[Fault] = field(default_factory=list)
     harm: float = 0.0
+    takes_noise: bool = False
+    """An operand is mathematically 0, as the gradient of a bias before a norm is."""
     inherited: float = 0.0
     """The largest relative error of its operands."""
     growth: Sequence[Growth] = ()
@@ -138,7 +142,9 @@ class Walk:
         """None for an output whose shadow starts anew."""
         shadows = program.in_float64([one.best for one in operands], step.operands)
         kept = (
-            residuals.alike(step.primitive, step.outputs, shadows) if shadows else [None] * len(step.outputs)
+            residuals.alike(step.primitive, operands[0].best if operands else None, step.outputs, shadows)
+            if shadows
+            else [None] * len(step.outputs)
         )
         if any(shadow is None for shadow in kept):
             self.unshadowed.add(step.primitive)
@@ -166,6 +172,9 @@ class Walk:
                 if not history.origin:
                     step.faults.append(found[0])
                     step.harm = found[1]
+                    step.takes_noise = any(
+                        formula.is_noise(one.real, one.best, dtype_of(one.real)) for one in operands
+                    )
                 elif not step.is_dead:
                     self.harmful_origins.add(history.origin)
                 history = replace(history, is_victim=True)
@@ -177,8 +186,14 @@ class Walk:
     def _maker(self, step: Step, operands: list[Value], real: Any) -> Maker | None:
         if step.primitive in SUMS:
             self.sums[step.place.line] += 1
-            return step.maker(real, formula.swallowed(operands, real))
+            maker = step.maker(real, formula.swallowed(operands, real))
+            return replace(maker, adds_constant=real.ndim > 0 and any(map(_is_constant, operands)))
+        if step.primitive in ("scatter-add", "scatter-sub") or _is_decay(step):
+            return step.maker(real, 0.0)
         earlier = max((one.maker for one in operands if one.maker), key=lambda one: one.number, default=None)
+        sums = [one.maker for one in operands if one.maker and one.maker.swallowed is not None]
+        if step.primitive in _CLIPS and sums:
+            return sums[0]
         if step.primitive not in _PASS_ON:
             return step.maker(real)
         is_cast = step.primitive == "convert_element_type"
@@ -191,6 +206,16 @@ class Walk:
         if key not in self.programs:
             self.programs[key] = EquationProgram(equation, operands, len(self.programs) + 1)
         return self.programs[key]
+
+
+def _is_constant(value: Value) -> bool:
+    return value.real.ndim == 0 and value.maker is None
+
+
+def _is_decay(step: Step) -> bool:
+    """A product with a number just below 1 is an update too."""
+    factors = (one for one in step.operands if one.ndim == 0 and one.dtype.kind != "c")
+    return step.primitive == "mul" and any(0.99 < float(one) < 1 for one in factors)
 
 
 def _as_value(constant: Any, aval: Any) -> Value:

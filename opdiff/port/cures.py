@@ -10,7 +10,7 @@ import numpy as np
 
 from opdiff.cases import Array
 from opdiff.port import float64
-from opdiff.port.functions import EXACT_GELU, TANH_GELU, functions_of
+from opdiff.port.functions import DEFAULT_CALLS, functions_of, meaning_of
 from opdiff.port.jax_trace import JaxTrace
 from opdiff.port.stretch import Explanation, Stretch, constant
 from opdiff.port.trace import Role
@@ -68,9 +68,13 @@ def _function(stretch: Stretch) -> Iterator[Explanation]:
         results = dict(functions_of(numbers(x), ours[end].shape, called))
         has, needs = _name_of(ours[end], results), _name_of(wanted[end], results)
         if needs and has != needs and agree(results[needs], wanted[end]) and (has or called):
-            is_default_gelu = (called, has, needs) == ("jax.nn.gelu", TANH_GELU, EXACT_GELU)
-            reason = "tanh gelu" if is_default_gelu else "function"
-            yield Explanation(stretch.end, reason, {"ours": has or called, "theirs": needs})
+            yield Explanation(stretch.end, *_advice(called, has, needs))
+
+
+def _advice(called: str, has: str, needs: str) -> tuple[str, dict[str, Any]]:
+    if has == DEFAULT_CALLS.get(called) and (meaning := meaning_of(called, needs)):
+        return "meaning", meaning
+    return "function", {"ours": has or called, "theirs": needs}
 
 
 def _rest_of_call(port: JaxTrace, call: list[int], start: int, value: Array) -> dict[int, Array]:
@@ -96,8 +100,10 @@ def _bessel(stretch: Stretch) -> Iterator[Explanation]:
         count = int(divisor.flat[0])
         for other in (count - 1, count + 1):
             if stretch.agrees_with({at: partial(_divided, other)}):
-                reason = "ddof" if node.call.endswith((".var", ".std")) else "divisor"
-                yield Explanation(at, reason, {"ours": count, "theirs": other, "ddof": int(other < count)})
+                facts = {"ours": count, "theirs": other, "ddof": int(other < count)}
+                if meaning := meaning_of(node.call, f"ddof={facts['ddof']}"):
+                    yield Explanation(at, "meaning", meaning)
+                yield Explanation(at, "ddof" if node.call.endswith((".var", ".std")) else "divisor", facts)
 
 
 def _divided(count: int, total: Array, _: Array) -> Array:

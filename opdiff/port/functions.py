@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from opdiff.cases import Array, Dims
+from opdiff.ops.catalogue import BUILT_IN
 
 TANH_GELU, EXACT_GELU = "jax.nn.gelu(approximate=True)", "jax.nn.gelu(approximate=False)"
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -25,6 +26,20 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "jax.nn.hard_sigmoid": lambda x: np.clip(x + 3, 0, 6) / 6,
     "jnp.tanh": np.tanh,
 }
+
+
+DEFAULT_CALLS = {
+    "jax.nn.gelu": TANH_GELU,
+    "jax.image.resize": "jax.image.resize(method='linear', antialias=True)",
+}
+
+
+def meaning_of(call: str, cure: str) -> dict[str, str] | None:
+    """What the library's record of a function says of it, if `cure` has the argument that it advises."""
+    op = BUILT_IN.get(call.replace("jax.numpy.", "jnp."))
+    differences = (one.difference for one in op.variants if one.difference) if op else ()
+    name = call.rpartition(".")[2]
+    return next(({"name": name, **vars(one)} for one in differences if one.cure in cure), None)
 
 
 def functions_of(x: Array, shape: Dims, call: str) -> Iterator[tuple[str, Array]]:

@@ -14,7 +14,7 @@ class Sentence(NamedTuple):
 
 _REPLACED = "With the original's {theirs} in its place, what follows agrees"
 SENTENCES = {
-    "tanh gelu": Sentence("gelu: JAX's default is the tanh form", "approximate=False agrees"),
+    "meaning": Sentence("{name}: {what}", "{cure} agrees"),
     "function": Sentence("it is {ours}, and the original has another function", "{theirs} agrees"),
     "ddof": Sentence("the variance divides by {ours}, and the original's by {theirs}", "ddof={ddof} agrees"),
     "divisor": Sentence("it divides by {ours}, and the original by {theirs}", "Dividing by {theirs} agrees"),

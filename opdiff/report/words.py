@@ -24,6 +24,7 @@ REASONS = {
     "fused": f"the jitted model against its op-by-op run: {_APART}",
     "fused lines": f"{{count}} equations ({{ops}}) at {{lines}} are worse when compiled together: {_APART}",
     "bad input": "in {name}; not finite: {count} of its {size} values, and by them {reached} of the outputs'",
+    "bad choice": "in {name}, and it decides the result of {choice}",
     "lost update": "rounding swallows the update of {share:.0%} of the elements, most of all in {name}",
     "swallows": "its last round leaves {share:.0%} of the elements unmoved, which moves {name} {how_far}",
     "piles up": "errors pile up over its rounds, and move {name} {how_far}",

@@ -12,7 +12,11 @@ from tests.models import derivative, fusion, inputs, library, lost, matters, nam
 
 FILES = (derivative, fusion, inputs, library, lost, matters, names, opaque, structured)
 VERDICTS = {derivative: "derivative", fusion: "fusion", inputs: "input"}
-WRONG_RULES = (structured.bad_rule_of_a_kernel, structured.bad_overflow_in_the_other_branch)
+WRONG_RULES = (
+    structured.bad_rule_of_a_kernel,
+    structured.bad_overflow_in_the_other_branch,
+    structured.bad_clipped_cotangent,
+)
 SAID = {
     inputs.bad_checkpoint: {"detail": "params.layers[1].kernel[3, 1]"},
     inputs.bad_rollout: {"detail": "rollout.reward[4, 1]"},

@@ -139,3 +139,11 @@ def test_a_wrong_factorisation_or_ranking_is_a_kernel_finding(primitive):
         return Kernel(facts, []).judge([matrix[None]], [[one[None] for one in outputs]], Question()).faults
 
     assert not faults(right) and faults([right[0] * np.float32(1.01), *right[1:]])
+
+
+@pytest.mark.parametrize(("bad", "last"), [(-np.inf, lambda y: y), (np.nan, lambda y: y.argmax(-1))])
+def test_a_bad_feature_is_no_mask_and_no_index_hides_it(bad, last):
+    x = np.linspace(1, 2, 12, dtype="f").reshape(3, 4)
+    x[1, 2] = bad
+    (finding,) = explain(lambda x, w: last(x @ w), x, np.ones((4, 4), "f")).to_pylist()
+    assert finding["verdict"] == "input" and "x[1, 2]" in finding["detail"]

@@ -114,3 +114,43 @@ def bad_overflow_in_the_other_branch():
         return jnp.where(x > 20, x, jnp.log1p(jnp.exp(x))).sum()  # culprit
 
     return fn, (np.float32([100, 4]),)
+
+
+def clean_complex_times_a_scalar():
+    return (lambda x: jnp.exp(1j * x).real), (_normal(8),)
+
+
+def clean_converged_solver():
+    def fn(a, b):
+        return jax.scipy.sparse.linalg.cg(a @ a.T + 8 * jnp.eye(8), b, tol=1e-7)[0]
+
+    return fn, (_normal(8, 8), _normal(8))
+
+
+def clean_sums_that_are_meant_to_be_lost():
+    mask = np.triu(np.full((6, 6), -1e9, "f"), 1)
+    return (lambda q, mask, v: (q @ q.T + mask, v + 1e-8)), (_normal(6, 4), mask, 1 + _normal(5) ** 2)
+
+
+def bad_hilbert_solve():
+    def fn(a, b):
+        return jnp.linalg.solve(a, b)  # culprit
+
+    return fn, (np.float32(1 / (1 + np.arange(8) + np.arange(8)[:, None])), _normal(8))
+
+
+def bad_clipped_update():
+    def fn(w, g):
+        return jnp.clip(w - 1e-4 * g, -9, 9)  # culprit
+
+    return fn, (jnp.bfloat16(2 + _normal(32) ** 2), jnp.bfloat16(_normal(32)))
+
+
+def bad_clipped_cotangent():
+    clipped = jax.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
+
+    def fn(x):
+        return 100 * clipped(x).sum()  # culprit
+
+    return fn, (_normal(4),)

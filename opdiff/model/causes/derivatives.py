@@ -57,6 +57,8 @@ class _Check:
         self._slopes = Slopes(run.traced.on_operands, self._point, moving)
         if not (moving and self._slopes.outputs):
             raise ValueError("it needs an argument and an output that are real floats")
+        if any(one.primitive.name == "random_gamma" for one in jaxprs.nested(run.traced.jaxpr)):
+            raise ValueError("a gamma sample has the derivative of its distribution, and not of its values")
         self.dtype = next(iter(self._slopes.outputs.values())).dtype.name
         self._tolerance = tolerance_of(run.traced.jaxpr)
         self._gradient = self._slopes.gradient(self._point)
@@ -64,7 +66,7 @@ class _Check:
     def cases(self, whole: Found) -> list[Found]:
         found = [self._of_rule(one) for one in rules_of(self._run, _has_custom_rule)]
         is_explained = any(one.fault for one in found)
-        found += self._at_special_elements(skips_finite=is_explained)
+        found += self._at_special_elements()
         apart = mismatch(self._slopes, self._aside(self._slopes.moving, 1), _STEP_ASIDE, self._tolerance)
         if apart and apart.error and not is_explained:
             others = map(self._of_rule, rules_of(self._run, _is_one_op))
@@ -114,14 +116,14 @@ class _Check:
 
     # A derivative that is wrong at these very arguments, or that is NaN.
 
-    def _at_special_elements(self, skips_finite: bool) -> list[Found]:
+    def _at_special_elements(self) -> list[Found]:
         by_line: dict[str, Found] = {}
         real = self._slopes.real_gradient()
         for element in _largest([~np.isfinite(one) for one in real]):
             if (slope := self._slope(element)) is not None and (maker := self._origin_of_nan):
                 fault = replace(self._fault(maker, "derivative not finite"), cause=Cause.NAN)
                 by_line.setdefault(maker.place.line, self._shown(maker, fault, element, slope, real))
-        for element in () if skips_finite else self._isolated():
+        for element in self._isolated():
             slope = self._slope(element)
             if (
                 slope is not None

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from opdiff.cases import Array, dtype_of
+from opdiff.cases import Array, dtype_of, widen
 from opdiff.cases.memory import largest
 from opdiff.judge import Diagnosis, Fault
 from opdiff.model import jaxprs
@@ -45,6 +45,8 @@ def is_worse(fused: Array, value: Value) -> bool:
             np.mean(fused != stored_form(value.real))
             > (_FACTOR**2 * value.history.error if fused.size else 1)
         )
+    if (np.isfinite(value.real) & ~np.isfinite(fused)).any():
+        return True
     usual = max(
         norm_apart(value.real, value.best), min(value.history.error, 1), dtype_of(value.real).roundoff
     )
@@ -76,7 +78,10 @@ def fusion_of(run: Run, fused: Sequence[Array], tolerance: Tolerance) -> Fusion 
         return None
     at = fault.facts["at"]
     value, fault = run.outputs[at], replace(fault, diagnosis=Diagnosis.FUSION)
-    share = 1 - norm_apart(steps[at], shadows[at]) / norm_apart(fused[at], shadows[at])
+    error = norm_apart(fused[at], shadows[at])
+    share = (
+        max(1 - norm_apart(steps[at], shadows[at]) / error, 0) if 0 < error < np.inf and fault.error else 1.0
+    )
     index, check = _check(fused[at], value)
     found = Fusion(
         fault, share, Place(), checks=[[f"got = jax.jit(f)(arrays)[{at}][{index}].item()", *check]]
@@ -88,7 +93,9 @@ def fusion_of(run: Run, fused: Sequence[Array], tolerance: Tolerance) -> Fusion 
 
 
 def _check(fused: Array, value: Value) -> tuple[tuple[int, ...], list[str]]:
-    right = stored_form(value.best)
+    right = np.where(
+        np.isfinite(stored_form(value.best)), stored_form(value.best), widen(stored_form(value.real))
+    )
     gap, place = largest(gaps, fused, right)
     index = tuple(map(int, place))
     truth = value_at(right, index)

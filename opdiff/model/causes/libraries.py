@@ -34,14 +34,13 @@ class _CallAlone(Walk):
 
     def __init__(self, run: Run, maker: Maker) -> None:
         super().__init__(run.source, programs=run.programs)
-        self._call = maker.place
+        self._call = maker.place.call
         self._inside: dict[int, Any] = {}
         """By their id, the results of the call's equations."""
         self.computed, self.is_wrong = 0, False
 
     def _compute(self, step: Step, equation: Any, operands: list[Value]) -> list[Value]:
-        place = self._call
-        if (step.place.line, step.place.function) != (place.line, place.function):
+        if step.place.call != self._call:
             for one in operands:
                 self.leaves_call(one)
             return super()._compute(step, equation, operands)

@@ -67,7 +67,8 @@ class Lines:
 
     def _clear_harmless(self, steps: Sequence[Step], harmful_origins: set[int | None]) -> None:
         masked = [one for one in steps if _is_origin(one) and one.number not in harmful_origins]
-        for one in masked[:1]:
+        named = {one.place.line for one in steps if one.number in harmful_origins}
+        for one in [one for one in masked if one.place.line not in named][:1]:
             self.notes.append(
                 f"{one.primitive} at {one.place.line} makes a NaN or infinity that reaches no output"
             )
@@ -122,6 +123,8 @@ class Lines:
 
 def _only_weighs_anew(step: Step) -> bool:
     """No element's relative error grew in it. Small elements that were off already came to count more."""
+    if step.takes_noise:
+        return True
     if step.primitive == "add":
         return not _is_origin(step) and all(np.all(one >= 0) for one in step.operands)
     return not _is_origin(step) and step.primitive in ("mul", "div", "sqrt", "rsqrt", "integer_pow", "pow")

@@ -16,7 +16,7 @@ from opdiff.model.place import Place
 from opdiff.model.value import Maker, Value
 from opdiff.model.walk import Walk
 
-_STEP = 1e-6
+_STEP, _LARGE_COTANGENT = 1e-6, 2.0**12
 _MOST_CALLS = 4
 """Of one function at one line."""
 
@@ -94,6 +94,7 @@ class _Checking(Walk):
             if key not in self._slopes:
                 self._slopes[key] = Slopes(lambda *arrays: jaxprs.bind(equation, arrays), reals, moving)
             slopes = self._slopes[key]
-            found = mismatch(slopes, reals, _STEP, tolerance_of(slopes.program))
-            if found and (rule.worst is None or found.error > rule.worst.error):
-                rule.worst = found
+            for gain in (1, _LARGE_COTANGENT):
+                found = mismatch(slopes, reals, _STEP, tolerance_of(slopes.program), gain)
+                if found and (rule.worst is None or found.error > rule.worst.error):
+                    rule.worst = found

@@ -13,7 +13,7 @@ from opdiff.cases import NO_TRANSFORM, Array, widen
 from opdiff.cases.memory import largest
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.model.equation import EquationProgram
-from opdiff.model.formula import norm_apart, value_at
+from opdiff.model.formula import harmful, norm_apart, value_at
 from opdiff.model.jaxprs import is_inexact
 from opdiff.model.source import ModelSource
 from opdiff.model.traced import Traced
@@ -77,9 +77,7 @@ class Run:
         """
         values = [replace(one, real=reals[at]) if reals else one for at, one in enumerate(self.outputs)]
         groups = (group for group in self.groups() if group[1:])
-        return {
-            at for group in groups if pooled_error([values[at] for at in group]) < _NEGLIGIBLE for at in group
-        }
+        return {at for group in groups if _is_right([values[at] for at in group]) for at in group}
 
     def worst(self, output: int) -> Element:
         value = self.outputs[output]
@@ -98,6 +96,11 @@ class Run:
         )
 
 
+def _is_right(values: Sequence[Value]) -> bool:
+    limits = (harmful(one.history.narrowest) for one in values if one.history.narrowest)
+    return pooled_error(values) < max([_NEGLIGIBLE, *limits])
+
+
 def pooled_error(values: Sequence[Value]) -> float:
     """Relative, as if they were one array."""
     sizes = [float(np.linalg.norm(np.nan_to_num(widen(one.best), posinf=0, neginf=0))) for one in values]
@@ -109,7 +112,7 @@ def _misses(real: Any, shadow: Any) -> Any:
     """What float64 does not give comes first, then what is not finite in both."""
     with np.errstate(all="ignore"):
         gaps = np.nan_to_num(np.abs(widen(real) - widen(shadow)), nan=np.inf, posinf=np.inf)
-    return np.where(np.isfinite(shadow), gaps, np.finfo(np.float64).max)
+    return np.where(np.isfinite(shadow), gaps, np.where(np.isfinite(real), 0, np.finfo(np.float64).max))
 
 
 @dataclass

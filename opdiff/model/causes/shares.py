@@ -9,12 +9,12 @@ import numpy as np
 from opdiff.cases import Array, dtype_of, identical, widen
 from opdiff.model.causes.run import Element, Run, pooled_error
 from opdiff.model.equation import stored_form
-from opdiff.model.formula import error_of, norm_apart
+from opdiff.model.formula import error_of, harmful, norm_apart
 from opdiff.model.jaxprs import is_inexact
 from opdiff.model.value import Value
 from opdiff.model.walk import Step, Walk
 
-_ROUNDS_TAKEN_APART = 256
+_ROUNDS_TAKEN_APART, _ROUNDINGS = 256, 64
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Effect:
     share: float
     """Of the outputs' error that goes away."""
     changes_outputs: bool
-    """By more than their last bit."""
+    """By more than rounding does."""
     element: Element | None
     """The worst one of the output that gains most."""
 
@@ -55,7 +55,7 @@ def effect_of(run: Run, line: str, is_kernel: bool = False, only: int | None = N
         float(np.linalg.norm(one, 1 if counts else 2)) if groups else 0.0 for one in (before, after)
     )
     gaining = groups[np.argmax(np.where(before > 0, before - after, -np.inf))] if whole else []
-    output = max(gaining, key=lambda at: run.outputs[at].real.size, default=None)
+    output = max(gaining, key=lambda at: _size_of_error(run.outputs[at]), default=None)
     pairs = zip(run.outputs, mended, strict=True)
     return Effect(
         max(1 - left / whole, 0) if whole else 0.0,
@@ -67,7 +67,13 @@ def effect_of(run: Run, line: str, is_kernel: bool = False, only: int | None = N
 def _is_changed(old: Array, new: Array) -> bool:
     if not is_inexact(old):
         return not identical(old, new)
-    return norm_apart(old, new) > 2 * dtype_of(old).roundoff
+    dtype = dtype_of(old)
+    return norm_apart(old, new) > min(_ROUNDINGS * dtype.roundoff, harmful(dtype) / 4)
+
+
+def _size_of_error(value: Value) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.nan_to_num(np.abs(widen(value.real) - value.best).sum(), nan=np.inf))
 
 
 def _news(run: Run, output: int, value: Value) -> Value:

@@ -165,15 +165,20 @@ class Mismatch(NamedTuple):
     """Relative to the size of the terms. 0 if the two agree within what the differences can tell."""
 
 
-def mismatch(slopes: Slopes, point: Point, step: float, tolerance: float) -> Mismatch | None:
-    """The median of three directions. None if no output is smooth, or the gradient is not finite."""
-    found = [_along(slopes, point, step, tolerance, np.random.default_rng(seed)) for seed in range(3)]
+def mismatch(slopes: Slopes, point: Point, step: float, tolerance: float, gain: float = 1) -> Mismatch | None:
+    """The median of three directions. None if no output is smooth, or the gradient is not finite.
+
+    `gain` multiplies the cotangents, in which a rule must be linear.
+    """
+    found = [_along(slopes, point, step, tolerance, gain, np.random.default_rng(seed)) for seed in range(3)]
     measured = sorted(filter(None, found), key=lambda one: one.error)
     # A step across a kink may spoil one direction, and a wrong rule may hide in one.
     return measured[len(measured) // 2] if measured else None
 
 
-def _along(slopes: Slopes, point: Point, step: float, tolerance: float, random: Any) -> Mismatch | None:
+def _along(
+    slopes: Slopes, point: Point, step: float, tolerance: float, gain: float, random: Any
+) -> Mismatch | None:
     direction = [sizes_of(point[at]) * random.standard_normal(point[at].shape) for at in slopes.moving]
     factors, by_values, squares, doubt = [], 0.0, 0.0, 0.0
     fine, coarse = (slopes.differences(point, direction, one) for one in (step, 3 * step))
@@ -182,13 +187,14 @@ def _along(slopes: Slopes, point: Point, step: float, tolerance: float, random: 
             noise = 16 * np.finfo(np.float64).eps * np.abs(one.value) / step
             gap = np.abs(one.right - one.left) + np.abs(one.slope - other.slope)
             is_smooth = gap <= 0.01 * np.abs(one.slope) + noise
-        factors.append(np.where(is_smooth, weight, 0))
+        factors.append(np.where(is_smooth, gain * weight, 0))
         terms = (weight * np.where(is_smooth, one.slope, 0)).ravel()
         by_values, squares = by_values + terms.sum(), squares + terms @ terms
         doubt += float(np.linalg.norm(np.where(is_smooth, gap + noise, 0)))
     with np.errstate(all="ignore"):
         products = [
-            (part * way).ravel() for part, way in zip(slopes.gradient(point, factors), direction, strict=True)
+            (part * way / gain).ravel()
+            for part, way in zip(slopes.gradient(point, factors), direction, strict=True)
         ]
     by_rule = float(sum(one.sum() for one in products))
     if not (np.isfinite(by_rule) and any(one.any() for one in factors)):

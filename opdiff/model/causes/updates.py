@@ -1,7 +1,7 @@
 """Updates that rounding swallows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,6 +14,9 @@ from opdiff.model.value import Value
 
 _LEAST_ELEMENTS, _LEAST_NORM = 0.1, 0.3
 """The shares of a line's update that must be lost."""
+_FROZEN = 0.9
+_MASK = -9e3
+"""A mask is meant to swallow what is added to it."""
 
 
 @dataclass
@@ -31,12 +34,19 @@ class _Update:
 def lost_updates(run: Run) -> Iterator[Found]:
     """One finding for each line whose sums leave many of the elements as they were."""
     for (line, _), outputs in run.updates.items():
-        updates = [_update(at, run.outputs[at], before) for at, before in outputs.items()]
-        elements, lost = sum(one.elements for one in updates), sum(one.lost for one in updates)
-        size, lost_size = (
-            math.sqrt(sum(getattr(one, key) for one in updates)) for key in ("square", "lost_square")
-        )
-        if lost and lost >= _LEAST_ELEMENTS * elements and lost_size >= _LEAST_NORM * size:
+        updates = [
+            _update(at, run.outputs[at], before)
+            for at, before in outputs.items()
+            if not _adds_constant(run.outputs[at])
+        ]
+        # Large weights stop first, such as all the scales of norms, which are few beside the kernels.
+        frozen = [
+            one
+            for one in updates
+            if one.lost > _FROZEN * one.elements and run.outputs[one.output].real.itemsize <= 2
+        ]
+        if updates := updates if _is_lost(updates) else frozen:
+            elements, lost, size, lost_size = _totals(updates)
             element = run.worst(max(updates, key=lambda one: one.lost_square).output)
             facts = {"share": lost / elements}
             fault = replace(
@@ -49,11 +59,29 @@ def lost_updates(run: Run) -> Iterator[Found]:
             )
 
 
+def _adds_constant(value: Value) -> bool:
+    return bool(value.maker and value.maker.adds_constant)
+
+
+def _totals(updates: Sequence[_Update]) -> tuple[int, int, float, float]:
+    """The elements that should move and those that do not, and the norms of their updates."""
+    size, lost_size = (
+        math.sqrt(sum(getattr(one, key) for one in updates)) for key in ("square", "lost_square")
+    )
+    return sum(one.elements for one in updates), sum(one.lost for one in updates), size, lost_size
+
+
+def _is_lost(updates: Sequence[_Update]) -> bool:
+    elements, lost, size, lost_size = _totals(updates)
+    return lost > 0 and lost >= _LEAST_ELEMENTS * elements and lost_size >= _LEAST_NORM * size
+
+
 def _update(output: int, value: Value, before: Array) -> _Update:
     update = _Update(output)
     for real, shadow, old in in_pieces(value.real, value.shadow, before):
         with np.errstate(all="ignore"):
             step = np.nan_to_num(np.abs(shadow - widen(old)), posinf=0) ** 2
+        step[widen(old).real <= _MASK] = 0
         lost = (real == old) & (step > 0)
         update.elements += int(np.count_nonzero(step))
         update.lost += int(np.count_nonzero(lost))
