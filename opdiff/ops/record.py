@@ -209,6 +209,11 @@ class Op:
             prepared = self.bind(self.prepare, case)(*map(widen, arrays))
             return tuple(one.dtype.narrow(array) for one, array in zip(operands, prepared, strict=True))
 
+    @property
+    def is_normwise(self) -> bool:
+        """Its errors are those of operands that are off by a rounding of their largest element."""
+        return False
+
     def bare_expectation(self, case: Case) -> Expectation:
         """One whose truth need not have bounds, for differences of its values."""
         return self.expectation(case)

@@ -134,7 +134,10 @@ class Finding:
     def group(self) -> tuple[str, ...]:
         """Findings of one group share a line on the console."""
         row, fault = self.row, self.fault
-        return row["source"], row["op_name"], row["transform"], fault.diagnosis, fault.cause, fault.blame
+        op = (
+            op_label(row) if fault.facts.get("what") else row["op_name"]
+        )  # Each meaning has its own sentence.
+        return row["source"], op, row["transform"], fault.diagnosis, fault.cause, fault.blame
 
     @property
     def details(self) -> list[str]:

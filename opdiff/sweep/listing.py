@@ -3,7 +3,7 @@
 from opdiff.cases import DTYPES
 from opdiff.cases.dtypes import COMPLEX, FLOATS, INTEGERS, SIGNED, UNSIGNED
 from opdiff.kinds.selection import NothingSelected, check_names, chosen_ops
-from opdiff.ops.catalogue import EXCLUDED, catalogue
+from opdiff.ops.catalogue import EXCLUDED, LIBRARY_EXCLUDED, catalogue
 from opdiff.ops.record import Op
 from opdiff.report.console import Terminal, aligned
 from opdiff.settings import Settings
@@ -44,8 +44,8 @@ def show_catalogue(settings: Settings, terminal: Terminal) -> None:
             terminal.say(f"  {variant.name} {op.stored_params(variant.name)}: {shapes}")
     if len(ops) == len(every):
         terminal.say()
-        terminal.say("Functions of jax.lax that are excluded", "bold")
-        for line in aligned(sorted(EXCLUDED.items()), widest=32):
+        terminal.say("Functions of jax.lax and of the library that are excluded", "bold")
+        for line in aligned([*sorted(EXCLUDED.items()), *sorted(LIBRARY_EXCLUDED.items())], widest=32):
             terminal.say(line)
     terminal.say()
     terminal.say(f"{len(ops)} of {len(every)} ops. ops=NAME shows an op's variants and shapes.")

@@ -1,13 +1,15 @@
 """The catalogue against the installed JAX, and against the tool that opdiff replaces."""
 
 import csv
+import importlib
 import inspect
 import typing
 from pathlib import Path
 
 from jax import lax
 
-from opdiff.ops.catalogue import BUILT_IN, EXCLUDED
+from opdiff.ops.catalogue import BUILT_IN, EXCLUDED, LIBRARY_EXCLUDED, SAME_AS
+from opdiff.ops.library.table import MODULES
 
 # These three give tokens or shapes.
 NO_ARRAY = {"after_all", "broadcast_shapes", "conv_dimension_numbers"}
@@ -59,3 +61,21 @@ def test_every_op_of_jax_op_diff_keeps_its_name_and_category():
     assert {name: BUILT_IN[name].category for name in theirs if name in BUILT_IN} == expected
     assert set(EXCLUDED) >= NO_ARRAY
     assert {op.name for op in BUILT_IN.values() if op.shapes.grid} <= set(theirs)
+
+
+LIBRARY = {
+    f"{start}.{name}"
+    for start, (module, _) in MODULES.items()
+    for name in public_functions(importlib.import_module(module))
+}
+IN_LIBRARY = {name for op in BUILT_IN.values() if op.in_library for name in (op.name, *op.aliases)} | set(
+    SAME_AS
+)
+
+
+def test_every_function_of_the_library_is_covered_or_excluded():
+    assert {"jnp.var", "jnp.fft.rfft", "jax.scipy.linalg.expm"} <= LIBRARY
+    assert sorted(LIBRARY - IN_LIBRARY - set(LIBRARY_EXCLUDED)) == []
+    assert sorted(IN_LIBRARY & set(LIBRARY_EXCLUDED)) == []
+    assert [name for name, reason in LIBRARY_EXCLUDED.items() if len(reason.split()) < 3] == []
+    assert set(SAME_AS.values()) <= set(BUILT_IN)

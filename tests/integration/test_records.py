@@ -39,7 +39,7 @@ def test_two_ops_cannot_share_a_name():
 
 def test_quick_touches_every_op_and_full_every_dtype():
     quick, full = (plan(Selection(suite), BUILT_IN, LIMITS) for suite in (Suite.QUICK, Suite.FULL))
-    assert {case.op for case in quick} == set(BUILT_IN)
+    assert {case.op for case in quick} == {name for name, op in BUILT_IN.items() if not op.in_library}
     assert {case.dtype_name for case in full} == set(DTYPES)
     assert len({case.id for case in full}) == len(full)
-    assert all(re.fullmatch(r"[a-z0-9_/]+", case.id) for case in full)
+    assert all(re.fullmatch(r"[a-z0-9_/.]+", case.id) for case in full)

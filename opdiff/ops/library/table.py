@@ -92,6 +92,10 @@ class LibraryOp(Op):
     terms: int | None = None
     """How many terms make each result. By default, as many as the largest operand has along an axis."""
 
+    @property
+    def is_normwise(self) -> bool:
+        return self.bound is Bound.BY_NORM
+
     def operands_of(self, case: Case) -> Sequence[Any]:
         operands = super().operands_of(case)
         return (

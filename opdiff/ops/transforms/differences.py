@@ -48,7 +48,8 @@ class Differences:
             [_estimate(value_at, x, here.value, one) for one in steps], 1
         )
         error = np.nan_to_num(disagreement + noise, nan=np.inf, posinf=np.inf)
-        is_flat = (disagreement <= noise) & (np.abs(slope) <= noise)
+        # A long step may pass over whole periods.
+        is_flat = (disagreement <= noise) & (np.abs(slope) <= noise) & (np.array(steps) < 1)
         is_sure = error <= _AGREED * np.abs(slope)
         # A slope that stands out of its error is preferred to one that only cannot be told from 0.
         errors = np.where(is_sure.any(0), np.where(is_sure, error, np.inf), np.where(is_flat, error, np.inf))

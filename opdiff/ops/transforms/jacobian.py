@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,7 @@ class WeightedTruth:
     dtype: DType
     is_hard: bool = False
     """The operands may have ties, or make the derivative ill-conditioned or tiny."""
+    is_normwise: bool = False
 
     def __call__(self, *operands: Array) -> list[Truth]:
         *primals, weights = (
@@ -52,7 +54,9 @@ class WeightedTruth:
             scale = np.full_like(scale, scale.max(initial=0))
         terms = np.maximum(np.count_nonzero(matrix, axis=1), 1) * (1 if self.reverse else len(self.moving))
         undefined = kinks.any(axis=1)
-        jumps = ~(shifts <= _JUMP * np.abs(matrix @ seed).max(initial=0))
+        jumps = ~(
+            shifts <= _JUMP * max(np.abs(matrix @ seed).max(initial=0), np.abs(seed).max(initial=0) / 4)
+        )
         if self.is_hard and jumps.any():
             # Among three ties, moving one alone shows no kink, and a gradient may go to any of them.
             undefined |= jumps | (self.reverse and _tied([primals[at] for at in self.moving]))
@@ -83,15 +87,14 @@ class WeightedTruth:
         """How far the result moves when the operands are moved a little aside."""
         shifts, random = np.zeros(slopes.shape), np.random.default_rng(0)
         for _ in range(2):
-            moved = [
-                one + _ASIDE * np.maximum(np.abs(one), 0.25) * random.uniform(-1, 1, one.shape)
-                if at in self.moving
-                else one
-                for at, one in enumerate(primals)
-            ]
+            moved = [self._aside(one, random) if at in self.moving else one for at, one in enumerate(primals)]
             matrix = self._jacobian(moved, self._outputs(moved))[0]
             shifts = np.maximum(shifts, np.abs((matrix.T if self.reverse else matrix) @ seed - slopes))
         return shifts
+
+    def _aside(self, operand: Array, random: Any) -> Array:
+        sizes = magnitudes(operand).max(initial=0) if self.is_normwise else np.abs(operand)
+        return np.asarray(operand + _ASIDE * np.maximum(sizes, 0.25) * random.uniform(-1, 1, operand.shape))
 
     def _outputs(self, primals: Sequence[Array]) -> list[Truth]:
         return [

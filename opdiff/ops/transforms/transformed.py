@@ -88,7 +88,13 @@ class Transformed(Op):
         if plain.exact is None:
             is_hard = case.inputs != "normal" or self.in_library
             truth = WeightedTruth(
-                plain.truth, plain.rule, self.derivative.reverse, moving, case.dtype, is_hard
+                plain.truth,
+                plain.rule,
+                self.derivative.reverse,
+                moving,
+                case.dtype,
+                is_hard,
+                self.plain.is_normwise,
             )
             return Expectation(case.dtype, Rule.ELEMENTWISE, truth)
         slopes = Slopes(plain.exact, self.derivative, moving, case.dtype, plain.rule is Rule.COMPOSITE)
