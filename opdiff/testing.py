@@ -1,7 +1,8 @@
-"""opdiff's judge as an assertion, for tests of your own kernels."""
+"""Assertions for tests of your own kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +14,7 @@ from opdiff.judge.expectation import Expectation
 from opdiff.report.words import failed_assertion
 from opdiff.settings import Tolerance
 
-__all__ = ["assert_close"]
+__all__ = ["assert_close", "assert_matches"]
 
 
 def assert_close(
@@ -46,3 +47,25 @@ def assert_close(
         # The last operand is the truth.
         named = (replace(fault, inputs=fault.inputs[:-1]) for fault in faults)
         raise AssertionError("\n".join(failed_assertion(fault, result.shape) for fault in named))
+
+
+def assert_matches(
+    fn: Callable[..., Any],
+    reference: Callable[..., Any],
+    *args: Any,
+    dtypes: Any = None,
+    grad: bool = False,
+    seed: int = 0,
+) -> None:
+    """Raise AssertionError unless `fn` gives what `reference` gives in float64, on `args` and on hard inputs.
+
+    The reference is written with NumPy or JAX. Float arrays in `args` are cast to each of `dtypes`, and also
+    take tiny, large, offset and tied values. The error allowed is a few times what rounding the inputs does
+    to the reference. `grad=True` checks the vjp too. Another `seed` gives other hard inputs.
+    """
+    __tracebackhide__ = True
+    # Late, because it loads JAX.
+    from opdiff.matching.check import first_failure
+
+    if failure := first_failure(fn, reference, args, dtypes, grad, seed):
+        raise AssertionError(failure)

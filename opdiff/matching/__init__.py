@@ -1,0 +1,1 @@
+"""`assert_matches`: a function held to a float64 reference on hard inputs."""

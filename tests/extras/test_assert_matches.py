@@ -1,0 +1,277 @@
+"""`assert_matches` passes right kernels, fails wrong ones, and names bad input."""
+
+import re
+import subprocess
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import pallas as pl
+
+from opdiff.testing import assert_matches
+
+DTYPES = ["float32", "bfloat16"]
+
+
+def normal(*shapes, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.standard_normal(shape).astype(np.float32) for shape in shapes]
+
+
+def with_larger_gradient(fn):
+    @jax.custom_vjp
+    def larger(*args):
+        return fn(*args)
+
+    larger.defvjp(partial(jax.vjp, fn), lambda pull, g: tuple(1.05 * one for one in pull(g)))
+    return larger
+
+
+def layer_norm(x, scale, bias, *, eps=1e-5, one_pass=False, centre=True, inside=jnp.float32):
+    wide = x.astype(inside or x.dtype)
+    mean = wide.mean(-1, keepdims=True)
+    if one_pass:
+        variance = jnp.maximum((wide * wide).mean(-1, keepdims=True) - mean * mean, 0)
+    else:
+        variance = jnp.square(wide - mean).mean(-1, keepdims=True)
+    return ((wide - mean if centre else wide) * lax.rsqrt(variance + eps) * scale + bias).astype(x.dtype)
+
+
+def numpy_layer_norm(x, scale, bias):
+    return (x - np.mean(x, -1, keepdims=True)) / np.sqrt(np.var(x, -1, keepdims=True) + 1e-5) * scale + bias
+
+
+def softmax(*, subtract_max=True, drop_term=False):
+    @jax.custom_vjp
+    def fn(x):
+        e = jnp.exp(x - x.max(-1, keepdims=True) if subtract_max else x)
+        return e / e.sum(-1, keepdims=True)
+
+    def backward(p, g):
+        return (p * g if drop_term else p * (g - (p * g).sum(-1, keepdims=True)),)
+
+    fn.defvjp(lambda x: (fn(x),) * 2, backward)
+    return fn
+
+
+def numpy_softmax(x):
+    e = np.exp(x - np.max(x, -1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def attention(*, subtract_max=True, drop_term=False, block=16):
+    """Flash attention: an online softmax, and a backward pass from the saved logsumexp."""
+    dot = partial(jnp.dot, preferred_element_type=jnp.float32, precision="highest")
+
+    def forward_kernel(q_ref, k_ref, v_ref, out_ref, lse_ref):
+        q = q_ref[...]
+        top = jnp.full((block, 1), -jnp.inf if subtract_max else 0.0)
+        total, out = jnp.zeros((block, 1)), jnp.zeros(out_ref.shape)
+        for start in range(0, k_ref.shape[0], block):
+            k, v = k_ref[start : start + block], v_ref[start : start + block]
+            scores = dot(q, k.T) * q.shape[1] ** -0.5
+            new_top = jnp.maximum(top, scores.max(-1, keepdims=True)) if subtract_max else top
+            p, shrink = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+            total = total * shrink + p.sum(-1, keepdims=True)
+            out = out * shrink + dot(p.astype(v.dtype), v)
+            top = new_top
+        out_ref[...] = (out / total).astype(out_ref.dtype)
+        lse_ref[...] = top + jnp.log(total)
+
+    def backward_kernel(*refs):
+        q, k, v, out, lse, g = (ref[...] for ref in refs[:6])
+        p = jnp.exp(dot(q, k.T) * q.shape[1] ** -0.5 - lse)
+        delta = 0 if drop_term else (out.astype(jnp.float32) * g).sum(-1, keepdims=True)
+        ds = (p * (dot(g, v.T) - delta) * q.shape[1] ** -0.5).astype(q.dtype)
+        for ref, value in zip(refs[6:], (dot(ds, k), dot(ds.T, q), dot(p.astype(g.dtype).T, g)), strict=True):
+            ref[...] = value.astype(ref.dtype)
+
+    def forward(q, k, v):
+        def rows(width):
+            return pl.BlockSpec((block, width), lambda i: (i, 0))
+
+        whole = pl.BlockSpec(k.shape, lambda i: (0, 0))
+        out, lse = pl.pallas_call(
+            forward_kernel,
+            [jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct((len(q), 1), jnp.float32)],
+            grid=(len(q) // block,),
+            in_specs=[rows(q.shape[1]), whole, whole],
+            out_specs=[rows(q.shape[1]), rows(1)],
+            interpret=True,
+        )(q, k, v)
+        return out, (q, k, v, out, lse)
+
+    def backward(saved, g):
+        shapes = [jax.ShapeDtypeStruct(one.shape, one.dtype) for one in saved[:3]]
+        return tuple(pl.pallas_call(backward_kernel, shapes, interpret=True)(*saved, g))
+
+    fn = jax.custom_vjp(lambda q, k, v: forward(q, k, v)[0])
+    fn.defvjp(forward, backward)
+    return fn
+
+
+def plain_attention(q, k, v):
+    return jax.nn.softmax(q @ k.T * q.shape[1] ** -0.5) @ v
+
+
+def numpy_attention(q, k, v):
+    return numpy_softmax(q @ k.T / np.sqrt(q.shape[1])) @ v
+
+
+NORM, SOFTMAX, ATTENTION = [(8, 64), (64,), (64,)], [(8, 64)], [(32, 16)] * 3
+RIGHT = {
+    "norm": (layer_norm, layer_norm, NORM),
+    "norm, NumPy": (layer_norm, numpy_layer_norm, NORM),
+    "softmax": (softmax(), jax.nn.softmax, SOFTMAX),
+    "softmax, NumPy": (softmax(), numpy_softmax, SOFTMAX),
+    "attention": (attention(), plain_attention, ATTENTION),
+}
+# Each with the start of what it must be blamed for.
+WRONG = {
+    "norm, dropped mean": (partial(layer_norm, centre=False), numpy_layer_norm, NORM, "the result"),
+    "norm, epsilon": (partial(layer_norm, eps=1e-6), numpy_layer_norm, NORM, "the result"),
+    "norm, one pass": (partial(layer_norm, one_pass=True, inside=None), numpy_layer_norm, NORM, "the result"),
+    "norm, 5%": (with_larger_gradient(layer_norm), layer_norm, NORM, "the gradient"),
+    "norm, 5%, NumPy": (with_larger_gradient(layer_norm), numpy_layer_norm, NORM, "the gradient"),
+    "softmax, dropped term": (softmax(drop_term=True), numpy_softmax, SOFTMAX, "the gradient"),
+    "softmax, 5%": (with_larger_gradient(softmax()), jax.nn.softmax, SOFTMAX, "the gradient"),
+    "softmax, no maximum": (softmax(subtract_max=False), numpy_softmax, SOFTMAX, "the result"),
+    "attention, dropped term": (attention(drop_term=True), plain_attention, ATTENTION, "the gradient"),
+    "attention, 5%": (with_larger_gradient(attention()), plain_attention, ATTENTION, "the gradient"),
+    "attention, no maximum": (attention(subtract_max=False), numpy_attention, ATTENTION, "the result"),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_right_kernel_passes(name):
+    fn, reference, shapes = RIGHT[name]
+    seed = list(RIGHT).index(name)
+    assert_matches(fn, reference, *normal(*shapes, seed=seed), dtypes=DTYPES, grad=True, seed=seed)
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_kernel_fails_even_in_bfloat16(name):
+    fn, reference, shapes, blamed = WRONG[name]
+    with pytest.raises(AssertionError, match=f"in bfloat16, {blamed} .*does not match"):
+        assert_matches(fn, reference, *normal(*shapes), dtypes="bfloat16", grad=True)
+
+
+@pytest.mark.parametrize(
+    ("fn", "family"),
+    [(partial(layer_norm, eps=1e-6), "random|tiny"), (partial(layer_norm, one_pass=True), "offset")],
+)
+def test_hard_inputs_find_what_the_example_hides(fn, family):
+    x, scale, bias = normal(*NORM)
+    with pytest.raises(AssertionError, match=f"in float32, the result .* on ({family}) values"):
+        assert_matches(fn, numpy_layer_norm, 10 * x, scale, bias)
+
+
+def cross_entropy(logits, labels):
+    return jax.nn.logsumexp(logits, -1) - logits[jnp.arange(len(labels)), labels]
+
+
+CAUSAL = np.where(np.tri(8), 0, -np.inf).astype(np.float32)
+WEIGHTS = jnp.asarray(normal((8, 8))[0])
+OTHERS = {
+    "matmul": (jnp.matmul, np.matmul, normal((4, 64), (64, 4))),
+    "integer labels": (cross_entropy, cross_entropy, [5 * normal((4, 8))[0], np.arange(4)]),
+    "gelu": (jax.nn.gelu, jax.nn.gelu, normal((64,))),
+    "kinks": (lambda x: x.max(-1), lambda x: np.asarray(x).max(-1), normal((4, 8))),
+    "mask": (jax.nn.softmax, numpy_softmax, [normal((8, 8))[0] + CAUSAL]),
+    "float32 constant": (
+        *[lambda x: lax.dot(x.astype("float32"), WEIGHTS).astype(x.dtype)] * 2,
+        normal((4, 8)),
+    ),
+    "trees": (
+        *[lambda p, axis: {"sum": p["x"].sum(axis), "at": p["x"].argmax(axis)}] * 2,
+        [{"x": WEIGHTS}, 1],
+    ),
+    "no jit": (*[lambda x: x * 2 if x.size and x[0] == x[0] else x] * 2, normal((4,))),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_right_functions_pass(name):
+    fn, reference, args = OTHERS[name]
+    assert_matches(fn, reference, *args, dtypes=jnp.bfloat16, grad=True)
+
+
+@pytest.mark.parametrize("dtype", ["f16", np.float64])
+def test_other_dtypes_pass(dtype):
+    assert_matches(jnp.exp, np.exp, *normal((16,)), dtypes=dtype, grad=True)
+
+
+def test_a_reference_that_casts_to_float32_is_still_run_in_float64():
+    def coarse(x):
+        return jnp.exp(x.astype(jnp.float32)).astype(x.dtype)
+
+    assert_matches(jnp.exp, coarse, *normal((16,)), dtypes="float64")
+    with pytest.raises(AssertionError):
+        assert_matches(coarse, coarse, *normal((16,)), dtypes="float64")
+
+
+def test_signs_masks_and_other_arguments_stay():
+    def reference(x, mask, steps, word):
+        seen.append((np.asarray(x), mask, steps, word))
+        return x + mask
+
+    seen = []
+    assert_matches(lambda x, mask, *_: x + mask, reference, np.ones((8, 8)), CAUSAL, np.arange(3), "word")
+    assert min(x.min() for x, *_ in seen) > 0 and max(x.max() for x, *_ in seen) > 1000
+    for _, mask, steps, word in seen:
+        assert np.array_equal(mask, CAUSAL) and list(steps) == [0, 1, 2] and word == "word"
+
+
+def test_a_failure_says_how_to_repeat_it():
+    def message(**keywords):
+        with pytest.raises(AssertionError) as failure:
+            assert_matches(lambda x: jnp.exp(x) - 1, np.expm1, *normal((16,)), **keywords)
+        return str(failure.value)
+
+    first = message(dtypes=["bf16", "f32"], seed=7)
+    assert re.search(r"tiny values in args\[0\]\n  worst element \[\d+\]: .*should be.*\n  error: .*%", first)
+    assert first.endswith('seed=7, dtypes="bfloat16".')
+    assert message(seed=7, dtypes="bfloat16") == first
+    assert message(dtypes="bfloat16").splitlines()[1] != first.splitlines()[1]
+
+
+def test_differences_name_the_wrong_element_of_a_gradient():
+    def fn(x):
+        return jnp.sin(x).at[5].set(lax.stop_gradient(jnp.sin(x[5])))
+
+    with pytest.raises(AssertionError, match=r"worst element \[5\]: 0, should be -?\d"):
+        assert_matches(fn, np.sin, np.ones(16), grad=True)
+
+
+@pytest.mark.parametrize(
+    ("reference", "keywords", "error", "words"),
+    [
+        (np.sum, {}, AssertionError, r"shape \(4,\), and the reference's has shape \(\)"),
+        (lambda x: (x, x), {}, AssertionError, "different trees"),
+        (lambda x: x * np.nan, {}, AssertionError, "the result could not be checked"),
+        (lambda x: x.nothing, {}, ValueError, "the reference raised .*AttributeError"),
+        (lambda x: np.sin(x, dtype=np.float32), {}, ValueError, "the reference returned float32"),
+        (np.sin, {"dtypes": "bfloat61"}, ValueError, 'Did you mean "bfloat16"'),
+        (np.sin, {"dtypes": jnp.int32}, ValueError, 'dtypes cannot be "int32"'),
+        (np.sin, {"dtypes": []}, ValueError, "dtypes is empty"),
+        (np.sin, {"seed": -1}, ValueError, "seed cannot be -1"),
+        (np.ones(4), {}, TypeError, "reference must be a function"),
+    ],
+)
+def test_bad_input_is_named(reference, keywords, error, words):
+    with pytest.raises(error, match=words):
+        assert_matches(jnp.sin, reference, *normal((4,)), **keywords)
+
+
+def test_a_call_without_float_arrays_is_refused():
+    with pytest.raises(ValueError, match="no argument is a float array"):
+        assert_matches(jnp.add, np.add, np.arange(4), 2.0)
+
+
+def test_importing_does_not_load_jax():
+    code = "import sys; from opdiff.testing import assert_matches; sys.exit('jax' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
