@@ -119,6 +119,12 @@ class _CaseJudge:
         }
         names = [(dtypes[side].name,) if side in dtypes else None for side in range(len(self._results))]
         faults = self._mismatch(Cause.DTYPE, names, None if truth.any_dtype else (expected.name,))
+        if truth.rule in (Rule.ELEMENTWISE, Rule.COMPOSITE) and not truth.any_dtype:
+            # A result in a wider dtype has that fault, and owes no more digits than were asked for.
+            dtypes = {
+                side: expected if one.kind is expected.kind and one.bits > expected.bits else one
+                for side, one in dtypes.items()
+            }
         sides = {
             side: Output(
                 widen(shaped[side][at]).reshape(-1), dtype, self._expectation.returns_subnormals[side]

@@ -132,9 +132,9 @@ class OpProgram(Program):
     @cached_property
     def resizable(self) -> bool:  # type: ignore[override]
         sources = (operand.source for operand in self._op.operands_of(self._case))
-        return not self._op.prepare and all(
-            isinstance(one, Values | Items | Terms | Factors) for one in sources
-        )
+        # A library's call may name sizes, or mean something else for fewer elements.
+        is_fixed = self._op.prepare or (self._op.in_library and not self._op.pointwise)
+        return not is_fixed and all(isinstance(one, Values | Items | Terms | Factors) for one in sources)
 
     @property
     def plain(self) -> Program:

@@ -13,7 +13,9 @@ def table(findings):
     for one in sorted(findings, key=lambda one: (one["op_name"], one["variant"])):
         op = BUILT_IN[one["op_name"]]
         what, cure = op.variant(one["variant"]).difference.what, one["remedy"].removesuffix(" agrees")
-        twin = op.aliases[-1].replace("torch.nn.functional.", "F.")
+        twin = next(name for name in op.aliases if name.startswith("torch.")).replace(
+            "torch.nn.functional.", "F."
+        )
         lines.append(f"| `{twin}` | `{op.name}` | {what} | `{cure}` |")
     return "\n".join(lines)
 

@@ -218,7 +218,7 @@ def test_what_cfg_prints_is_a_config_file(opdiff, write):
 @pytest.mark.parametrize(
     ("typed", "values"),
     [
-        ("suite=glob(*)", "full grid nightly quick small"),
+        ("suite=glob(*)", "full grid library nightly quick small"),
         ("backend=glob(*,exclude=[t*,V5E])", "cpu gpu h100"),
         ("baseline.backend=glob([c*,g*])", "cpu gpu"),
         ("+experiment=glob(*)", "nightly weekly"),

@@ -13,6 +13,8 @@ from opdiff.judge.truth import as_truths
 from opdiff.ops.record import Function
 
 _PROBES = 6
+_FLUSHED = 2.0**-126
+"""A formula may lose a term or a result of this size, since XLA flushes float32's subnormals."""
 PAIRWISE_TERMS = 256
 """A sum of millions may lose what any order of this many terms can, far more than a pairwise one."""
 
@@ -38,7 +40,8 @@ def conditioned(
         for at, (truth, other) in enumerate(zip(truths, others, strict=True)):
             if _needs_scale(truth, bound):
                 moves[at] = np.maximum(moves[at], magnitudes(other.value - truth.value) / dtype.roundoff)
-    return [_bounded(truth, move, bound, terms) for truth, move in zip(truths, moves, strict=True)]
+    floor = _FLUSHED / dtype.roundoff / 4 if dtype.is_inexact else 0.0
+    return [_bounded(truth, move, bound, terms, floor) for truth, move in zip(truths, moves, strict=True)]
 
 
 def pairwise(answer: Any) -> list[Truth]:
@@ -67,9 +70,9 @@ def _moved(operand: Array, bound: Bound, dtype: DType, random: Any) -> Array:
     )
 
 
-def _bounded(truth: Truth, move: Any, bound: Bound, terms: int) -> Truth:
+def _bounded(truth: Truth, move: Any, bound: Bound, terms: int, floor: float = 0.0) -> Truth:
     if not _needs_scale(truth, bound):
         return truth if truth.rule or truth.scale is not None else replace(truth, rule=Rule.EXACT)
-    scale = magnitudes(truth.value) + move
+    scale = np.maximum(magnitudes(truth.value) + move, floor)
     scale = np.max(scale, initial=0) if bound is Bound.BY_NORM else scale
     return replace(truth, scale=scale, terms=terms, rule=Rule.COMPOSITE)

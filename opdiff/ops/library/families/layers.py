@@ -13,7 +13,7 @@ from jax import lax
 from scipy import special
 
 from opdiff.cases import Array, Case, Indices, Terms
-from opdiff.judge import Truth, magnitudes
+from opdiff.judge import Rule, Truth, magnitudes
 from opdiff.ops.families import layers_softmax
 from opdiff.ops.library.bounds import Bound
 from opdiff.ops.library.table import Call, Meaning, function
@@ -150,15 +150,22 @@ _HEADS = Meaning(
     Call(),
     Call(_heads_first),
 )
+
+
+def _logmeanexp(x: Array, axis: int) -> Truth:
+    """It is documented as a difference, so the rounding of log(n) counts even where the result is 0."""
+    total, count = _logsumexp(x, axis), x.shape[axis]
+    scale = magnitudes(total) + math.log(count)
+    return Truth(total - math.log(count), scale, count, rule=Rule.COMPOSITE)
+
+
 OPS = (
     _softmax("softmax"),
     _softmax("log_softmax"),
     function(
         "jax.nn.logsumexp", "logsumexp", _rows, truth=_logsumexp, shapes=_ROWS, layouts=_LAYOUTS, large=_LARGE
     ),
-    function(
-        "jax.nn.logmeanexp", None, _rows, truth=lambda x, axis: _logsumexp(x, axis) - math.log(x.shape[axis])
-    ),
+    function("jax.nn.logmeanexp", None, _rows, truth=_logmeanexp),
     function("jax.nn.glu", "nn.functional.glu", truth=_glu, shapes=_ROWS),
     function(
         "jax.nn.one_hot",

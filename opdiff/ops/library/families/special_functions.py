@@ -175,7 +175,14 @@ OPS = (
     _also_complex(_special("loggamma", None, Values(POSITIVE, (2.0,)), undefined=lambda x: x == 0)),
     _special("gammasgn", None, _WITH_POLES, bound=Bound.EXACT),
     _formula("factorial", None, _ABOVE_ZERO, truth=lambda n: np.where(n < 0, 0, special.gamma(n + 1))),
-    _formula("comb", None, _ABOVE_ZERO, _ABOVE_ZERO, undefined=lambda n, k: ~np.isfinite(n + k)),
+    # It jumps at k = 0, to which a subnormal k is flushed.
+    _formula(
+        "comb",
+        None,
+        _ABOVE_ZERO,
+        _ABOVE_ZERO,
+        undefined=lambda n, k: ~np.isfinite(n + k) | ((k < 0) & (k > -(2.0**-126))),
+    ),
     _formula("beta", None, _ABOVE_ZERO, _ABOVE_ZERO, truth=_beta, undefined=_beta_poles),
     _formula("betaln", None, _ABOVE_ZERO, _ABOVE_ZERO, truth=_betaln, undefined=_beta_poles),
     _formula("poch", None, _ABOVE_ZERO, _ANY, undefined=lambda z, m: _at_poles(z, z + m) | np.isnan(z)),
