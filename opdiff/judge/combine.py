@@ -34,4 +34,7 @@ def _worse(first: Fault, second: Fault) -> Fault:
     """With the larger error for its example, or else the input that is shorter to write."""
     worst = max(first, second, key=lambda one: (one.excess or 0, -sum(len(literal(x)) for x in one.inputs)))
     sizes = [fault.ulp for fault in (first, second) if fault.ulp is not None]
-    return replace(worst, elements=first.elements + second.elements, ulp=max(sizes, default=None))
+    reach = min(first.reach, second.reach, key=lambda one: one.rank)
+    return replace(
+        worst, elements=first.elements + second.elements, ulp=max(sizes, default=None), reach=reach
+    )

@@ -60,6 +60,19 @@ class Diagnosis(StrEnum):
     INPUT = "input"
 
 
+class Reach(StrEnum):
+    """The tamest input that shows a fault, the tamest first."""
+
+    ORDINARY = "ordinary"
+    EXTREME = "extreme"
+    SPECIAL = "special"
+    UNKNOWN = ""
+
+    @property
+    def rank(self) -> int:
+        return list(Reach).index(self)
+
+
 def scalar(value: Any) -> Scalar:
     """A NumPy scalar as Python's own."""
     kind: Any = {"b": bool, "i": int, "u": int, "c": complex}.get(np.asarray(value).dtype.kind, float)
@@ -129,6 +142,11 @@ class Fault:
     """A key of `report.words.REASONS`, whose sentence takes the `facts`."""
     facts: Mapping[str, Any] = field(default_factory=dict)
     diagnosis: Diagnosis = Diagnosis.NONE
+    reach: Reach = Reach.UNKNOWN
+    frequency: float = 0.0
+    """The share of the output's elements that fail with inputs of that reach."""
+    example_ulp: float | None = None
+    """The error of the element that it shows, if that is a tamer one than the worst."""
 
     @property
     def wrong_value(self) -> Shown:
@@ -147,8 +165,8 @@ class Fault:
         stored = json.loads(text, object_hook=lambda item: complex(*item["j"]) if "j" in item else item)
         given = {name: _frozen(value) for name, value in stored.items()}
         given["operands"] = tuple(Summary(*operand) for operand in given["operands"])
-        enums = {"cause": Cause, "blame": Blame, "diagnosis": Diagnosis}
-        return cls(**{**given, **{name: enum(given[name]) for name, enum in enums.items()}})
+        enums = {"cause": Cause, "blame": Blame, "diagnosis": Diagnosis, "reach": Reach}
+        return cls(**{**given, **{name: enum(given.get(name, "")) for name, enum in enums.items()}})
 
 
 def _frozen(value: Any) -> Any:

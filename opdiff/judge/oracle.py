@@ -12,6 +12,7 @@ import numpy as np
 
 from opdiff.cases import Array, DType
 from opdiff.cases.dtypes import join_parts, map_parts
+from opdiff.judge import reach
 from opdiff.judge.fault import Cause, Summary, scalar
 from opdiff.judge.truth import Truth
 
@@ -45,6 +46,10 @@ class Oracle(ABC):
     @abstractmethod
     def plainness(self, index: Array) -> Array:
         """Lower for elements that make better examples."""
+
+    @abstractmethod
+    def reach(self, index: Array) -> Array:
+        """The rank of the `Reach` of each element's inputs."""
 
     @property
     def can_reevaluate(self) -> bool:
@@ -102,6 +107,13 @@ class PointwiseOracle(Oracle):
         binades = [np.where(np.isfinite(part), np.abs(np.frexp(part)[1]), 100) for part in parts]
         return np.asarray(np.sum(binades, axis=0))
 
+    def reach(self, index: Array) -> Array:
+        ranks = [
+            reach.of_elements(one[index], dtype)
+            for one, dtype in zip(self.operands, self.dtypes, strict=True)
+        ]
+        return np.asarray(np.max(ranks, axis=0))
+
     def on_mpfr(self, exact: Callable[..., Any], dtype: DType) -> "PointwiseOracle":
         """The same oracle with its values from `exact`, a function of MPFR or MPC scalars."""
         return PointwiseOracle(
@@ -143,6 +155,10 @@ class WholeOracle(Oracle):
         for operand in self.operands:
             counts += np.count_nonzero(~np.isfinite(operand).reshape(len(counts), -1), axis=1)
         return np.asarray(counts[np.unravel_index(index, self.shape)[0]])
+
+    def reach(self, index: Array) -> Array:
+        ranks = reach.of_draws(self.operands, self.dtypes, self.shape[0])
+        return np.asarray(ranks[np.unravel_index(index, self.shape)[0]])
 
     @property
     def can_reevaluate(self) -> bool:

@@ -8,8 +8,9 @@ import numpy as np
 
 from opdiff.cases import Array, DType
 from opdiff.cases.dtypes import map_parts
+from opdiff.judge import reach
 from opdiff.judge.elements import CAUSE, CODE, PASS, Assessment, assess, nearest_to, undefined_in
-from opdiff.judge.fault import Blame, Cause, Fault, scalar
+from opdiff.judge.fault import Blame, Cause, Fault, Reach, scalar
 from opdiff.judge.norm import hold_to_norm
 from opdiff.judge.oracle import Oracle, WholeOracle
 from opdiff.judge.question import Codes, Question
@@ -136,16 +137,29 @@ class OutputJudge:
 
     def faults(self) -> list[Fault]:
         """Each fault's worst element is confirmed on MPFR. If it is rejected, the next ones are judged."""
-        reach = 1
+        count = 1
         while True:
             groups = self._groups()
+            shown = [some for cause, _, index in groups for some in (index, self._shown(cause, index))]
             doubtful = [
-                index[~self._on_mpfr[index]][:reach] for _, _, index in groups if not self._on_mpfr[index[0]]
+                index[~self._on_mpfr[index]][:count] for index in shown if not self._on_mpfr[index[0]]
             ]
             if self._mpfr is None or not doubtful:
                 return [self._fault(*group) for group in groups]
             self._rejudge(np.unique(np.concatenate(doubtful)))
-            reach *= 4
+            count *= 4
+
+    def _tamest(self, cause: Cause, index: Array) -> tuple[Reach, Array]:
+        """With those of these elements that have it."""
+        ranks = np.maximum(
+            self._oracle.reach(index), reach.of_results(self._truth.value[index], self._sides[0].dtype)
+        )
+        if cause is Cause.ZERO_SIGN:  # Only code that tells zeros apart can see it.
+            return Reach.SPECIAL, index[ranks == ranks.min()]
+        return list(Reach)[ranks.min()], index[ranks == ranks.min()]
+
+    def _shown(self, cause: Cause, index: Array) -> Array:
+        return self._tamest(cause, index)[1] if self._question.shows_tamest else index
 
     def _rejudge(self, index: Array) -> None:
         assert self._mpfr is not None
@@ -282,7 +296,8 @@ class OutputJudge:
         return np.asarray(index[np.lexsort((self._oracle.plainness(index), -size))])
 
     def _fault(self, cause: Cause, blame: Blame, index: Array) -> Fault:
-        worst = int(index[0])
+        (tamest, tame), example = self._tamest(cause, index), self._shown(cause, index)[:1]
+        worst, (own_ulp, own_allowed) = int(example[0]), self._errors(example, blame)
         ulp, allowed = self._errors(index, blame)
         sized = CODE[cause] in _SIZED and not np.isnan(ulp[0])
         return Fault(
@@ -293,9 +308,12 @@ class OutputJudge:
             ulp=float(np.nanmax(ulp)) if sized else None,
             subject_value=scalar(self._sides[0].values[worst]),
             baseline_value=scalar(self._sides[1].values[worst]) if len(self._sides) == 2 else None,
-            true_value=None if self._undefined[worst] else scalar(self._true_values(index[:1], False)[0]),
+            true_value=None if self._undefined[worst] else scalar(self._true_values(example, False)[0]),
             place=worst,
-            slack=self._slack(cause, index[:1], float(allowed[0])),
+            slack=self._slack(cause, example, float(own_allowed[0])),
+            reach=tamest,
+            frequency=len(tame) / len(self._on_mpfr),
+            example_ulp=float(own_ulp[0]) if sized and worst != index[0] else None,
             **self._oracle.locate(worst),
             **self._summation(cause, blame)._asdict(),
         )

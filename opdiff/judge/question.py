@@ -28,6 +28,8 @@ class Question:
     """For `vmap` and chains, the baseline is the subject's own runner, row by row or step by step."""
     float_pairs: tuple[bool, ...] = ()
     """By side: whether its float64 is a pair of float32, as a TPU's is."""
+    shows_tamest: bool = False
+    """A fault's example is the worst element among its tamest inputs, and not among all."""
     judges: ClassVar[bool] = True
     compares_sides: ClassVar[bool] = False
     """The sides are held to each other too, so both are needed and no truth is."""
@@ -61,7 +63,11 @@ class WhatChanged(Question):
     compares_sides = True
 
     def asked_of(self, sides: int) -> Question:
-        return self if sides == 2 else Question(self.tolerance, float_pairs=self.float_pairs)
+        return (
+            self
+            if sides == 2
+            else Question(self.tolerance, float_pairs=self.float_pairs, shows_tamest=self.shows_tamest)
+        )
 
     def counts_layout(self, apart: bool, wrong: bool) -> bool:
         return apart

@@ -114,7 +114,7 @@ class CatalogueCase(ProgramCase):
 
 def judge_op(op: Op, case: Case, inputs: Arrays, results: Sequence[Arrays], question: Question) -> Verdict:
     try:
-        verdict = charted(op.expectation(case), inputs, results, question)
+        verdict = charted(op.expectation(case), inputs, results, replace(question, shows_tamest=True))
     except NotImplementedError as error:
         return Verdict.not_checked(f"no truth: {error}")
     difference = op.variant(case.variant).difference

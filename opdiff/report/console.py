@@ -4,8 +4,9 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import TextIO
 
 from rich.console import Console
@@ -13,7 +14,8 @@ from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from opdiff.judge import Status
+from opdiff.judge import Reach, Status
+from opdiff.report import triage
 from opdiff.report.findings import Finding, op_label
 from opdiff.report.profiles import summaries
 from opdiff.report.published import TPUS, far_worse, worse_on_tpu
@@ -24,6 +26,9 @@ PROBLEMS_VARIABLE = "OPDIFF_PROBLEMS"
 """Names a file in which `opdiff.run` gets the problems, apart from all else that is printed."""
 _PLAIN_SECONDS = 10.0
 _MOST_DTYPES = 2
+_MOST_LINES, _FEWEST_STORIES, _MOST_NAMES = 40, 12, 16
+_LATER_LINES = 2
+"""They name the dump and the reports."""
 _MOST_REMARKS = _MOST_UNCHECKED = 12
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -82,58 +87,114 @@ class Terminal:
         yield advance
 
     def summarise(self, review: Review) -> None:
+        """Within `_MOST_LINES` for a sweep. The files have every finding."""
         fresh = [finding for finding in review.findings if not finding.known]
-        known = [finding for finding in review.findings if finding.known]
-        heading = _count(len(fresh), "finding")
-        self.say(f"{review.job}: {heading}" if review.job else heading, "bold")
-        groups = _grouped(fresh)
-        for group, line in zip(groups, aligned(list(map(_cells, groups))), strict=True):
-            self.say(line)
-            for detail in group[0].details:
-                self.say(f"    {detail}")
-        for note in review.notes:
-            self.say(note)
-        if conventions := [finding for finding in known if finding.known and finding.known.shipped]:
-            self.say()
-            self.say("Known conventions", "bold")
-            by_reason = {one.known.reason: one for one in reversed(conventions) if one.known}
-            for reason, finding in reversed(by_reason.items()):
-                self.say(f"{reason} Example: {finding.row['op_name']} {finding.summary}")
-        if remarks := review.remarks():
-            self.say()
-            self.say(f"Remarks on {_count(len(remarks), 'lowered program')}", "bold")
-            for line in aligned(remarks[:_MOST_REMARKS], widest=60):
-                self.say(line)
-        if swept := list(summaries([review])):
-            self.say()
-            self.say("Largest errors over float32 bit patterns", "bold")
-            for line in aligned([_sweep_cells(row) for row in swept]):
-                self.say(line)
-        if "tpu" in previewed_chips(review.table) and (worse := worse_on_tpu([review])):
-            self.say()
-            self.say("Far worse on a TPU, by the figures that the JAX project publishes", "bold")
-            for tpu, name in TPUS.items():
-                ops = [f"{row['op']} {row['dtype']} {row[tpu]:g}" for row in worse if far_worse(row, tpu)]
-                if ops:
-                    self.say(f"{name}, in ULP: {', '.join(ops)}")
-        unchecked = review.not_checked()
-        for line in unchecked[:_MOST_UNCHECKED]:
-            self.say(f"not checked: {line}", "yellow")
-        if more := len(unchecked[_MOST_UNCHECKED:]):
-            self.say(f"not checked: {more} more, which the reports list", "yellow")
-        for entry in review.stale:
-            self.say(
-                f"stale: {entry.origin} no longer applies, since its cases pass ({entry.reason})", "yellow"
-            )
-        counts = ", ".join(f"{review.counts[status]} {status}" for status in Status if review.counts[status])
-        self.say()
-        self.say(f"{_count(len(review.table), 'case')}: {counts}. {_count(len(known), 'known finding')}.")
-        if review.conclusion:
-            self.say(review.conclusion, "bold")
+        heading = triage.count(len(fresh), "finding")
+        head = [
+            *_plain_lines(triage.sides(review)),
+            (f"{review.job}: {heading}" if review.job else heading, "bold"),
+        ]
+        body, conventions, tail = _plain_lines(_in_full(fresh)), _conventions(review), _closing(review)
+        room = _MOST_LINES - _LATER_LINES - len(head) - len(tail)
+        if len(body) + len(conventions) > room and conventions:
+            conventions = [
+                (f"{triage.count(len(conventions) - 2, 'known convention')}, which the reports list.", "")
+            ]
+        if len(body) + len(conventions) > room and not any(one.row["source"] for one in fresh):
+            body = _plain_lines(_in_short(review, fresh, max(room - len(conventions), _FEWEST_STORIES)))
+        for text, style in (*head, *body, *_plain_lines(review.notes), *conventions, *tail):
+            self.say(text, style)
 
 
-def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}{'' if number == 1 else 's'}"
+Line = tuple[str, str]
+"""With its style."""
+
+
+def _plain_lines(texts: Iterable[str]) -> list[Line]:
+    return [(text, "") for text in texts]
+
+
+def _section(title: str, texts: Iterable[str]) -> list[Line]:
+    lines = _plain_lines(texts)
+    return [("", ""), (title, "bold"), *lines] if lines else []
+
+
+def _in_full(findings: Sequence[Finding]) -> Iterator[str]:
+    groups = _grouped(findings)
+    for group, line in zip(groups, aligned(list(map(_cells, groups))), strict=True):
+        yield line
+        yield from (f"    {detail}" for detail in group[0].details)
+
+
+def _in_short(review: Review, findings: Sequence[Finding], room: int) -> Iterator[str]:
+    """A line for each of the first ops, and then only the names of the others."""
+    stories = triage.stories(findings)
+    is_replay = triage.is_replay(review)
+    if is_replay:
+        stories.sort(
+            key=lambda story: (triage.WORSE, triage.BETTER, triage.CHANGED).index(triage.trend(story))
+        )
+    told = stories if len(stories) <= room else stories[: room - len(Reach)]
+    rows = [_cells(_grouped(story)[0]) for story in told]
+    for story, line in zip(told, aligned(rows), strict=True):
+        more = len(_grouped(story)) - 1
+        lead = f"{triage.trend(story):<13}" if is_replay else ""
+        yield f"{lead}{line}{f' [+{more} more]' if more else ''}"
+    others = defaultdict(list)
+    for story in stories[len(told) :]:
+        reach = min((one.fault.reach for one in story), key=lambda one: one.rank)
+        others[triage.trend(story) if is_replay else f"on {reach or 'other'} inputs"].append(
+            story[0].row["op_name"]
+        )
+    for what, names in others.items():
+        names = list(dict.fromkeys(names))
+        rest = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
+        yield f"Also {what}: {', '.join(names[:_MOST_NAMES])}{rest}"
+
+
+def _conventions(review: Review) -> list[Line]:
+    shipped = [one for one in review.findings if one.known and one.known.shipped]
+    by_reason = {one.known.reason: one for one in reversed(shipped) if one.known}
+    examples = (
+        f"{reason} Example: {one.row['op_name']} {one.summary}" for reason, one in reversed(by_reason.items())
+    )
+    return _section("Known conventions", examples)
+
+
+def _on_tpus(review: Review) -> Iterator[str]:
+    worse = worse_on_tpu([review]) if "tpu" in previewed_chips(review.table) else []
+    for tpu, name in TPUS.items():
+        if ops := [f"{row['op']} {row['dtype']} {row[tpu]:g}" for row in worse if far_worse(row, tpu)]:
+            yield f"{name}, in ULP: {', '.join(ops)}"
+
+
+def _closing(review: Review) -> list[Line]:
+    remarks, unchecked = review.remarks(), review.not_checked()
+    warnings = [f"not checked: {line}" for line in unchecked[:_MOST_UNCHECKED]]
+    if more := len(unchecked[_MOST_UNCHECKED:]):
+        warnings.append(f"not checked: {more} more, which the reports list")
+    warnings += [
+        f"stale: {one.origin} no longer applies, since its cases pass ({one.reason})" for one in review.stale
+    ]
+    counts = ", ".join(f"{review.counts[status]} {status}" for status in Status if review.counts[status])
+    has_findings = any(not one.known for one in review.findings)
+    known = triage.count(sum(bool(one.known) for one in review.findings), "known finding")
+    return [
+        *_section(
+            f"Remarks on {triage.count(len(remarks), 'lowered program')}",
+            aligned(remarks[:_MOST_REMARKS], widest=60),
+        ),
+        *_section(
+            "Largest errors over float32 bit patterns",
+            aligned([_sweep_cells(row) for row in summaries([review])]),
+        ),
+        *_section("Far worse on a TPU, by the figures that the JAX project publishes", _on_tpus(review)),
+        *((text, "yellow") for text in warnings),
+        ("", ""),
+        (f"{triage.count(len(review.table), 'case')}: {counts}. {known}.", ""),
+        (triage.verdict(review), "bold"),
+        *_plain_lines(["Open precision_report.html, which has every finding."] if has_findings else []),
+    ]
 
 
 def _sweep_cells(row: Row) -> list[str]:
@@ -150,13 +211,14 @@ def _grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
 
 
 def _cells(group: Sequence[Finding]) -> list[str]:
-    example = next((finding for finding in group if finding.row["dtype"] == "float32"), group[0])
+    tamest = [one for one in group if one.fault.reach is group[0].fault.reach]
+    example = next((finding for finding in tamest if finding.row["dtype"] == "float32"), group[0])
     dtypes = list(dict.fromkeys(finding.row["dtype"] for finding in (example, *group)))
     shown = ",".join(dtypes) if len(dtypes) <= _MOST_DTYPES else f"{dtypes[0]} +{len(dtypes) - 1}"
     return example.line(shown)
 
 
 def aligned(rows: Sequence[Sequence[str]], widest: int = 24) -> Iterator[str]:
-    widths = [min(max(map(len, column)), widest) for column in zip(*rows, strict=True)]
+    widths = [min(max(map(len, column)), widest) for column in zip_longest(*rows, fillvalue="")]
     for row in rows:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip()

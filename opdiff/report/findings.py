@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from opdiff.cases import NO_TRANSFORM
-from opdiff.judge import FAILURES, Blame, Cause, Fault
+from opdiff.judge import FAILURES, Blame, Cause, Fault, Reach
 from opdiff.report import words
 from opdiff.report.known import Known, Versions
 from opdiff.report.schema import Row
@@ -62,6 +62,8 @@ class Finding:
     one_detail: bool = True
     cells: dict[str, str] = field(default_factory=dict)
     """What its investigation found, by column."""
+    _frequencies: dict[Reach, float] = field(default_factory=dict)
+    """By reach: the largest share of a case's elements that fail."""
     names: dict[str, set[str]] = field(default_factory=lambda: {column: set() for column in _NAMES})
 
     @classmethod
@@ -82,6 +84,7 @@ class Finding:
     def add(self, row: Row, fault: Fault, known: Known | None, new_case: bool) -> None:
         self.cases += new_case
         self.sizes.setdefault(self._family(row), Sizes(fault.ulp, 0, fault.error)).add(fault)
+        self._frequencies[fault.reach] = max(fault.frequency, self._frequencies.get(fault.reach, 0.0))
         self.one_detail &= words.detail(fault) == words.detail(self.fault)
         for column, names in self.names.items():
             names.add(row[column])
@@ -112,7 +115,12 @@ class Finding:
         return known is None, *self._severity(row, fault)
 
     def _severity(self, row: Row, fault: Fault) -> tuple[float, ...]:
-        return fault.excess or 0, -len(words.worst_input(fault))
+        size = (
+            fault.excess
+            if fault.example_ulp is None
+            else (fault.excess or 0) * fault.example_ulp / (fault.ulp or 1)
+        )
+        return -fault.reach.rank, size or 0, -len(words.worst_input(fault))
 
     @property
     def key(self) -> str:
@@ -126,9 +134,33 @@ class Finding:
 
     @property
     def rank(self) -> tuple[float, ...]:
-        cause = Cause.ACCURACY if self.fault.cause is Cause.RANGE else self.fault.cause
-        gravity = min(CAUSES.index(cause), CAUSES.index(Cause.ZERO_SIGN))
-        return self.known is not None, gravity, -(self.fault.excess or 0)
+        """Failures, then a NaN that is swallowed, then by reach. Within that, what fails most often leads."""
+        fault = self.fault
+        if fault.cause in FAILURES:
+            return self.known is not None, CAUSES.index(fault.cause)
+        tier = 0 if self.swallows_nan else 1 + fault.reach.rank
+        is_slight = fault.cause in (Cause.ZERO_SIGN, Cause.SUBNORMAL)
+        return (
+            self.known is not None,
+            CAUSES.index(Cause.SHAPE) + tier,
+            is_slight,
+            -self.frequency,
+            -(fault.excess or 0),
+        )
+
+    @property
+    def swallows_nan(self) -> bool:
+        """A NaN in the input that should show in the result, and does not."""
+        fault, wrong = self.fault, self.fault.wrong_value
+        has_nan = any(one != one for one in fault.inputs) or any(
+            one.nans[0] or any(x != x for x in one.values or ()) for one in fault.operands
+        )
+        is_number = isinstance(wrong, float | complex) and not cmath.isnan(wrong)
+        return fault.cause is Cause.NAN and fault.blame is not Blame.NEITHER and has_nan and is_number
+
+    @property
+    def frequency(self) -> float:
+        return self._frequencies.get(self.fault.reach, 0.0)
 
     @property
     def group(self) -> tuple[str, ...]:
@@ -146,7 +178,7 @@ class Finding:
 
     def line(self, dtypes: str) -> list[str]:
         """The columns of its line on the console."""
-        return [op_label(self.row), dtypes, self.culprit, self.fault.cause, self.summary]
+        return [op_label(self.row), dtypes, self.culprit, self.fault.cause, self.fault.reach, self.summary]
 
     def runner_name(self, side: str) -> str:
         """`JAX` and `PyTorch`, unless both sides are one framework."""
@@ -184,7 +216,7 @@ class Finding:
         if fault.cause is Cause.INF and not any(map(cmath.isinf, numbers)):
             truth += ", which overflows"
         sized = fault.cause is Cause.ACCURACY and fault.ulp and fault.blame is not Blame.NEITHER
-        lead = f"{fault.ulp:.3g} ULP {given}".strip() if sized else given
+        lead = f"{fault.example_ulp or fault.ulp:.3g} ULP {given}".strip() if sized else given
         kept = f", about {fault.bits_kept:g} bits kept" if fault.bits_kept and not fault.reason else ""
         how = f" ({text})" if (text := words.circumstances(fault)) else ""
         return f"{f'{lead} -> ' if lead else ''}{seen}{self._expected_text(truth)}{kept}{how}"

@@ -25,7 +25,7 @@ FINDING_COLUMNS = (
     *("ulp", "excess", "bits_kept", "elements", "coverage", "detail", "subject", "baseline", "job", "reason"),
     *("verdict", "source", "stack", "equation"),
     *INVESTIGATED,
-    *("baseline_source", "baseline_stack", "function", "module", "share", "error"),
+    *("baseline_source", "baseline_stack", "function", "module", "share", "error", "reach"),
 )
 _NUMBERS = re.compile(r"([-+0-9.,; ejx\[\]]|inf|nan|values|one|NaN|infinite|at|True|False)*")
 
@@ -91,6 +91,7 @@ def finding_row(finding: Finding) -> Row:
         **{column: finding.name(column) for column in finding.names},
         "known": finding.known is not None,
         "cases": finding.cases,
+        "reach": str(finding.fault.reach),
         **{column: finding.cells.get(column, "") for column in INVESTIGATED},
         "reason": finding.known.reason if finding.known else "",
     }

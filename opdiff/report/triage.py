@@ -1,0 +1,113 @@
+"""What a report says first and last: the two sides, one story for each op, and the verdict."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import pyarrow.compute as pc
+
+from opdiff.judge import FAILURES, Blame, Reach, Status
+from opdiff.report.findings import Finding
+from opdiff.report.review import Review
+from opdiff.report.schema import Row, rows_of
+from opdiff.settings import FRAMEWORKS, Mode
+
+_PACKAGES = {"tf": "tensorflow"}
+_SIDES = ("subject", "baseline")
+WORSE, BETTER, CHANGED = "got worse", "got better", "only changed"
+
+
+def count(number: int, thing: str) -> str:
+    return f"{number} {thing}{'' if number == 1 else 's'}"
+
+
+def is_replay(review: Review) -> bool:
+    return bool(review.provenance.get("mode") == Mode.REPLAY)
+
+
+def sides(review: Review) -> list[str]:
+    """A line for the subject, and one for what it was held to."""
+    roles = ("now", "in the dump") if is_replay(review) else _SIDES
+    lines = []
+    for side, role in zip(_SIDES, roles, strict=True):
+        if row := _first_with(review, side):
+            framework = row[side].partition(":")[0]
+            version = review.provenance.get(side, {}).get(_PACKAGES.get(framework, framework), "")
+            device = f"on {row[f'{side}_device']}" if row[f"{side}_device"] else ""
+            parts = (FRAMEWORKS.get(framework, framework), version, device, f"({row[side]})")
+            lines.append(f"{role}: {' '.join(filter(None, parts))}")
+    if len(lines) == 1 and review.provenance.get("mode") == Mode.ACCURACY:
+        lines.append("baseline: the truth alone")
+    return lines
+
+
+def _first_with(review: Review, side: str) -> Row | None:
+    """Of the commonest runner. A chain's baseline, for one, is not the job's."""
+    table = review.table.select([side, f"{side}_device"])
+    runners = [one for one in pc.value_counts(table[side]).to_pylist() if one["values"]]
+    if not runners:
+        return None
+    commonest = max(runners, key=lambda one: one["counts"])["values"]
+    return next(rows_of(table.filter(pc.equal(table[side], commonest)).slice(0, 1)))
+
+
+def stories(findings: Sequence[Finding]) -> list[list[Finding]]:
+    """The findings of each op, or of each line of a model, in their order."""
+    by_place = defaultdict(list)
+    for finding in findings:
+        by_place[
+            finding.row["job"], finding.row["source"], finding.row["op_name"], finding.row["transform"]
+        ].append(finding)
+    return list(by_place.values())
+
+
+def trend(story: Sequence[Finding]) -> str:
+    """Since a dump. An op that got worse in any way got worse."""
+    blames = {one.fault.blame for one in story}
+    return WORSE if Blame.SUBJECT in blames else BETTER if Blame.BASELINE in blames else CHANGED
+
+
+def verdict(review: Review) -> str:
+    """In one sentence."""
+    if review.conclusion:
+        return review.conclusion
+    fresh = [one for one in review.findings if not one.known]
+    judged = sum(review.counts[one] for one in (Status.EXACT, Status.CLOSE, Status.DIFF, Status.KNOWN))
+    unchecked = (
+        f", but {count(len(lines), 'thing')} went unchecked" if (lines := review.not_checked()) else ""
+    )
+    if not (fresh or judged):
+        recorded = review.counts[Status.RECORDED]
+        return (
+            f"Nothing was judged: {count(recorded, 'case')} only recorded."
+            if recorded
+            else "Nothing was judged."
+        )
+    if not fresh:
+        return (
+            f"No {'new ' if review.findings else ''}finding in the {count(judged, 'case')} judged{unchecked}."
+        )
+    if fresh[0].row["source"]:
+        return f"Start at {fresh[0].row['source']}, the first of {count(len(fresh), 'finding')}{unchecked}."
+    if is_replay(review):
+        trends = list(map(trend, stories(fresh)))
+        parts = (f"{trends.count(one)} {one}" for one in (WORSE, BETTER, CHANGED))
+        return f"Of the ops that differ from the dump, {', '.join(parts)}{unchecked}."
+    return f"{'; '.join(_by_side(fresh))}{unchecked}."
+
+
+def _by_side(findings: Sequence[Finding]) -> list[str]:
+    def ops(some: Sequence[Finding]) -> int:
+        return len({one.row["op_name"] for one in some})
+
+    parts = []
+    for side in (Blame.SUBJECT, Blame.BASELINE):
+        if wrong := [one for one in findings if one.fault.blame in (side, Blame.BOTH)]:
+            ordinary = ops([one for one in wrong if one.fault.reach is Reach.ORDINARY])
+            verb = "fails" if all(one.fault.cause in FAILURES for one in wrong) else "is wrong"
+            parts.append(
+                f"{wrong[0].runner_name(side)} {verb} in {count(ops(wrong), 'op')} "
+                f"({ordinary} on ordinary inputs)"
+            )
+    if others := [one for one in findings if one.fault.blame in (Blame.NEITHER, Blame.UNKNOWN)]:
+        parts.append(f"{count(ops(others), 'op')} with no side to blame")
+    return parts
