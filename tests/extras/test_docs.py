@@ -1,4 +1,4 @@
-"""The manual's examples work."""
+"""The manual's examples work. `test_guides.py` follows the guides."""
 
 import re
 import shlex
@@ -31,7 +31,7 @@ def narrowed(arguments):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_run_and_links_lead_somewhere(page, opdiff, tmp_path, monkeypatch):
+def test_commands_run(page, opdiff, tmp_path, monkeypatch):
     text = page.read_text()
     monkeypatch.setattr(sys, "path", list(sys.path))
     for name, code in re.findall(r"```\w+\n# ([\w/]+\.(?:py|yaml))\n(.*?)```", text, re.S):
@@ -47,8 +47,20 @@ def test_commands_run_and_links_lead_somewhere(page, opdiff, tmp_path, monkeypat
         if not NEEDS_MORE.search(" ".join(arguments)):
             run = opdiff(*narrowed(arguments))
             assert run.code == 0, line + run.out + run.err
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+
+
+def anchors(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.S | re.M)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {path}#{anchor}"
 
 
 def test_the_python_example_runs(tmp_path, monkeypatch, capfd):
