@@ -58,6 +58,8 @@ def _attach(review: Review, finding: Finding, found: Investigation) -> None:
             review.files[f"{finding.cells['evidence']}/{name}"] = text
     if found.remedy:
         finding.cells["remedy"] = found.remedy
+    elif found.remedy_search:
+        finding.cells["remedy_search"] = found.remedy_search
     if found.script:
         path = f"{REPRO}/repro-{file_name('/'.join(found.key.split()))}.py"
         review.files[path] = found.script

@@ -42,6 +42,8 @@ class Investigation:
     stablehlo: str = ""
     optimised: str = ""
     remedy: str = ""
+    remedy_search: str = ""
+    """`finished` or `unfinished`, if a remedy was looked for."""
     script: str = ""
     reproduces: bool = False
 
@@ -116,7 +118,8 @@ def _investigate(case: ProgramCase, brief: Brief, deadline: float, found: Invest
         if program.pointwise or program.resizable or any(len(one) > 1 for one in inputs):
             attempt("shrinking", shrinker.run)
         if fault.blame in (Blame.SUBJECT, Blame.BOTH) and not brief.known:
-            found.remedy = attempt("remedies", partial(remedy, trial, case.case.dtype, inputs)) or ""
+            advice = attempt("remedies", partial(remedy, trial, case.case.dtype, inputs))
+            found.remedy, found.remedy_search = advice or "", "unfinished" if advice is None else "finished"
     software = context.worker.profile.software
     versions = ", ".join(
         f"{name} {software[name]}" for name in ("jax", "jaxlib", "torch") if name in software

@@ -47,6 +47,8 @@ class Facts:
     body_errors: list[float] = field(default_factory=list)
     """For a `shard_map` or a Pallas kernel: how far its body, run op by op, is from each reference."""
     output_names: list[str] = field(default_factory=list)
+    run_error: float | None = None
+    """How far its first result was from float64, with all that it inherited. Relative, by norm."""
 
     def at(self, place: Place) -> Self:
         stack, rounds = list(place.stack), list(place.rounds)

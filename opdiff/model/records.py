@@ -51,6 +51,9 @@ def equation_record(step: Step, exports: bool = True, facts: Facts | None = None
     facts = replace(
         facts or facts_of(step), faults=[words.cell(fault) for fault in step.faults], harm=step.harm
     )
+    if step.values and jaxprs.is_inexact(step.values[0].real):
+        # JSON has no infinity.
+        facts = replace(facts, run_error=float(np.fmin(step.values[0].error, np.finfo(np.float64).max)))
     if any(fault.cause is Cause.ACCURACY for fault in step.faults) and step.values[0].history.narrowest:
         facts = replace(facts, harm_dtype=step.values[0].history.narrowest.name)
     if (program := step.program) is None:

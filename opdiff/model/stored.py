@@ -95,6 +95,7 @@ class StoredEquation:
             "equation": facts.number,
             "function": facts.function,
             "module": facts.module,
+            "run_error": facts.run_error,
             "share": facts.share if verdict.faults else None,
             **({"dtype": facts.harm_dtype} if facts.harm_dtype and Diagnosis.KERNEL not in diagnoses else {}),
             "harm": harm / harmful(inexact[0]) if inexact else float(bool(diagnoses)),

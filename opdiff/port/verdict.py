@@ -13,6 +13,7 @@ from opdiff.judge.distance import distance, gaps_between
 from opdiff.model.formula import norm_apart, value_at
 from opdiff.model.source import source_of, users_frame
 from opdiff.port.compare import Comparison
+from opdiff.port.matching import Matching
 from opdiff.port.outputs import real_outputs
 from opdiff.port.pairing import Pair
 from opdiff.port.slip import Slip
@@ -34,11 +35,31 @@ def verdict_of(result: Comparison) -> Verdict:
     pieces = (
         (widen(left), widen(right), dtype_of(left)) for pair in pairs for left, right in in_pieces(*pair)
     )
-    figures = {**distance(list(gaps_between(pieces))), "all_close": not result.slips}
+    figures: Row = {**distance(list(gaps_between(pieces))), "all_close": not result.slips}
+    figures["line_matches"] = _line_matches(result.matching)
     is_exact = all(left.dtype == right.dtype and identical(left, right) for left, right in pairs)
     status = Status.DIFF if result.slips else Status.EXACT if is_exact else Status.CLOSE
     faults = tuple(_fault(result, slip) for slip in result.slips)
     return Verdict(status, faults, figures, "\n".join(_agreement(result, pairs).lines()))
+
+
+def _line_matches(matching: Matching) -> list[Row]:
+    """`Matching.coverage` by source line, with the original's lines that each of the port's matches."""
+    lines: dict[tuple[str, str], Row] = {}
+    sides: list[tuple[str, Trace, dict[int, list[int]]]] = [
+        ("subject", matching.port, matching.twins),
+        ("baseline", matching.original, {at: [] for at in matching.covered}),
+    ]
+    for side, trace, twins in sides:
+        for at in sorted(trace.ancestors([one.node for one in trace.outputs])):
+            if trace.nodes[at].counts and (source := source_of(trace.nodes[at].stack)):
+                empty = {"side": side, "source": source, "matched": 0, "computed": 0, "twins": []}
+                line = lines.setdefault((side, source), empty)
+                line["computed"] += 1
+                line["matched"] += at in twins
+                theirs = (source_of(matching.original.nodes[one].stack) for one in twins.get(at, [])[:1])
+                line["twins"] += [one for one in theirs if one and one not in line["twins"]]
+    return list(lines.values())
 
 
 def _agreement(result: Comparison, pairs: list[tuple[Array, Array]]) -> Agreement:

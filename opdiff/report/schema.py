@@ -31,6 +31,9 @@ PROFILE = pa.struct([("histogram", pa.list_(_COUNT)), ("binades", pa.list_(_BINA
 CURVE = pa.struct(
     [("histogram", pa.list_(pa.int32())), ("inputs", pa.list_(_NUMBER)), ("ulp", pa.list_(pa.float32()))]
 )
+LINE_MATCH = pa.struct(
+    [*_columns(_TEXT, "side", "source"), *_columns(_COUNT, "matched", "computed"), ("twins", pa.list_(_TEXT))]
+)
 
 # jax-op-diff's 17 columns come first, in its order.
 RESULTS = pa.schema(
@@ -58,6 +61,10 @@ RESULTS = pa.schema(
         # and one that is judged by the user's own program and not by its export.
         ("fault_data", pa.list_(_TEXT)),
         *_columns(_FLAG, "lacks_program", "is_live"),
+        # How far an equation's result was from float64 in the model's run, relative and by norm.
+        *_columns(_NUMBER, "run_error"),
+        # For each line of a port and its original: how many of its values match, and on which lines.
+        ("line_matches", pa.list_(LINE_MATCH)),
     ]
 )
 
