@@ -9,12 +9,14 @@ from pathlib import Path
 from opdiff.report.html_data import report_data
 from opdiff.report.review import Review
 
+_SCRIPTS = ("dom.js", "address.js", "code.js", "findings.js", "charts.js", "tables.js", "main.js")
+
 
 def write_html(path: Path, reviews: Sequence[Review]) -> None:
     page = files("opdiff.report") / "page"
     parts = {
         "style": (page / "report.css").read_text("utf-8"),
-        "script": (page / "report.js").read_text("utf-8"),
+        "script": "\n".join((page / name).read_text("utf-8") for name in _SCRIPTS),
         "plotly": (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8"),
         # With no `<`, no text of a user's can end the element. The script only ever shows it as text.
         "data": json.dumps(report_data(reviews), separators=(",", ":"), allow_nan=False).replace(

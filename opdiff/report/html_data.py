@@ -1,142 +1,123 @@
 """What the HTML report shows, as JSON of a size that does not grow with the number of cases."""
 
-import math
-from collections import defaultdict
+import hashlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import zip_longest
 from typing import Any
 
-import numpy as np
-
-from opdiff.cases import NO_TRANSFORM
-from opdiff.judge import Status
-from opdiff.judge.combine import WORST_FIRST
+from opdiff.judge import Blame, Status
 from opdiff.judge.profile import BIN_EDGES
+from opdiff.report import triage, words
 from opdiff.report.findings import Finding
+from opdiff.report.html_cells import LONGEST_NAME, SIDES, cells_of, short
+from opdiff.report.html_code import files_of, frames_of, growth_of, matches_of
+from opdiff.report.ports import CATEGORY as PORT
 from opdiff.report.published import CREDIT, TPUS, worse_on_tpu
 from opdiff.report.review import Review, provenance_rows
-from opdiff.report.schema import Row, rows_of
+from opdiff.report.schema import Row
 from opdiff.report.tables import INVESTIGATED, all_findings
+from opdiff.settings import FRAMEWORKS
 
 MOST_FINDINGS = 5000
-_MOST_CELLS, _MOST_POINTS, _LONGEST_TEXT = 20_000, 150_000, 300
-_LONGEST_NOTE = 2000
-_SIDES = ("subject", "baseline")
-_COLUMNS = (
-    *("op_name", "transform", "dtype", "status", "coverage"),
-    *(f"{side}{suffix}" for side in _SIDES for suffix in ("", "_ulp", "_curve", "_profile")),
-)
+_MOST_NOTES, _LONGEST_TEXT = 200, 2000
+_LONGEST_SCRIPT, _ALL_SCRIPTS = 20_000, 4_000_000
+_JUDGED = (Status.EXACT, Status.CLOSE, Status.DIFF, Status.KNOWN)
 
 
-def _short(number: float | None) -> float | None:
-    """JSON has no infinity."""
-    return None if number is None or math.isnan(number) else float(f"{min(number, 1e300):.3g}")
+def _side_names(review: Review) -> dict[str, str]:
+    """The shortest names that tell the two sides apart."""
+    runners = {side: next(filter(None, review.table[side].unique().to_pylist()), "") for side in SIDES}
+    frameworks = {side: runner.partition(":")[0] for side, runner in runners.items()}
+    if len(set(frameworks.values())) > 1:
+        return {side: FRAMEWORKS.get(name, name or "the truth") for side, name in frameworks.items()}
+    if triage.is_replay(review):
+        return {"subject": "now", "baseline": "in the dump"}
+    return runners if len(set(runners.values())) > 1 else {side: side for side in SIDES}
 
 
-@dataclass
-class _Side:
-    runner: str = ""
-    ulp: float | None = None
-    histogram: list[int] = field(default_factory=list)
-    peaks: dict[int, tuple[float, float]] = field(default_factory=dict)
-    """By half binade of the input: the largest error, and its input."""
-
-    def add(self, row: Row, side: str) -> None:
-        self.runner = self.runner or row[side]
-        if (ulp := row[f"{side}_ulp"]) is not None:
-            self.ulp = max(self.ulp or 0, ulp)
-        curve = row[f"{side}_curve"]
-        if profile := row[f"{side}_profile"]:
-            bits = np.array([one["input_bits"] for one in profile["binades"]], np.uint32)
-            curve = {
-                **profile,
-                "inputs": np.abs(bits.view(np.float32)).tolist(),
-                "ulp": [one["ulp"] for one in profile["binades"]],
-            }
-        if curve:
-            self.histogram = [
-                sum(pair) for pair in zip_longest(self.histogram, curve["histogram"], fillvalue=0)
-            ]
-            for size, ulp in zip(curve["inputs"], curve["ulp"], strict=True):
-                if 0 < size < math.inf:
-                    key = round(2 * math.log2(size))
-                    self.peaks[key] = max(self.peaks.get(key, (-1.0, 0.0)), (ulp, size))
-
-    def as_json(self, most_points: int) -> Row:
-        peaks = [self.peaks[key] for key in sorted(self.peaks)]
-        step = math.ceil(len(peaks) / most_points) or 1
-        kept = [max(peaks[at : at + step]) for at in range(0, len(peaks), step)]
-        x, y = ([_short(peak[part]) for peak in kept] for part in (1, 0))
-        return {"runner": self.runner, "ulp": _short(self.ulp), "histogram": self.histogram, "x": x, "y": y}
-
-
-@dataclass
-class _Cell:
-    status: Status = WORST_FIRST[-1]
-    cases: int = 0
-    exhaustive: bool = False
-    sides: tuple[_Side, ...] = field(default_factory=lambda: (_Side(), _Side()))
-
-
-def _cells(reviews: Sequence[Review]) -> Iterator[Row]:
-    cells = defaultdict[tuple[int, str, str], _Cell](_Cell)
-    for job, review in enumerate(reviews):
-        for row in rows_of(review.table, _COLUMNS):
-            cell = cells[job, _op_label(row["op_name"], row["transform"]), row["dtype"]]
-            cell.status, cell.cases = min(cell.status, row["status"], key=WORST_FIRST.index), cell.cases + 1
-            cell.exhaustive |= row["coverage"] == "exhaustive"
-            for name, side in zip(_SIDES, cell.sides, strict=True):
-                side.add(row, name)
-    worst = sorted(cells.items(), key=lambda item: WORST_FIRST.index(item[1].status))[:_MOST_CELLS]
-    points = max(_MOST_POINTS // (2 * len(worst) or 1), 1)
-    for (job, op, dtype), cell in worst:
-        sides = [side.as_json(points) for side in cell.sides if side.runner]
-        yield {"job": job, "op": op, "dtype": dtype, **vars(cell), "sides": sides}
-
-
-def _op_label(op: str, transform: str) -> str:
-    return (op if transform in (NO_TRANSFORM, "*") else f"{transform} of {op}")[:_LONGEST_TEXT]
-
-
-def _finding(finding: Finding) -> Row:
-    cells = {
-        "job": finding.row["job"],
-        "op": _op_label(finding.name("op_name"), finding.name("transform")),
-        **{column: finding.name(column) for column in ("variant", "dtype")},
-        "culprit": finding.culprit,
-        "cause": finding.fault.cause,
-        "summary": finding.summary,
-        "source": finding.row["source"],
-        "case": finding.row["case_id"],
-        "coverage": finding.row["coverage"],
-        "reason": finding.known.reason if finding.known else "",
-        **{column: finding.cells.get(column) for column in INVESTIGATED},
+def _job(review: Review) -> Row:
+    return {
+        "name": review.job,
+        "kind": next(
+            (one for one in (PORT, "model") if one in review.table["category"].unique().to_pylist()), ""
+        ),
+        "sides": triage.sides(review),
+        "names": _side_names(review),
+        "verdict": triage.verdict(review),
+        "command": review.provenance.get("command", ""),
+        "counts": {name: review.counts[name] for name in Status if review.counts[name]},
+        "judged": sum(review.counts[one] for one in _JUDGED),
+        "fresh": sum(not one.known for one in review.findings),
+        "warnings": [
+            *(f"Stale: {entry.origin} ({entry.reason})" for entry in review.stale),
+            *(f"Not checked: {line}"[:_LONGEST_TEXT] for line in review.not_checked()),
+        ][:_MOST_NOTES],
+        "notes": [
+            note[:_LONGEST_TEXT] for note in (*review.notes, *map(": ".join, review.remarks())) if note
+        ][:_MOST_NOTES],
+        "growth": growth_of(review),
+        "matches": matches_of(review),
     }
-    return {"cases": finding.cases, **{key: str(text)[:_LONGEST_TEXT] for key, text in cells.items() if text}}
+
+
+def _finding(finding: Finding, review: Review) -> Row:
+    row, fault, example = finding.row, finding.fault, words.cell(finding.fault)
+    is_change = triage.is_replay(review) and row["baseline"] and row["category"] != PORT
+    texts = {
+        "op": finding.name("op_name")[:LONGEST_NAME],
+        **{column: finding.name(column) for column in ("variant", "dtype", "transform")},
+        "culprit": finding.culprit,
+        "trend": triage.trend([finding]) if is_change and not fault.diagnosis else "",
+        "blame": fault.blame,
+        "cause": fault.cause,
+        "reach": fault.reach,
+        "summary": words.circumstances(fault) if row["category"] == PORT else finding.summary,
+        "details": " ".join(finding.details),
+        "input": example["worst_input"],
+        **{name: example[name] for name in ("subject_value", "baseline_value", "true_value")},
+        **{column: row[column] for column in ("source", "baseline_source", "case_id")},
+        "reason": finding.known.reason if finding.known else "",
+        **{column: finding.cells.get(column) for column in (*INVESTIGATED, "remedy_search")},
+    }
+    sizes = [one.ulp for one in finding.sizes.values() if one.ulp is not None]
+    others = {
+        "known": finding.known is not None,
+        "cases": finding.cases,
+        "ulp": short(max(sizes)) if sizes and fault.blame is not Blame.NEITHER else None,
+        "equation": row["equation"],
+        "stack": frames_of(row["stack"]),
+        "baseline_stack": frames_of(row["baseline_stack"]),
+    }
+    return {key: str(text)[:_LONGEST_TEXT] for key, text in texts.items() if text} | {
+        key: value for key, value in others.items() if value
+    }
+
+
+def _findings(reviews: Sequence[Review], findings: Sequence[Finding]) -> Iterator[Row]:
+    jobs = {review.job: at for at, review in enumerate(reviews)}
+    story_of = {id(one): at for at, story in enumerate(triage.stories(findings)) for one in story}
+    seen, room = Counter[str](), _ALL_SCRIPTS
+    for finding in findings:
+        job = jobs[finding.row["job"]]
+        # From its key and not its rank, so that a link outlives a rebuilt report. Two may share a key.
+        seen[finding.key] += 1
+        address = hashlib.sha256(f"{finding.key} {seen[finding.key]}".encode()).hexdigest()[:10]
+        shown = {"id": address, "job": job, "story": story_of[id(finding)], **_finding(finding, reviews[job])}
+        script = reviews[job].files.get(finding.cells.get("repro", ""), "")
+        if 0 < len(script) <= min(_LONGEST_SCRIPT, room):
+            shown["script"], room = script, room - len(script)
+        yield shown
 
 
 def report_data(reviews: Sequence[Review]) -> dict[str, Any]:
     findings = all_findings(reviews)
-    notes = [f"Stale: {entry.origin} ({entry.reason})" for one in reviews for entry in one.stale]
-    notes += [f"Not checked: {line}" for one in reviews for line in one.not_checked()]
-    notes += [
-        note
-        for one in reviews
-        for note in (one.conclusion, *one.notes, *map(": ".join, one.remarks()))
-        if note
-    ]
-    if len(findings) > MOST_FINDINGS:
-        notes.append(f"Only the first {MOST_FINDINGS} findings are listed. findings.csv has all.")
+    listed = findings[:MOST_FINDINGS]
     return {
-        "jobs": [
-            {"name": one.job, "counts": {name: one.counts[name] for name in Status if one.counts[name]}}
-            for one in reviews
-        ],
-        "fresh": sum(not finding.known for finding in findings),
-        "findings": [_finding(finding) for finding in findings[:MOST_FINDINGS]],
-        "notes": [note[:_LONGEST_NOTE] for note in notes[:200]],
-        "cells": list(_cells(reviews)),
+        "jobs": list(map(_job, reviews)),
+        "findings": list(_findings(reviews, listed)),
+        "unlisted": len(findings) - len(listed),
+        "cells": list(cells_of(reviews)),
+        "files": files_of(reviews, listed),
         "edges": BIN_EDGES,
         "tpu": {
             "credit": CREDIT,
