@@ -41,6 +41,7 @@ def _job(review: Review) -> Row:
         "kind": next(
             (one for one in (PORT, "model") if one in review.table["category"].unique().to_pylist()), ""
         ),
+        "replay": triage.is_replay(review),
         "sides": triage.sides(review),
         "names": _side_names(review),
         "verdict": triage.verdict(review),

@@ -137,16 +137,21 @@ def test_a_remedy_that_ran_out_of_time_says_so(opdiff, show, monkeypatch):
     expect(page.locator("#lead")).to_contain_text("the search ran out of time")
 
 
-def test_a_record_judges_nothing_and_its_replay_says_which_side_is_older(opdiff, show):
-    opdiff("mode=record", *SWEEP)
+def test_a_record_judges_nothing_and_its_replay_says_which_side_is_better(opdiff, show):
+    opdiff("mode=record", "path=like_tpu", "ops=dot", "dtypes=float32", "inputs=normal")
+    expect(show().locator("#headline")).to_have_text("nothing was judged")
+    opdiff("mode=replay")
     page = show()
-    expect(page.locator("#headline")).to_have_text("nothing was judged")
-    opdiff("mode=replay", PLANTED)
-    page = show()
-    expect(page.locator("#headline")).to_have_text("no findings")
     expect(page.locator(".sides b")).to_have_text(["now:", "in the dump:"])
-    page.locator("#map").get_by_role("link", name="off_by_20").click()
+    expect(page.locator("#map td.pass")).to_contain_text("got better")
+    open_story(page, "dot")
+    expect(page.locator("#lead")).to_contain_text("got better")
     expect(page.locator("#curve .legendtext")).to_have_text(["now", "in the dump"])
+
+
+def test_a_clean_run_says_so(opdiff, show):
+    opdiff(PLANTED, "ops=healthy", "inputs=uniform")
+    expect(show().locator("#headline")).to_have_text("no findings")
 
 
 def test_a_multirun_has_its_jobs_side_by_side(opdiff, show):
@@ -162,7 +167,7 @@ def test_a_multirun_has_its_jobs_side_by_side(opdiff, show):
 
 def test_a_model_shows_its_code_its_stack_and_its_error(opdiff, show, tmp_path):
     (tmp_path / "net.py").write_text(MODEL)
-    opdiff("model=net.py:make")
+    opdiff("mode=accuracy", "model=net.py:make")
     page = show()
     expect(page.locator(".source .line.subject")).to_contain_text("jnp.mean(x * x, -1)")
     expect(page.locator(".source")).to_contain_text(HOSTILE)

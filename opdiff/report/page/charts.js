@@ -27,42 +27,41 @@ function drawCharts() {
   }
 }
 
-// A log axis for `values`, with a place above them all for what has no size.
+// A log axis for `values`. With `needsTop` it has a place above them all for what has no size.
 function axisWithTop(title, values, needsTop) {
-  if (!needsTop) return { axis: { title: { text: title } } };
   const logs = values.length ? values.map(Math.log10) : [0];
-  const [low, high] = [Math.floor(Math.min(...logs)), Math.min(Math.ceil(Math.max(...logs)), 250)];
+  const [low, high] = [Math.floor(Math.min(...logs, 0)), Math.min(Math.ceil(Math.max(...logs)), 250)];
   const step = Math.ceil((high - low + 1) / 6);
   const powers = Array.from({ length: Math.floor((high - low) / step) + 1 }, (_, at) => low + at * step);
   const top = 10 ** (high + step);
-  const ticks = { tickvals: [...powers.map((power) => 10 ** power), top], ticktext: [...powers.map((power) => `10<sup>${power}</sup>`), "NaN, ∞"] };
-  return { top, axis: { title: { text: title }, range: [low - step / 3, high + 1.4 * step], ...ticks } };
+  const ticks = [...powers.map((power) => [10 ** power, `10<sup>${power}</sup>`]), [top, "NaN, ∞"]];
+  const range = [low - step / 3, high + (needsTop ? 1.4 : 0.3) * step];
+  return { top, axis: { title: { text: title }, range, tickvals: ticks.map(([value]) => value), ticktext: ticks.map(([, text]) => text) } };
 }
 
+// The worst error may be in another output, or at an input or result of 0, which a log axis lacks.
+const hasWorseElsewhere = (side) => side.ulp > 1.5 * Math.max(...side.y, 1);
 const notFinite = (side) => (side.nan ?? 0) + (side.inf ?? 0);
 
 function curveChart(sides) {
   const errors = (side) => side.y.map((ulp) => Math.max(ulp, LEAST_ULP));
-  const { top, axis } = axisWithTop("largest error, ULP", sides.flatMap(errors), sides.some(notFinite));
+  const { top, axis } = axisWithTop("largest error, ULP", sides.flatMap((side) => [...errors(side), side.ulp || 1]), sides.some(notFinite));
   const sizes = sides.flatMap((side) => [...side.x, ...(side.examples ?? [])]);
   const span = sizes.length ? [Math.min(...sizes), Math.max(...sizes)] : [0.1, 10];
   const traces = sides.flatMap((side) => {
     const shared = { name: escaped(side.name), legendgroup: side.name, mode: "markers" };
     const marker = { color: colour(side.side), symbol: JOB_SYMBOLS[side.job % JOB_SYMBOLS.length], size: side.side === "subject" ? 8 : 5, opacity: 0.8 };
     const points = { ...shared, x: side.x, y: errors(side), marker };
-    if (!notFinite(side)) return [points];
-    const atTop = (x) => ({ ...shared, x, y: x.map(() => top), showlegend: false, hoverinfo: "x+name" });
-    return [
-      points,
-      { ...atTop(span), mode: "lines", line: { color: marker.color, dash: "dot", width: 1 } },
-      { ...atTop(side.examples), marker: { color: marker.color, symbol: "x", size: 11 } },
-    ];
+    const level = (x, y) => ({ ...shared, x, y: x.map(() => y), showlegend: false, hoverinfo: "name" });
+    const rule = (y, dash) => ({ ...level(span, y), mode: "lines", line: { color: marker.color, dash, width: 1.5 } });
+    const examples = { ...level(side.examples ?? [], top), marker: { color: marker.color, symbol: "x", size: 11 } };
+    return [points, ...(hasWorseElsewhere(side) ? [rule(side.ulp, "dash")] : []), ...(notFinite(side) ? [rule(top, "dot"), examples] : [])];
   });
   return having({ id: "curve" }, chart("Error by size of the input", traces, { type: "log", title: { text: "size of the input" } }, axis));
 }
 
 function histogramChart(sides) {
-  const bins = Array.from({ length: Math.max(...sides.map((side) => side.histogram.length)) }, (_, at) => (at < data.edges.length ? `≤ ${figure(data.edges[at])}` : "more"));
+  const bins = Array.from({ length: Math.max(6, ...sides.map((side) => side.histogram.length)) }, (_, at) => (at < data.edges.length ? `≤ ${figure(data.edges[at])}` : "more"));
   const extra = ["nan", "inf"].filter((cause) => sides.some((side) => side[cause]));
   const bars = sides.map((side) => ({
     type: "bar",
@@ -73,7 +72,7 @@ function histogramChart(sides) {
   }));
   // The axis starts under 1, or a single value would have no bar.
   const range = [-0.3, Math.log10(Math.max(...bars.flatMap((bar) => bar.y), 10)) + 0.2];
-  return having({ id: "histogram" }, chart("Values by error", bars, { type: "category", tickmode: "linear", title: { text: "error, ULP" } }, { range, title: { text: "values" } }));
+  return having({ id: "histogram" }, chart("Values by error", bars, { type: "category", tickmode: "linear", title: { text: "error, ULP" } }, { range, dtick: 1, title: { text: "values" } }));
 }
 
 function coverageOf(cells) {
@@ -93,7 +92,8 @@ function errorCharts(cells) {
     return [tag(side.side, side.name), ` ${parts.filter(Boolean).join(", and ")}. `];
   };
   const top = sides.some(notFinite) && " Every value that is wrong about NaN or infinity is counted. The dotted line stands for them, and ✗ marks examples.";
-  return [element("p", sides.map(total)), element("div.columns", curveChart(sides), histogramChart(sides)), having({ id: "coverage" }, muted(coverageOf(cells), top))];
+  const worst = sides.some(hasWorseElsewhere) && " A dashed line is a largest error that has no point here, such as one in another output or at 0.";
+  return [element("p", sides.map(total)), element("div.columns", curveChart(sides), histogramChart(sides)), having({ id: "coverage" }, muted(coverageOf(cells), top, worst))];
 }
 
 function growthChart(job, findings) {

@@ -19,7 +19,15 @@ function listing(name, marks, around) {
       element(tone ? `div.line.${tone}` : "div.line", parts, notes.map((note) => element("div", note))),
     ];
   });
-  return element("div", element("h3.mono", name), file.note && muted(file.note), element("div.code", lines));
+  return element("div", element("h3.mono", name), file.note && muted(file.note), having({ tabIndex: 0 }, element("div.code", lines)));
+}
+
+// A long listing scrolls, and starts at its first finding.
+function revealGuiltyLines() {
+  for (const box of document.querySelectorAll(".code")) {
+    const line = box.querySelector(".line.subject");
+    if (line) box.scrollTop = line.offsetTop - box.offsetTop - box.clientHeight / 3;
+  }
 }
 
 const guilty = (notes) => ({ tone: "subject", sign: "✗", notes });

@@ -23,7 +23,7 @@ const scrolling = (child) => having({ tabIndex: 0 }, element("div.scroll", child
 
 const distinct = (values) => [...new Set(values)].filter(Boolean);
 const count = (number, thing) => `${number.toLocaleString("en")} ${thing}${number === 1 ? "" : "s"}`;
-const figure = (number) => (number < 1e4 ? String(number) : number.toExponential(0).replace("+", ""));
+const figure = (number) => (number < 1e4 ? String(number) : number.toExponential(1).replace("+", ""));
 const baseName = (place) => place.split(/[\\/]/).pop();
 const opName = (op) => (op === "*" ? "several ops" : op);
 const isPlain = (transform) => !transform || transform === "none" || transform === "*";

@@ -15,6 +15,13 @@ const CAUSES = {
   zero_sign: "a zero with the wrong sign",
   subnormal: "a tiny number was flushed to zero",
 };
+const DIAGNOSES = {
+  formula: "each op is accurate, but the way that they are combined loses the result",
+  fusion: "it is right op by op, and wrong once the compiler fuses the ops",
+  port: "the two programs compute different things",
+  derivative: "the derivative does not fit the function",
+  input: "the fault comes in with an argument",
+};
 const TREND_TONES = { "got worse": "subject", "got better": "pass", "only changed": "other" };
 
 function toneOf(finding) {
@@ -30,11 +37,13 @@ const dtypeOf = (finding) => (finding.dtype === "*" ? "several dtypes" : finding
 function remedyOf(finding) {
   if (finding.remedy) return finding.remedy;
   if (finding.remedy_search === "unfinished") return "Unknown: the search ran out of time or was cut short. A larger investigate= gives it more seconds.";
-  return finding.remedy_search ? "None found: the search finished, and nothing that it tried passes." : "No search was made.";
+  return finding.remedy_search ? "None found: the search finished, and nothing that it tried passes." : "No search for one is recorded.";
 }
 
 function storyRow([lead, ...rest]) {
-  const more = rest.length > 0 && `${count(rest.length, "more finding")}: ${distinct(rest.flatMap((one) => [dtypeOf(one), blameOf(one)]).sort()).join(", ")}`;
+  const blames = distinct(rest.map(blameOf)).filter((blame) => blame !== blameOf(lead));
+  const also = blames.length ? `, also where ${blames.join(" or ")}` : "";
+  const more = rest.length > 0 && `${count(rest.length, "more finding")} in ${distinct(rest.map(dtypeOf)).join(", ")}${also}`;
   const note = (text) => text && element("div.muted", text);
   const remedy = lead.remedy ? `Remedy: ${lead.remedy}` : lead.remedy_search === "unfinished" && "The search for a remedy ran out of time";
   return row("td", [
@@ -50,7 +59,7 @@ function storyRow([lead, ...rest]) {
 function whyNoFindings() {
   if (data.findings.some((one) => !one.known) || (state.known && data.findings.length)) return "No finding passes the filters.";
   if (!data.jobs.some((job) => job.judged)) return "Nothing was compared with anything, so this run does not show that any result is right.";
-  return data.findings.length ? "There are only known differences." : "Every case that was judged is within tolerance.";
+  return data.findings.length ? "There are only known differences." : "Every case that was judged passes.";
 }
 
 function storiesSection(findings) {
@@ -122,6 +131,7 @@ function reportActions(finding) {
 function cardBody(finding) {
   const facts = [
     ...exampleOf(finding).map(([name, value]) => [name, element("code", value)]),
+    ["Blame", DIAGNOSES[finding.culprit] && `${finding.culprit}: ${DIAGNOSES[finding.culprit]}`],
     ["Cause", [finding.cause, CAUSES[finding.cause]].filter(Boolean).join(": ")],
     ["Largest error", finding.ulp && `${figure(finding.ulp)} ULP`],
     ["Remedy", (finding.remedy || !finding.known) && remedyOf(finding)],

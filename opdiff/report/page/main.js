@@ -81,6 +81,7 @@ function render() {
   document.querySelectorAll(".chart").forEach((box) => Plotly.purge(box));
   $("view").replaceChildren(element("div", op ? opView(op, findings, named) : overview(findings)));
   drawCharts();
+  revealGuiltyLines();
 }
 
 function offer(name, title, values) {

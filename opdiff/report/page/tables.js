@@ -10,7 +10,7 @@ function faultTexts(findings) {
     const ulp = Math.max(...same.map((one) => (one.cause === "accuracy" && one.ulp) || 0));
     const what = distinct(same.map((one) => (one.cause === "accuracy" && ulp ? figure(ulp) : one.cause))).join(", ");
     const who = lead.trend ?? data.jobs[lead.job].names[lead.blame] ?? (lead.blame === "both" ? "both" : "differ");
-    return `${lead.trend === "got better" ? "✓" : "✗"} ${who}: ${what}`;
+    return element(`div.${toneOf(lead)}`, `${lead.trend === "got better" ? "✓" : "✗"} ${who}: ${what}`);
   });
 }
 
@@ -21,7 +21,7 @@ function gridCell(cells, findingsByCell) {
   const findings = cells.flatMap((cell) => findingsByCell.get(cellKey(cell)) ?? []).filter((one) => !one.known);
   const href = address({ op: worst.op, chart: chartName(worst) });
   // A row's first link is its one tab stop, and the op's page leads to every dtype.
-  const filled = (tone, texts) => element(`td.${tone}`, having({ tabIndex: -1 }, link(href, texts.map((text) => element("div", text)))));
+  const filled = (tone, texts) => element(`td.${tone}`, having({ tabIndex: -1 }, link(href, texts)));
   if (findings.length) return filled(toneOf(findings.find((one) => one.blame === "subject") ?? findings[0]), faultTexts(findings));
   const word = STATUS_WORDS[worst.status] ?? worst.status;
   if (word !== "passes") return filled(FAILING.includes(worst.status) ? "other" : "none", [word]);
@@ -40,11 +40,11 @@ function grid(rows, columns, columnOf, findingsByCell) {
 }
 
 function mapKey() {
-  const { names } = shownJobs()[0] ?? data.jobs[0];
-  const blames = data.findings.some((one) => one.trend)
+  const { names, replay } = shownJobs()[0] ?? data.jobs[0];
+  const blames = replay
     ? [tag("subject", "✗ got worse"), tag("pass", "✓ got better"), tag("other", "✗ only changed")]
     : [tag("subject", `✗ ${names.subject} or both wrong`), tag("baseline", `✗ ${names.baseline} wrong`), tag("other", "✗ they differ, with no blame")];
-  const tags = [...blames, tag("pass", "0.5 passes"), tag("none", "known, or not judged")];
+  const tags = [...blames, tag("pass", replay ? "0.5 as in the dump" : "0.5 passes"), tag("none", "known, or not judged")];
   return [
     element("p.key", tags.map((one) => [one, " "])),
     muted(`A figure is the largest error in ULP, of the side that is named or else of the subject (${names.subject}). A sum may pass with a large one, since its tolerance grows with its terms.`),
@@ -54,8 +54,13 @@ function mapKey() {
 function mapSection(cells, findingsByCell) {
   if (!cells.length || !data.jobs.some((job) => job.judged || job.fresh)) return "";
   const column = (cell) => [cell.dtype, data.jobs[cell.job].name].filter(Boolean).join(" · ");
-  const rows = [...groupBy(cells, opLabel).values()];
-  return section("map", "Every op in every dtype", mapKey(), grid(rows, distinct(cells.map(column)).sort(), column, findingsByCell));
+  // The commonest dtypes come first, and the ops in the order of their findings.
+  const byDtype = groupBy(cells, (cell) => cell.dtype);
+  const columns = [...byDtype.values()].sort((a, b) => b.length - a.length).flatMap((same) => distinct(same.map(column)).sort());
+  const byOp = groupBy(cells, opLabel);
+  const leads = [...findingsByCell.values()].map(([lead]) => opLabel(lead));
+  const rows = distinct([...leads, ...byOp.keys()].map((label) => byOp.get(label)));
+  return section("map", "Every op in every dtype", mapKey(), grid(rows, columns, column, findingsByCell));
 }
 
 function jobsSection(cells, findingsByCell) {
