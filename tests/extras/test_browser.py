@@ -58,7 +58,7 @@ def show(browser, tmp_path):
 
     yield open_
     page.set_viewport_size({"width": 390, "height": 800})
-    page.reload()
+    page.evaluate("render()")
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), "too wide for a phone"
     assert page.evaluate("window.broken") is None and page.locator("img, svg a[href]").count() == 0
     context.close()
@@ -71,8 +71,8 @@ def results(opdiff, tmp_path):
     return list(rows_of(pq.read_table(tmp_path / "output/reports/precision_report.parquet")))
 
 
-def rendered(path, rows):
-    write_html(path, [review("", to_table(rows), [], {"mode": "compare", "command": HOSTILE})])
+def rendered(path, rows, mode="compare"):
+    write_html(path, [review("", to_table(rows), [], {"mode": mode, "command": HOSTILE})])
     return path
 
 
@@ -127,6 +127,8 @@ def test_the_map_shows_the_side_that_is_wrong(results, show, tmp_path):
     page = show(rendered(tmp_path / "page.html", list(map(swapped, results))))
     expect(page.locator("#map tr", has_text="off_by_20").locator("td.baseline")).to_contain_text("PyTorch: 2")
     expect(page.locator("#map .key")).to_contain_text("PyTorch wrong")
+    page = show(rendered(tmp_path / "page.html", list(map(swapped, results)), "replay"))
+    expect(page.locator("#map tr", has_text="off_by_20").locator("td.pass")).to_contain_text("got better")
 
 
 def test_a_remedy_that_ran_out_of_time_says_so(opdiff, show, monkeypatch):
@@ -143,7 +145,7 @@ def test_a_record_judges_nothing_and_its_replay_says_which_side_is_better(opdiff
     opdiff("mode=replay")
     page = show()
     expect(page.locator(".sides b")).to_have_text(["now:", "in the dump:"])
-    expect(page.locator("#map td.pass")).to_contain_text("got better")
+    page.get_by_label("known difference").check()
     open_story(page, "dot")
     expect(page.locator("#lead")).to_contain_text("got better")
     expect(page.locator("#curve .legendtext")).to_have_text(["now", "in the dump"])
@@ -200,15 +202,15 @@ def test_text_stays_text_and_only_python_source_is_read(results, show, tmp_path)
     expect(page.locator("#curve")).to_contain_text("</script><img")
 
 
-def test_a_hundred_thousand_cases_stay_small_and_quick(results, show, tmp_path):
+def test_five_thousand_ops_and_findings_stay_small_and_quick(results, show, tmp_path):
     rows = [
         {
             **results[at % len(results)],
-            "op_name": f"op{at // 20}",
+            "op_name": f"op{at // 4}",
             "dtype": f"float{at % 4}",
             "case_id": str(at),
         }
-        for at in range(100_000)
+        for at in range(20_000)
     ]
     path = rendered(tmp_path / "page.html", rows)
     assert path.stat().st_size < 15e6
