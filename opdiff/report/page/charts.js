@@ -47,7 +47,8 @@ function curveChart(sides) {
   const errors = (side) => side.y.map((ulp) => Math.max(ulp, LEAST_ULP));
   const { top, axis } = axisWithTop("largest error, ULP", sides.flatMap((side) => [...errors(side), side.ulp || 1]), sides.some(notFinite));
   const sizes = sides.flatMap((side) => [...side.x, ...(side.examples ?? [])]);
-  const span = sizes.length ? [Math.min(...sizes), Math.max(...sizes)] : [0.1, 10];
+  if (!sizes.length) return "";
+  const span = [Math.min(...sizes) / 2, Math.max(...sizes) * 2];
   const traces = sides.flatMap((side) => {
     const shared = { name: escaped(side.name), legendgroup: side.name, mode: "markers" };
     const marker = { color: colour(side.side), symbol: JOB_SYMBOLS[side.job % JOB_SYMBOLS.length], size: side.side === "subject" ? 8 : 5, opacity: 0.8 };
@@ -91,9 +92,10 @@ function errorCharts(cells) {
     const parts = [side.ulp !== null && `up to ${figure(side.ulp)} ULP`, notFinite(side) && `${count(notFinite(side), "value")} wrong about NaN or infinity`];
     return [tag(side.side, side.name), ` ${parts.filter(Boolean).join(", and ")}. `];
   };
-  const top = sides.some(notFinite) && " Every value that is wrong about NaN or infinity is counted. The dotted line stands for them, and ✗ marks examples.";
-  const worst = sides.some(hasWorseElsewhere) && " A dashed line is a largest error that has no point here, such as one in another output or at 0.";
-  return [element("p", sides.map(total)), element("div.columns", curveChart(sides), histogramChart(sides)), having({ id: "coverage" }, muted(coverageOf(cells), top, worst))];
+  const curve = curveChart(sides);
+  const top = curve && sides.some(notFinite) && " The dotted line stands for all values that are wrong about NaN or infinity, and ✗ marks examples.";
+  const worst = curve && sides.some(hasWorseElsewhere) && " A dashed line is a largest error that has no point here, such as one in another output or at 0.";
+  return [element("p", sides.map(total)), element("div.columns", curve, histogramChart(sides)), having({ id: "coverage" }, muted(coverageOf(cells), top, worst))];
 }
 
 function growthChart(job, findings) {

@@ -23,6 +23,9 @@ const DIAGNOSES = {
   input: "the fault comes in with an argument",
 };
 const TREND_TONES = { "got worse": "subject", "got better": "pass", "only changed": "other" };
+// As in the verdict, an op that got worse in any way got worse. Findings with no trend keep their order.
+const trendRank = (one) => (one.known ? 3 : Math.max(Object.keys(TREND_TONES).indexOf(one.trend), 0));
+const byTrend = (a, b) => trendRank(a) - trendRank(b);
 
 function toneOf(finding) {
   if (finding.known) return "none";
@@ -42,7 +45,7 @@ function remedyOf(finding) {
 
 function storyRow([lead, ...rest]) {
   const blames = distinct(rest.map(blameOf)).filter((blame) => blame !== blameOf(lead));
-  const also = blames.length ? `, also where ${blames.join(" or ")}` : "";
+  const also = blames.length ? ` (${blames.join("; ")})` : "";
   const more = rest.length > 0 && `${count(rest.length, "more finding")} in ${distinct(rest.map(dtypeOf)).join(", ")}${also}`;
   const note = (text) => text && element("div.muted", text);
   const remedy = lead.remedy ? `Remedy: ${lead.remedy}` : lead.remedy_search === "unfinished" && "The search for a remedy ran out of time";
@@ -64,7 +67,7 @@ function whyNoFindings() {
 
 function storiesSection(findings) {
   if (!findings.length) return section("findings", "Findings", element("p", whyNoFindings()));
-  const stories = [...groupBy(findings, (one) => one.story).values()];
+  const stories = [...groupBy(findings, (one) => one.story).values()].map((story) => story.sort(byTrend)).sort(([a], [b]) => byTrend(a, b));
   const made = table("table", ["where", "blame", "cause", findings.some((one) => one.reach) && "reach", "dtype", "example"], []);
   const more = paged(made.tBodies[0], stories, storyRow, STORIES_A_PAGE);
   const unlisted = data.unlisted > 0 && muted(`This page leaves out the last ${count(data.unlisted, "finding")}. findings.csv has all.`);
