@@ -87,7 +87,8 @@ def verdict(review: Review) -> str:
             f"No {'new ' if review.findings else ''}finding in the {count(judged, 'case')} judged{unchecked}."
         )
     if fresh[0].row["source"]:
-        return f"Start at {fresh[0].row['source']}, the first of {count(len(fresh), 'finding')}{unchecked}."
+        which = f"the first of {len(fresh)} findings" if fresh[1:] else "the only finding"
+        return f"Start at {fresh[0].row['source']}, {which}{unchecked}."
     if is_replay(review):
         trends = list(map(trend, stories(fresh)))
         parts = (f"{trends.count(one)} {one}" for one in (WORSE, BETTER, CHANGED))
@@ -104,10 +105,9 @@ def _by_side(findings: Sequence[Finding]) -> list[str]:
         if wrong := [one for one in findings if one.fault.blame in (side, Blame.BOTH)]:
             ordinary = ops([one for one in wrong if one.fault.reach is Reach.ORDINARY])
             verb = "fails" if all(one.fault.cause in FAILURES for one in wrong) else "is wrong"
-            parts.append(
-                f"{wrong[0].runner_name(side)} {verb} in {count(ops(wrong), 'op')} "
-                f"({ordinary} on ordinary inputs)"
-            )
+            # Stored results may have no reach.
+            tame = f" ({ordinary} on ordinary inputs)" if any(one.fault.reach for one in wrong) else ""
+            parts.append(f"{wrong[0].runner_name(side)} {verb} in {count(ops(wrong), 'op')}{tame}")
     if others := [one for one in findings if one.fault.blame in (Blame.NEITHER, Blame.UNKNOWN)]:
         parts.append(f"{count(ops(others), 'op')} with no side to blame")
     return parts

@@ -80,7 +80,10 @@ def test_its_model_s_dump_gives_the_findings_of_its_capture(opdiff):
 def test_its_results_are_reported_again(opdiff, tmp_path, name, phrases):
     shutil.copytree(RELEASE / name, tmp_path / "output/reports", ignore=shutil.ignore_patterns("*.csv"))
     run, stored = opdiff("mode=report"), stored_findings(name)
-    assert [{column: one[column] for column in stored[0]} for one in run.findings] == stored
+    ours, theirs = (
+        sorted([one[column] for column in stored[0]] for one in side) for side in (run.findings, stored)
+    )
+    assert ours == theirs and "on ordinary inputs)" not in run.out
     assert all(phrase in run.out for phrase in phrases), run.out
 
 
