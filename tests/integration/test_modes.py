@@ -29,7 +29,7 @@ def test_planted_faults_get_their_cause_and_blame(opdiff):
     assert {row["status"] for row in run.rows if row["op_name"] == "healthy"} == {"exact"}
     assert {row["status"] for row in run.rows if row["op_name"] == "off_by_5"} == {"close"}
     assert re.search(r"off_by_20 +float32 +JAX is wrong +accuracy", run.out)
-    assert [one["cause"] for one in run.findings][:4] == ["nan", "accuracy", "accuracy", "zero_sign"]
+    assert [one["cause"] for one in run.findings][:4] == ["accuracy", "accuracy", "nan", "zero_sign"]
 
 
 def test_reports_have_the_promised_columns(opdiff):
