@@ -107,7 +107,7 @@ class RangeCase(CatalogueCase):
         """A range keeps no arrays, but its fault has the input."""
         return (
             self.program,
-            [np.full((1, self.case.block), fault.inputs[0], np.float32)],
+            [np.full((1, HOST_BLOCK), fault.inputs[0], np.float32)],
             replace(fault, place=0),
         )
 

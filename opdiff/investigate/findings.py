@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from opdiff.cluster.pool import Pool
+from opdiff.investigate.budget import within_budget
 from opdiff.investigate.task import Brief, InvestigateTask, Investigation
 from opdiff.kinds.kind import Request
 from opdiff.kinds.program_case import ProgramCase
@@ -27,15 +28,16 @@ def investigate(
     }
     findings = [finding for finding in review.findings if finding.row["case_id"] in cases]
     briefs = defaultdict(list)
-    for finding in findings:
+    sizes = [workload.size_of(cases[finding.row["case_id"]]) for finding in findings]
+    for finding, in_budget in zip(findings, within_budget(sizes, settings.investigate), strict=True):
         claim = f"{finding.row['op_name']} in {finding.row['dtype']}: {finding.culprit}, {finding.summary}."
         briefs[cases[finding.row["case_id"]].id].append(
-            Brief(finding.key, finding.fault, claim, finding.known is not None)
+            Brief(finding.key, finding.fault, claim, finding.known is not None, in_budget)
         )
-    seconds = settings.investigate * pool.size(worker) / max(len(findings), 1)
+    writes_scripts = settings.investigate > 0
     tasks = [
         InvestigateTask(
-            worker, settings.timeout, some, workload.excerpt(some), kind, request, briefs, seconds
+            worker, settings.timeout, some, workload.excerpt(some), kind, request, briefs, writes_scripts
         )
         for kind, some in workload.batches(list(cases.values()), pool.size(worker))
         if issubclass(kind, ProgramCase)

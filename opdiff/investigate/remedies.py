@@ -45,16 +45,14 @@ def _candidates(program: Program, dtype: DType) -> Iterator[tuple[str, Function,
             )
 
 
-def remedy(trial: Trial, dtype: DType, inputs: Sequence[Array]) -> str | None:
+def remedy(trial: Trial, dtype: DType, inputs: Sequence[Array]) -> str:
     """The first advice that leaves no fault on any of the case's inputs, but for flushed subnormals.
 
-    Empty if there is none, and None if the time ran out before all were tried.
+    Empty if there is none.
     """
     for number, (advice, function, options) in enumerate(_candidates(trial.program, dtype)):
         if trial.program.stages_itself:
             break
-        if not trial.has_time:
-            return None
         mended = trial.program.amended(f"remedy{number}", function, options)
         outcome = mended and trial.sides[0].runner.run(mended, inputs)
         if not outcome or outcome.status is not Status.RECORDED:

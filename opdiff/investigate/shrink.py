@@ -15,6 +15,8 @@ Inputs = Sequence[Array]
 # Kernels change at the width of a vector, and at a few larger sizes.
 _LENGTHS = (1, 2, 8, 16, 17, 32, 64, 256, 1024, 4096)
 _PIECES = (2, 8)
+# Of all the inputs that one search tries. Bisecting a model's largest operands would take minutes.
+_MOST_BYTES = 1 << 29
 
 
 def failing_call(trial: Trial, inputs: Inputs) -> Inputs:
@@ -33,21 +35,26 @@ class Shrinker:
 
     def __init__(self, trial: Trial, inputs: Inputs, fault: Fault) -> None:
         self._trial, self.inputs, self.fault = trial, inputs, fault
+        self._bytes_tried = 0
 
     def _keeps(self, inputs: Inputs) -> bool:
-        if fault := self._trial.has_time and self._trial.fault_on(inputs):
+        if self._bytes_tried > _MOST_BYTES:
+            return False
+        self._bytes_tried += sum(one.nbytes for one in inputs)
+        if fault := self._trial.fault_on(inputs):
             self.inputs, self.fault = inputs, fault
         return bool(fault)
 
+    def locate(self) -> bool:
+        """Judge the failing call alone, so that the fault's place is one within it. False if it passes."""
+        return self._keeps(self.inputs)
+
     def run(self) -> None:
-        """It first judges the failing call alone, so that the fault's place is one within that call."""
-        if not (fault := self._trial.fault_on(self.inputs)):
+        program = self._trial.program
+        if not self.locate() or program.rows_per_call or not self.inputs:
             return
-        program, self.fault = self._trial.program, fault
-        if program.rows_per_call or not self.inputs:
-            return
-        if program.pointwise and fault.place is not None:
-            self._to_one_element(fault.place)
+        if program.pointwise and self.fault.place is not None:
+            self._to_one_element(self.fault.place)
         elif program.resizable:
             for length in sorted({length for one in self.inputs for length in one.shape[1:]}, reverse=True):
                 self._shorten(length)

@@ -1,6 +1,5 @@
 """The task that investigates findings, on the subject's own device."""
 
-import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -32,6 +31,8 @@ class Brief:
     claim: str
     """The sentence that heads its script."""
     known: bool
+    in_budget: bool
+    """Whether to shrink it and look for a remedy. It gets a script either way."""
 
 
 @dataclass
@@ -54,10 +55,10 @@ class InvestigateTask(Task[list[Investigation]]):
     request: Request
     briefs: Mapping[str, Sequence[Brief]]
     """By case id."""
-    seconds_each: float
+    writes_scripts: bool
 
     def run(self, context: Context) -> pa.Table:
-        rows, spare = [], 0.0  # Quick findings leave their time to the slow ones.
+        rows = []
         for case in self.cases:
             found = [Investigation(brief.key) for brief in self.briefs[case.id]]
             rows += found
@@ -66,12 +67,9 @@ class InvestigateTask(Task[list[Investigation]]):
                 programs = _program_texts(opened)
                 for investigation in found:
                     investigation.stablehlo, investigation.optimised = programs
-                for brief, investigation in (
-                    zip(self.briefs[case.id], found, strict=True) if self.seconds_each else ()
-                ):
-                    deadline = time.monotonic() + spare + self.seconds_each
-                    if _investigate(opened, brief, deadline, investigation):
-                        spare = max(deadline - time.monotonic(), 0)
+                if self.writes_scripts:
+                    for brief, investigation in zip(self.briefs[case.id], found, strict=True):
+                        _investigate(opened, brief, investigation)
             except Exception:
                 traceback.print_exc()  # A finding stands whatever becomes of its investigation.
         return pa.Table.from_pylist(list(map(asdict, rows)))
@@ -93,17 +91,17 @@ def _program_texts(case: ProgramCase) -> list[str]:
     return texts
 
 
-def _investigate(case: ProgramCase, brief: Brief, deadline: float, found: Investigation) -> bool:
-    """Fills in `found`. False if the finding cannot be run again here."""
+def _investigate(case: ProgramCase, brief: Brief, found: Investigation) -> None:
+    """Fills in `found`, if the finding can be run again here."""
     context, baseline = case.context, case.baseline if brief.fault.blame is not Blame.SUBJECT else None
     # A script for a stored baseline could only be tried where that ran.
     if (brief.fault.blame is Blame.BASELINE and not baseline) or not (example := case.example(brief.fault)):
-        return False
+        return
     program, inputs, fault = example
     live = [case.subject, *([baseline] if baseline else [])]
     # A baseline that runs another form of the program, such as row by row, keeps that.
     sides = [replace(one, program=program) if one.program.key == case.program.key else one for one in live]
-    trial = Trial(sides, case.judge, fault, deadline)
+    trial = Trial(sides, case.judge, fault)
 
     def attempt(stage: str, action: Callable[[], Any], extra_seconds: float = 0) -> Any:
         try:
@@ -116,9 +114,10 @@ def _investigate(case: ProgramCase, brief: Brief, deadline: float, found: Invest
     shrinker = Shrinker(trial, failing_call(trial, inputs), fault)
     if fault.place is not None and fault.cause is not Cause.UNSTABLE:
         if program.pointwise or program.resizable or any(len(one) > 1 for one in inputs):
-            attempt("shrinking", shrinker.run)
+            attempt("shrinking", shrinker.run if brief.in_budget else shrinker.locate)
         if fault.blame in (Blame.SUBJECT, Blame.BOTH) and not brief.known:
-            advice = attempt("remedies", partial(remedy, trial, case.case.dtype, inputs))
+            search = partial(remedy, trial, case.case.dtype, inputs)
+            advice = attempt("remedies", search) if brief.in_budget else None
             found.remedy, found.remedy_search = advice or "", "unfinished" if advice is None else "finished"
     software = context.worker.profile.software
     versions = ", ".join(
@@ -126,4 +125,3 @@ def _investigate(case: ProgramCase, brief: Brief, deadline: float, found: Invest
     )
     repro = Repro(trial, shrinker.inputs, shrinker.fault, brief.claim, versions, context.timeout / 4)
     found.script, found.reproduces = attempt("repro", repro.written, repro.start_seconds) or ("", False)
-    return True

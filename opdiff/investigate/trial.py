@@ -1,6 +1,5 @@
 """Running the case of a finding again, on other inputs or in another form."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,15 +16,10 @@ class Trial:
     """The subject, then the baseline if it is at hand and has a part in the finding."""
     judge: Judge
     fault: Fault
-    deadline: float
 
     @property
     def program(self) -> Program:
         return self.sides[0].program
-
-    @property
-    def has_time(self) -> bool:
-        return time.monotonic() < self.deadline
 
     def fault_on(self, inputs: Sequence[Array]) -> Fault | None:
         """The same kind of fault, if these inputs still show it."""

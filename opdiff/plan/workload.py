@@ -67,9 +67,9 @@ class Workload:
         self, cases: Sequence[Case], workers: int
     ) -> Iterator[tuple[type[CaseKind], tuple[Case, ...]]]:
         for kind, alike in groupby(cases, self.kinds.__getitem__):
-            yield from ((kind, batch) for batch in cut(list(alike), workers, self._size_of))
+            yield from ((kind, batch) for batch in cut(list(alike), workers, self.size_of))
 
-    def _size_of(self, case: Case) -> int:
+    def size_of(self, case: Case) -> int:
         return self.entries[case].size if self.dump else self.kinds[case].size_of(case, self.settings)
 
     def excerpt(self, cases: Sequence[Case]) -> Excerpt:

@@ -6,7 +6,6 @@ import pyarrow.parquet as pq
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from opdiff.investigate.trial import Trial
 from opdiff.report.html import write_html
 from opdiff.report.review import review
 from opdiff.report.schema import rows_of, to_table
@@ -131,11 +130,10 @@ def test_the_map_shows_the_side_that_is_wrong(results, show, tmp_path):
     expect(page.locator("#map tr", has_text="off_by_20").locator("td.pass")).to_contain_text("got better")
 
 
-def test_a_remedy_that_ran_out_of_time_says_so(opdiff, show, monkeypatch):
-    monkeypatch.setattr(Trial, "has_time", False)
-    opdiff(PLANTED, "ops=off_by_20", "inputs=uniform", "investigate=5")
+def test_a_remedy_that_ran_out_of_time_says_so(opdiff, show):
+    run = opdiff(PLANTED, "ops=off_by_20,exp2", "dtypes=float32", "inputs=uniform", "investigate=0.01")
     page = show()
-    open_story(page, "off_by_20")
+    open_story(page, run.findings[1]["op_name"])
     expect(page.locator("#lead")).to_contain_text("the search ran out of time")
 
 

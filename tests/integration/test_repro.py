@@ -1,7 +1,9 @@
 """Scripts and remedies."""
 
+import itertools
 import subprocess
 import sys
+import time
 
 import jax
 import pytest
@@ -124,3 +126,17 @@ def test_a_new_finding_keeps_its_script_beside_a_known_one_in_another_output(opd
         "tree.leaves(jax.jit(f)(x0))[1]"
         in (run.folder / "output/reports" / run.findings[0]["repro"]).read_text()
     )
+
+
+@ON_0_10
+def test_the_most_important_findings_get_the_budget_however_slow_the_machine(opdiff, monkeypatch):
+    def investigated(seconds):
+        run = opdiff("ops=exp2,tanh,sinh", "dtypes=float32,bfloat16", "inputs=uniform,special", seconds)
+        return [(one["remedy"], one["reproduces"]) for one in run.findings if one["known"] == "False"]
+
+    whole = investigated("investigate=60")
+    assert sum(bool(remedy) for remedy, _ in whole) > 1
+    assert investigated("investigate=0.01") == [whole[0], *[("", "True")] * (len(whole) - 1)]
+    minutes = itertools.count(time.monotonic(), 60)
+    monkeypatch.setattr(time, "monotonic", lambda: next(minutes))
+    assert investigated("investigate=60") == whole
