@@ -64,6 +64,8 @@ def _embedded(cluster: Cluster) -> Iterator[dict[str, str]]:
             "Ray was imported before opdiff could keep it on loopback. Use cluster=attach or inline."
         )
     os.environ.update(loopback.variables())
+    # Ray would add 15 to its workers' niceness, and on a busy machine they would hardly run.
+    os.environ.setdefault("RAY_worker_niceness", "0")
     import ray
 
     loopback.check_address(ray.util.get_node_ip_address())

@@ -104,3 +104,13 @@ def test_a_replay_outlasts_its_dumps_removal_and_refuses_a_change_within_it(tmp_
     command.wait_for_shards(1)
     os.truncate(recorded.dump, len(whole) // 2)
     command.finish().refused("output/dumps/dump.h5", "Copy or record it again")
+
+
+def test_workers_have_the_priority_of_the_command(tmp_path):
+    (tmp_path / "niceness.py").write_text(
+        "import os, pathlib\nOPS = ()\n"
+        "pathlib.Path('worker' if 'OPDIFF_SLOT' in os.environ else 'driver').write_text(str(os.nice(0)))\n"
+    )
+    arguments = ("plugins=niceness", "mode=jax-only", "cases=neg/default/float32/7/normal")
+    assert Command(tmp_path, *arguments, launcher=("nice", "-n", "2")).finish().rows
+    assert (tmp_path / "worker").read_text() == (tmp_path / "driver").read_text() == str(os.nice(0) + 2)
