@@ -18,10 +18,10 @@ from opdiff.cli.compose import NOW_VARIABLE, compose_points
 from opdiff.cli.convert import to_settings
 from opdiff.cli.flags import read_flags
 from opdiff.errors import ExitCode, Refusal, Unfinished
-from opdiff.report.console import PROBLEMS_VARIABLE
 from opdiff.report.files import RESULTS_NAME
 from opdiff.scratch import scratch_folder
 from opdiff.store import Dump, find_dump
+from opdiff.terminal import PROBLEMS_VARIABLE
 
 _LAST_CHARACTERS = 2000
 

@@ -17,8 +17,8 @@ from opdiff.cli.flags import read_flags
 from opdiff.cli.show import show
 from opdiff.errors import ExitCode, Refusal, Unfinished, first_line
 from opdiff.loading import import_first_from, uncollected
-from opdiff.report.console import Terminal
 from opdiff.settings import Mode
+from opdiff.terminal import Terminal
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

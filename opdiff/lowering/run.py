@@ -19,7 +19,6 @@ from opdiff.plan.skips import skipped_rows
 from opdiff.plan.unmet import unmet_rows
 from opdiff.plan.workers import provenance_of
 from opdiff.plan.workload import Workload
-from opdiff.report.console import Terminal
 from opdiff.report.files import evidence_folder
 from opdiff.report.known import Known
 from opdiff.report.review import Review, review
@@ -27,6 +26,7 @@ from opdiff.report.rows import result_row
 from opdiff.report.schema import Row, to_table
 from opdiff.scratch import scratch_folder
 from opdiff.store import Excerpt, Site
+from opdiff.terminal import Terminal
 from opdiff.worker.config import WorkerConfig
 
 _LONGEST_LINE = 200

@@ -1,18 +1,8 @@
-"""What a run says on the terminal."""
+"""The summary of a job on the terminal."""
 
-import os
-import re
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
-from typing import TextIO
-
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
-from rich.text import Text
 
 from opdiff.judge import Reach, Status
 from opdiff.report import triage
@@ -21,89 +11,33 @@ from opdiff.report.profiles import summaries
 from opdiff.report.published import TPUS, far_worse, worse_on_tpu
 from opdiff.report.review import Review, previewed_chips
 from opdiff.report.schema import Row
+from opdiff.terminal import Terminal
 
-PROBLEMS_VARIABLE = "OPDIFF_PROBLEMS"
-"""Names a file in which `opdiff.run` gets the problems, apart from all else that is printed."""
-_PLAIN_SECONDS = 10.0
 _MOST_DTYPES = 2
 _MOST_LINES, _FEWEST_STORIES, _MOST_NAMES = 40, 12, 16
 _LATER_LINES = 2
 """They name the dump and the reports."""
 _MOST_REMARKS = _MOST_UNCHECKED = 12
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
-def plain(text: str) -> str:
-    """On one line, and with nothing that a terminal would obey."""
-    return _CONTROL.sub(" ", text)
-
-
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """A reader that leaves early, as `head` does, changes neither the run nor its exit code."""
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), self.file.fileno())
-
-
-class Terminal:
-    """Results go to `out`. Progress and notices go to `err`."""
-
-    def __init__(self, out: TextIO, err: TextIO) -> None:
-        self._out, self._err = (_Console(file=file, soft_wrap=True, highlight=False) for file in (out, err))
-
-    def say(self, text: str = "", style: str = "") -> None:
-        self._out.print(Text(plain(text), style))
-
-    def notice(self, text: str) -> None:
-        self._err.print(Text(f"opdiff: {plain(text)}"))
-
-    def problem(self, text: str) -> None:
-        """Why a job was refused or did not finish."""
-        self.notice(text)
-        if path := os.environ.get(PROBLEMS_VARIABLE):
-            with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
-                print(plain(text), file=file)
-
-    @contextmanager
-    def progress(self, label: str, done: int, total: int) -> Iterator[Callable[[int], None]]:
-        """Gives a function that takes the number of cases that have just ended."""
-        if self._err.is_terminal:
-            columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
-            with Progress(
-                *columns, console=self._err, transient=True, redirect_stdout=False, redirect_stderr=False
-            ) as bar:
-                task = bar.add_task(escape(plain(label)), total=total, completed=done)
-                yield lambda cases: bar.advance(task, cases)
-            return
-        told = time.monotonic()
-
-        def advance(cases: int) -> None:
-            nonlocal done, told
-            done += cases
-            if done == total or time.monotonic() - told >= _PLAIN_SECONDS:
-                told = time.monotonic()
-                self.notice(f"{label}: {done} of {total} cases")
-
-        yield advance
-
-    def summarise(self, review: Review) -> None:
-        """Within `_MOST_LINES` for a sweep. The files have every finding."""
-        fresh = [finding for finding in review.findings if not finding.known]
-        heading = triage.count(len(fresh), "finding")
-        head = [
-            *_plain_lines(triage.sides(review)),
-            (f"{review.job}: {heading}" if review.job else heading, "bold"),
+def summarise(review: Review, terminal: Terminal) -> None:
+    """Within `_MOST_LINES` for a sweep. The files have every finding."""
+    fresh = [finding for finding in review.findings if not finding.known]
+    heading = triage.count(len(fresh), "finding")
+    head = [
+        *_plain_lines(triage.sides(review)),
+        (f"{review.job}: {heading}" if review.job else heading, "bold"),
+    ]
+    body, conventions, tail = _plain_lines(_in_full(fresh)), _conventions(review), _closing(review)
+    room = _MOST_LINES - _LATER_LINES - len(head) - len(tail)
+    if len(body) + len(conventions) > room and conventions:
+        conventions = [
+            (f"{triage.count(len(conventions) - 2, 'known convention')}, which the reports list.", "")
         ]
-        body, conventions, tail = _plain_lines(_in_full(fresh)), _conventions(review), _closing(review)
-        room = _MOST_LINES - _LATER_LINES - len(head) - len(tail)
-        if len(body) + len(conventions) > room and conventions:
-            conventions = [
-                (f"{triage.count(len(conventions) - 2, 'known convention')}, which the reports list.", "")
-            ]
-        if len(body) + len(conventions) > room and not any(one.row["source"] for one in fresh):
-            body = _plain_lines(_in_short(review, fresh, max(room - len(conventions), _FEWEST_STORIES)))
-        for text, style in (*head, *body, *_plain_lines(review.notes), *conventions, *tail):
-            self.say(text, style)
+    if len(body) + len(conventions) > room and not any(one.row["source"] for one in fresh):
+        body = _plain_lines(_in_short(review, fresh, max(room - len(conventions), _FEWEST_STORIES)))
+    for text, style in (*head, *body, *_plain_lines(review.notes), *conventions, *tail):
+        terminal.say(text, style)
 
 
 Line = tuple[str, str]

@@ -18,7 +18,7 @@ from opdiff.lowering.run import LoweringRun
 from opdiff.ops.catalogue import catalogue
 from opdiff.plan.jobs import Job, group_jobs
 from opdiff.plan.workload import Workload, kinds_for, open_workload
-from opdiff.report.console import Terminal
+from opdiff.report.console import summarise
 from opdiff.report.files import EVIDENCE, LOG_NAME, REPORT_NAMES, REPRO, write_reports
 from opdiff.report.review import Review
 from opdiff.runners import options
@@ -31,6 +31,7 @@ from opdiff.sweep.journal import FOLDER_NAME
 from opdiff.sweep.known_entries import accept, check_acceptable, entries_of
 from opdiff.sweep.run import JobRun
 from opdiff.sweep.stored_report import stored_reviews
+from opdiff.terminal import Terminal
 from opdiff.worker.process import require
 from opdiff.worker.task import Task
 from opdiff.worker.watch import redirected_output
@@ -165,7 +166,7 @@ class _Command:
         for _, review, run in self._finished:
             if run and ExitCode.UNFINISHED not in self._codes:
                 run.forget_progress()
-            self._terminal.summarise(review)
+            summarise(review, self._terminal)
             for product in run.products if run else ():
                 self._terminal.say(product)
         for folder in by_folder:

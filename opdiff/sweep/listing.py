@@ -5,8 +5,9 @@ from opdiff.cases.dtypes import COMPLEX, FLOATS, INTEGERS, SIGNED, UNSIGNED
 from opdiff.kinds.selection import NothingSelected, check_names, chosen_ops
 from opdiff.ops.catalogue import EXCLUDED, LIBRARY_EXCLUDED, catalogue
 from opdiff.ops.record import Op
-from opdiff.report.console import Terminal, aligned
+from opdiff.report.console import aligned
 from opdiff.settings import Settings
+from opdiff.terminal import Terminal
 
 _GROUPS = {
     "floats": FLOATS,

@@ -18,7 +18,6 @@ from opdiff.plan.skips import skipped_rows
 from opdiff.plan.unmet import named_ops, unmet_rows
 from opdiff.plan.workers import provenance_of, requests_of
 from opdiff.plan.workload import FINDING_TYPES, Workload
-from opdiff.report.console import Terminal
 from opdiff.report.known import Known
 from opdiff.report.review import Review, review
 from opdiff.report.schema import Row, to_table
@@ -26,6 +25,7 @@ from opdiff.store import Excerpt
 from opdiff.store.merge import install, merge
 from opdiff.store.reader import DUMP_NAME
 from opdiff.sweep.journal import Journal, fingerprint
+from opdiff.terminal import Terminal
 
 
 class JobRun:

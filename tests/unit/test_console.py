@@ -1,8 +1,9 @@
 import os
 
 from opdiff.judge.fault import Blame, Cause, Fault
-from opdiff.report.console import Terminal, _grouped
+from opdiff.report.console import _grouped
 from opdiff.report.findings import Finding
+from opdiff.terminal import Terminal
 
 
 def finding(dtype, verdict):
