@@ -63,7 +63,7 @@ def numpy_softmax(x):
     return e / e.sum(-1, keepdims=True)
 
 
-def attention(*, subtract_max=True, drop_term=False, block=16):
+def attention(*, subtract_max=True, drop_term=False, other_order=False, block=16):
     """Flash attention: an online softmax, and a backward pass from the saved logsumexp."""
     dot = partial(jnp.dot, preferred_element_type=jnp.float32, precision="highest")
 
@@ -82,9 +82,16 @@ def attention(*, subtract_max=True, drop_term=False, block=16):
         out_ref[...] = (out / total).astype(out_ref.dtype)
         lse_ref[...] = top + jnp.log(total)
 
+    def recomputed(q, k):
+        if other_order:
+            return dot(q[:, :5], k[:, :5].T) + dot(q[:, 5:], k[:, 5:].T)
+        # The forward pass's tiles: a product of another shape may round otherwise, and then not fit `lse`.
+        q_tiles, k_tiles = (jnp.split(one, len(one) // block) for one in (q, k))
+        return jnp.block([[dot(rows, columns.T) for columns in k_tiles] for rows in q_tiles])
+
     def backward_kernel(*refs):
         q, k, v, out, lse, g = (ref[...] for ref in refs[:6])
-        p = jnp.exp(dot(q, k.T) * q.shape[1] ** -0.5 - lse)
+        p = jnp.exp(recomputed(q, k) * q.shape[1] ** -0.5 - lse)
         delta = 0 if drop_term else (out.astype(jnp.float32) * g).sum(-1, keepdims=True)
         ds = (p * (dot(g, v.T) - delta) * q.shape[1] ** -0.5).astype(q.dtype)
         for ref, value in zip(refs[6:], (dot(ds, k), dot(ds.T, q), dot(p.astype(g.dtype).T, g)), strict=True):
@@ -168,6 +175,11 @@ def test_hard_inputs_find_what_the_example_hides(fn, family):
     x, scale, bias = normal(*NORM)
     with pytest.raises(AssertionError, match=f"in float32, the result .* on ({family}) values"):
         assert_matches(fn, numpy_layer_norm, 10 * x, scale, bias)
+
+
+def test_scores_that_round_otherwise_in_the_backward_pass_fail():
+    with pytest.raises(AssertionError, match=r"the gradient of args\[0\] .* offset values in args\[1\]"):
+        assert_matches(attention(other_order=True), plain_attention, *normal(*ATTENTION), grad=True)
 
 
 def cross_entropy(logits, labels):
