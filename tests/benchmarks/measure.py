@@ -1,5 +1,6 @@
 """Timing whole processes."""
 
+import math
 import subprocess
 import sys
 import time
@@ -17,6 +18,18 @@ class Measurement:
     largest_process: int
     """Peak resident bytes of the process or any descendant."""
     first_process: int
+
+
+@dataclass(frozen=True)
+class Line:
+    """One line of the table of targets: a ratio of two figures of one run, and its bound."""
+
+    work: str
+    figures: str
+    """The two figures and what they are, such as `4.1 s against the script's 2.9 s`."""
+    ratio: float
+    at_most: float = math.inf
+    at_least: float = 0
 
 
 def _peak(pid):
