@@ -17,6 +17,8 @@ from opdiff.judge.profile import BIN_EDGES
 from opdiff.ops.record import Function
 
 _SAMPLE = 1024
+# XLA on a CPU stores each intermediate array. Those of a whole block take 450 MB, and these fit the cache.
+_CPU_PIECE = 2**14
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class DeviceScreen:
         self._inputs = jax.jit(partial(_inputs, block))
         self._op = jax.jit(function)
         self._reference = jax.jit(lambda x: function(x.astype(jnp.float64)))
-        self._measure = jax.jit(partial(_measure, safe, bounds))
+        piece = _CPU_PIECE if jax.default_backend() == "cpu" else block
+        self._measure = jax.jit(partial(_measure, safe, bounds, piece))
         stride = block // _SAMPLE
         # With an odd step within each stride, so that the sample's low bits vary.
         self._sample = np.append(np.arange(_SAMPLE) * stride + np.arange(_SAMPLE) * 40503 % stride, block - 1)
@@ -72,11 +75,30 @@ def _inputs(block: int, first_pattern: jax.Array) -> jax.Array:
 def _measure(
     safe: float,
     bounds: tuple[float, float] | None,
+    piece: int,
     result: jax.Array,
     reference: jax.Array,
     sample: jax.Array,
     always: jax.Array,
 ) -> tuple[jax.Array, ...]:
+    is_always = jnp.zeros(result.shape, bool).at[always].set(True)
+    pieces = [array.reshape(-1, piece) for array in (result, reference, is_always)]
+    doubtful, beyond, largest = lax.map(lambda one: _summary(safe, *_errors(safe, bounds, *one)), pieces)
+    # Finding where the largest error is costs more than its size, so only the worst piece is searched.
+    at = largest.argmax()
+    _, errors = _errors(safe, bounds, *(array[at] for array in pieces))
+    worst = at * piece + errors.argmax()
+    return doubtful.reshape(-1), beyond.sum(0), worst, largest[at], reference[sample], result[always]
+
+
+def _errors(
+    safe: float,
+    bounds: tuple[float, float] | None,
+    result: jax.Array,
+    reference: jax.Array,
+    is_always: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Which elements are doubtful, and each error in ULP, with -1 for those."""
     wide, size = _widen(result), jnp.abs(reference)
     exponent_field = lax.bitcast_convert_type(size, jnp.uint64) & np.uint64(0x7FF << 52)
     binade = jnp.clip(
@@ -89,13 +111,14 @@ def _measure(
     passes &= (wide != 0) | (same_sign & (errors < 0.25))
     if bounds:
         passes &= (wide >= bounds[0]) & (wide <= bounds[1])
-    doubtful = (~(passes | unsized)).at[always].set(True)
-    errors = jnp.where(doubtful, -1, jnp.where(unsized, 0, errors))
+    doubtful = ~(passes | unsized) | is_always
+    return doubtful, jnp.where(doubtful, -1, jnp.where(unsized, 0, errors))
+
+
+def _summary(safe: float, doubtful: jax.Array, errors: jax.Array) -> tuple[jax.Array, ...]:
     edges = [edge for edge in (-1.0, *BIN_EDGES) if edge < max(safe, 0.5)]
-    beyond = jnp.stack([(errors > edge).sum() for edge in edges])
-    beyond = jnp.pad(beyond, (0, len(BIN_EDGES) + 1 - len(edges)))
-    worst = errors.argmax()
-    return doubtful, beyond, worst, errors[worst], reference[sample], result[always]
+    beyond = jnp.stack([(errors > edge).sum(dtype=jnp.int32) for edge in edges])
+    return doubtful, jnp.pad(beyond, (0, len(BIN_EDGES) + 1 - len(edges))), errors.max()
 
 
 def _widen(result: jax.Array) -> jax.Array:

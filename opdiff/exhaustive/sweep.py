@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 
 from opdiff.cases import Array
-from opdiff.cases.memory import bits_of
+from opdiff.cases.memory import aligned_empty, bits_of
 from opdiff.cases.points import special_values
 from opdiff.cases.ranges import BINADE_PATTERNS, DEVICE_BLOCK, HOST_BLOCK, Range
+from opdiff.exhaustive.constant import constant_truth, is_constant
 from opdiff.exhaustive.device_screen import DeviceScreen
 from opdiff.exhaustive.screen import FLOAT32, MARGIN, safe_ulp, screen
 from opdiff.judge import Question, Status, Truth, Verdict
@@ -71,11 +73,12 @@ class RangeSweep:
         return _device_screen(self._op, self._case, self._safe, self._bounds)
 
     def _sweep(self, device: DeviceScreen | None) -> None:
-        for start in self._case.block_starts():
-            if device is None or not self._screen_on_device(device, start):
-                self._screen_on_host(start)
-            if (start + self._case.block) % BINADE_PATTERNS == 0:
-                self._judge_doubtful()
+        for binade, starts in groupby(self._case.block_starts(), lambda start: start // BINADE_PATTERNS):
+            constant = constant_truth(self._truth, binade) if self._op.monotonic else None
+            for start in starts:
+                if device is None or not self._screen_on_device(device, start):
+                    self._screen_on_host(start, constant)
+            self._judge_doubtful()
 
     def _truth(self, x: Array) -> Truth:
         assert self._expectation.truth is not None
@@ -83,24 +86,37 @@ class RangeSweep:
             answer = self._expectation.truth(x.astype(np.float64))
         return answer if isinstance(answer, Truth) else Truth(answer)
 
-    def _screen_on_host(self, start: int) -> None:
-        block = self._case.block
-        offsets = _OFFSETS if block == HOST_BLOCK else np.arange(block, dtype=np.uint32)
-        x = (offsets + np.uint32(start)).view(np.float32)
+    def _screen_on_host(self, start: int, constant: Truth | None) -> None:
+        """`constant` is the truth of the whole binade, if it has only one."""
+        x = _patterns(start, self._case.block)
         whole = [_only_output(run((x[None],))) for run in self._runs]
-        for at in range(0, block, HOST_BLOCK):
+        for at in range(0, len(x), HOST_BLOCK):
             inputs, *results = (array[at : at + HOST_BLOCK] for array in (x, *whole))
+            if constant and self._passes_as_one(results, constant, start + at):
+                self._note(constant, [result[:1] for result in results])
+                continue
             truth = self._truth(inputs)
-            self._is_defined = self._is_defined or not np.all(truth.undefined)
             places = screen(results, truth, self._safe, start + at, self.profiles)
-            for side, result in enumerate(results):
-                self._has_nan[side] = self._has_nan[side] or bool(np.isnan(result).any())
-            if len(results) == 2 and self._exact:
-                apart = bits_of(results[0]) != bits_of(results[1])
-                self._exact = not (apart & ~(np.isnan(results[0]) & np.isnan(results[1]))).any()
+            self._note(truth, results)
             self._doubt([array[places] for array in (inputs, *results)])
         if len(whole) == 1:
             self._exact = not self.profiles[0].beyond[1]
+
+    def _passes_as_one(self, results: Sequence[Array], constant: Truth, start: int) -> bool:
+        """Where the results are as constant as the truth, the first element stands for its block."""
+        if not all(result.shape == (HOST_BLOCK,) and is_constant(result) for result in results):
+            return False
+        firsts = [result[:1] for result in results]
+        return not len(screen(firsts, constant, self._safe, start, self.profiles, repeats=HOST_BLOCK))
+
+    def _note(self, truth: Truth, results: Sequence[Array]) -> None:
+        """What the row says of a block besides its errors."""
+        self._is_defined = self._is_defined or not np.all(truth.undefined)
+        for side, result in enumerate(results):
+            self._has_nan[side] = self._has_nan[side] or bool(np.isnan(result).any())
+        if len(results) == 2 and self._exact:
+            apart = bits_of(results[0]) != bits_of(results[1])
+            self._exact = not (apart & ~(np.isnan(results[0]) & np.isnan(results[1]))).any()
 
     def _screen_on_device(self, device: DeviceScreen, start: int) -> bool:
         """False if the device's reference is not the truth on this block's sample."""
@@ -160,6 +176,14 @@ def _device_screen(op: Op, case: Range, safe: float, bounds: tuple[float, float]
         _screens.clear()
         _screens[key] = DeviceScreen(op.bind(op.jax, case.whole), case.block, safe, bounds)
     return _screens[key]
+
+
+def _patterns(start: int, count: int) -> Array:
+    """The float32 from this pattern on, at an address where XLA needs no copy of them."""
+    offsets = _OFFSETS if count == HOST_BLOCK else np.arange(count, dtype=np.uint32)
+    bits = aligned_empty(offsets.shape, offsets.dtype)
+    np.add(offsets, np.uint32(start), out=bits)
+    return bits.view(np.float32)
 
 
 def _only_output(outcome: Outcome) -> Array:

@@ -79,6 +79,8 @@ class Op:
     """The dtypes of `quick`: float32 and bfloat16, or else the most common one that the op takes."""
     pointwise: bool = False
     """Each element of the one output depends on one element of each operand."""
+    monotonic: bool = False
+    """In no binade does its truth both rise and fall, or have a number between two NaNs. For a unary op."""
     exact: str | Function | None = None
     """For a pointwise op: a name under `gmpy2`, or `exact(*scalars)` on MPFR or MPC values."""
     observe: Function | None = None

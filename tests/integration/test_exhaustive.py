@@ -1,14 +1,24 @@
 """Single ranges of the float32 sweep. A whole sweep is 256 of them, and belongs to the benchmarks."""
 
 import math
+from dataclasses import dataclass, replace
+from functools import cache
 
 import jax
 import numpy as np
 import pytest
 from jax import lax
 
-from opdiff.cases.ranges import RANGE_PATTERNS
+from opdiff.cases import Case
+from opdiff.cases.ranges import BINADE_PATTERNS, HOST_BLOCK, RANGE_PATTERNS, Range
+from opdiff.exhaustive.sweep import RangeSweep
+from opdiff.judge import Question, Status
+from opdiff.judge.case import judge
+from opdiff.judge.profile import ErrorProfile
+from opdiff.judge.truth import as_truths
+from opdiff.ops.catalogue import BUILT_IN
 from opdiff.report.published import published
+from opdiff.store import Outcome
 from tests.benchmarks.calibrate import on_mpfr
 from tests.runs import PLANTED
 
@@ -50,6 +60,157 @@ def test_one_bad_input_among_millions_is_found(opdiff, screen):
         ("accuracy", "1", "0.75"),
         ("zero_sign", "1", "-0.0"),
     }
+
+
+@dataclass(frozen=True)
+class OneBlock(Range):
+    start: int = 0
+
+    def block_starts(self):
+        return [self.start]
+
+
+def block_at(op, x):
+    start = int(np.float32(x).view(np.uint32)) // HOST_BLOCK * HOST_BLOCK
+    return OneBlock(op.name, "default", "float32", str(HOST_BLOCK), "exhaustive", start=start)
+
+
+@cache
+def kernel_of(name):
+    jitted = jax.jit(BUILT_IN[name].jax)
+    return lambda x: np.array(jitted(x))
+
+
+def swept(op, case, kernels):
+    runs = [lambda xs, one=one: Outcome(Status.RECORDED, (one(xs[0][0])[None],)) for one in kernels]
+    sweep = RangeSweep(op, case, runs, Question())
+    return sweep.verdict(), sweep.profiles
+
+
+def assert_screen_changes_nothing(op, case, kernels):
+    """Gives the verdict, which must be that of the judge on every element."""
+    bits = np.arange(case.start, case.start + HOST_BLOCK, dtype=np.uint32)
+    x = bits.view(np.float32)
+    outputs = [[kernel(x)[None]] for kernel in kernels]
+    plain = judge(op.expectation(case.whole), [x[None]], outputs, Question(), keep_errors=True)
+    verdict, profiles = swept(op, case, kernels)
+
+    def faults(one):
+        # These two are relative to the elements that the judge was given.
+        return [repr(replace(fault, place=0, frequency=0)) for fault in one.faults]
+
+    assert (verdict.status, faults(verdict)) == (plain.status, faults(plain))
+    for name in ("subject_ulp", "baseline_ulp", "jax_has_nan", "torch_has_nan", "all_close"):
+        assert verdict.figures.get(name) == plain.figures.get(name), name
+    for profile, errors in zip(profiles, plain.errors, strict=True):
+        expected = ErrorProfile()
+        expected.add(errors, bits)
+        assert profile.as_cell() == expected.as_cell()
+    return verdict
+
+
+REGIONS = {
+    "one": ("exp", 1e-30),
+    "infinite": ("exp", 1e10),
+    "infinite in float32 alone": ("exp", 200),
+    "overflow": ("exp", 88.72),
+    "zero": ("exp", -1e10),
+    "zero in float32 alone": ("exp", -200),
+    "nan input": ("exp", np.nan),
+    "ordinary": ("exp", 3),
+    "two binades of results": ("exp", math.log(2)),
+    "outside the domain": ("log", -3),
+    "at a bound": ("tanh", 1e10),
+    "constant and inexact": ("atan", 1e30),
+    "negative zero": ("ceil", -0.3),
+    "correctly rounded": ("sqrt", 3),
+    "both signs": ("sin", 1e6),
+}
+
+
+def steps(count):
+    return lambda y: (y.view(np.int32) + np.int32(count)).view(np.float32)
+
+
+CHANGES = (steps(1), steps(-3), steps(40), np.negative, lambda y: 0, lambda y: np.inf, lambda y: np.nan)
+
+
+def changed(kernel, change, where):
+    def wrong(x):
+        y = kernel(x)
+        if len(y) == HOST_BLOCK:
+            y[where] = change(y[where])
+        return y
+
+    return wrong
+
+
+@pytest.mark.parametrize("region", REGIONS)
+def test_the_screen_agrees_with_the_judge_on_one_changed_result(region):
+    name, x = REGIONS[region]
+    op, kernel = BUILT_IN[name], kernel_of(name)
+    case = block_at(op, x)
+    assert not assert_screen_changes_nothing(op, case, [kernel]).faults
+    inner = np.random.default_rng(case.start).integers(1, HOST_BLOCK - 1, len(CHANGES) - 1)
+    found = 0
+    for change, at in zip(CHANGES, [*inner, HOST_BLOCK - 1], strict=True):
+        verdict = assert_screen_changes_nothing(op, case, [changed(kernel, change, slice(at, at + 1))])
+        found += sum(fault.elements for fault in verdict.faults)
+    assert found >= 2
+
+
+@pytest.mark.parametrize("region", ["one", "zero", "outside the domain", "ordinary"])
+def test_the_screen_agrees_with_the_judge_on_a_wrong_baseline(region):
+    name, x = REGIONS[region]
+    op, kernel = BUILT_IN[name], kernel_of(name)
+    kernels = [kernel, changed(kernel, lambda y: 7, slice(77, 78))]
+    (fault,) = assert_screen_changes_nothing(op, block_at(op, x), kernels).faults
+    assert (fault.blame, fault.elements) == ("baseline", 1)
+
+
+@pytest.mark.parametrize(("ulp", "failures"), [(3, 0), (40, HOST_BLOCK)])
+def test_a_constant_error_counts_for_every_input(ulp, failures):
+    op, kernel = BUILT_IN["exp"], changed(kernel_of("exp"), steps(ulp), slice(None))
+    verdict = assert_screen_changes_nothing(op, block_at(op, 1e-30), [kernel])
+    assert verdict.figures["subject_ulp"] == ulp
+    assert sum(fault.elements for fault in verdict.faults) == failures
+
+
+def test_a_constant_truth_is_not_computed_for_each_input_but_the_kernel_is():
+    truths, calls = [], []
+    op = replace(BUILT_IN["exp"], truth=lambda x: truths.append(x.size) or np.exp(x))
+    case = Range("exp", "default", "float32", str(HOST_BLOCK), "exhaustive", part=0x60)
+
+    def kernel(x):
+        calls.append(x.view(np.uint32).sum(dtype=np.uint64))
+        return kernel_of("exp")(x)
+
+    _, (profile,) = swept(op, case, [kernel])
+    assert profile.beyond[0] == RANGE_PATTERNS and sum(truths) < HOST_BLOCK
+    assert sum(calls[1:]) == (2 * (0x60 << 24) + RANGE_PATTERNS - 1) * RANGE_PATTERNS // 2
+
+
+@pytest.mark.parametrize(("monotonic", "width"), [(False, 0), (True, 0.001)])
+def test_equal_ends_alone_do_not_make_a_truth_constant(monotonic, width):
+    """The truth has a bump that the kernel lacks: at one input, or wider under a false claim."""
+    op = replace(BUILT_IN["sign"], truth=lambda x: 1.0 + (abs(x - 1.25) <= width), exact=lambda x: 2)
+    op = replace(op, monotonic=monotonic)
+    assert assert_screen_changes_nothing(op, block_at(op, 1.25), [np.ones_like]).faults
+
+
+@pytest.mark.parametrize("name", [op.name for op in BUILT_IN.values() if op.monotonic])
+def test_an_op_that_is_called_monotonic_is(name):
+    op = BUILT_IN[name]
+    inner = np.random.default_rng(0).integers(BINADE_PATTERNS, size=62)
+    bits = np.arange(512)[:, None] * BINADE_PATTERNS + np.sort([0, *inner, BINADE_PATTERNS - 1])
+    for variant in op.variants:
+        truth = op.expectation(Case(name, variant.name, "float32", "64", "normal")).truth
+        with np.errstate(all="ignore"):
+            (answer,) = as_truths(truth(bits.astype(np.uint32).view(np.float32).astype(np.float64)))
+        value = answer.value
+        rises, falls = (value[:, 1:] > value[:, :-1]).any(1), (value[:, 1:] < value[:, :-1]).any(1)
+        assert not (rises & falls).any()
+        assert np.diff(np.isnan(value)).sum(1).max() <= 1
 
 
 def test_a_device_reference_that_is_wrong_is_not_trusted(opdiff):

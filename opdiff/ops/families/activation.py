@@ -11,7 +11,7 @@ from scipy import special
 from opdiff.cases import UNIT, Array
 from opdiff.ops import complex_truth, pointwise, thresholds
 
-unary = partial(pointwise.unary, category="activation")
+unary = partial(pointwise.unary, category="activation", monotonic=True)
 
 
 def _logistic(x: Array) -> Array:

@@ -220,6 +220,7 @@ OPS = (
         truth=_sign,
         exact=lambda x: gmpy2.sign(x) if gmpy2.is_regular(x) or gmpy2.is_infinite(x) else x,
         on_complex=on_complex.SIGN,
+        monotonic=True,
         dtypes=NUMBERS,
     ),
 )

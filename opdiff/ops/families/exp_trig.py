@@ -1,5 +1,6 @@
 """Exponentials, logarithms, roots and trigonometry."""
 
+from functools import partial
 from math import inf, pi
 from typing import Any
 
@@ -27,15 +28,18 @@ def _function(name: str, truth: Function, complex_function: ComplexFunction | No
     return unary(name, getattr(lax, name, None), category="exp_trig", **fields)
 
 
+_monotonic = partial(_function, monotonic=True)
+
+
 def _exact_exp2m1(x: Any) -> Any:
     return gmpy2.expm1(x * gmpy2.const_log2())
 
 
 OPS = (
-    _function("exp", np.exp, on_complex.EXP, edges=thresholds.exponential, bounds=(0, inf)),
-    _function("exp2", np.exp2, on_complex.EXP2, edges=thresholds.binary_exponential, bounds=(0, inf)),
-    _function("expm1", np.expm1, on_complex.EXPM1, edges=thresholds.exponential, bounds=(-1, inf)),
-    _function(
+    _monotonic("exp", np.exp, on_complex.EXP, edges=thresholds.exponential, bounds=(0, inf)),
+    _monotonic("exp2", np.exp2, on_complex.EXP2, edges=thresholds.binary_exponential, bounds=(0, inf)),
+    _monotonic("expm1", np.expm1, on_complex.EXPM1, edges=thresholds.exponential, bounds=(-1, inf)),
+    _monotonic(
         "exp2m1",
         lambda x: np.where(np.abs(x) < 1, np.expm1(x * LN2), np.exp2(x) - 1),
         None,
@@ -45,10 +49,10 @@ OPS = (
         edges=thresholds.binary_exponential,
         bounds=(-1, inf),
     ),
-    _function("log", np.log, on_complex.LOG, domain=POSITIVE, edges=thresholds.extremes),
-    _function("log2", np.log2, on_complex.LOG2, in_grid=False, domain=POSITIVE, edges=thresholds.extremes),
-    _function("log1p", np.log1p, on_complex.LOG1P, domain=_ABOVE_MINUS_ONE, edges=(-2, -0.5, 0.5)),
-    _function(
+    _monotonic("log", np.log, on_complex.LOG, domain=POSITIVE, edges=thresholds.extremes),
+    _monotonic("log2", np.log2, on_complex.LOG2, in_grid=False, domain=POSITIVE, edges=thresholds.extremes),
+    _monotonic("log1p", np.log1p, on_complex.LOG1P, domain=_ABOVE_MINUS_ONE, edges=(-2, -0.5, 0.5)),
+    _monotonic(
         "log2p1",
         lambda x: np.log1p(x) / LN2,
         None,
@@ -58,7 +62,7 @@ OPS = (
         edges=(-0.5, 0.5),
         in_grid=False,
     ),
-    _function(
+    _monotonic(
         "sqrt",
         np.sqrt,
         on_complex.SQRT,
@@ -68,7 +72,7 @@ OPS = (
         main_dtypes=WITH_COMPLEX,
     ),
     # MPFR's own reciprocal square root of -0 is +inf, where IEEE 754 has -inf.
-    _function(
+    _monotonic(
         "rsqrt",
         lambda x: 1 / np.sqrt(x),
         on_complex.RSQRT,
@@ -76,13 +80,13 @@ OPS = (
         domain=POSITIVE,
         edges=thresholds.extremes,
     ),
-    _function("cbrt", np.cbrt, None, torch=None, edges=thresholds.extremes),
+    _monotonic("cbrt", np.cbrt, None, torch=None, edges=thresholds.extremes),
     _function("sin", np.sin, on_complex.SIN, edges=_PERIODIC, bounds=(-1, 1)),
     _function("cos", np.cos, on_complex.COS, edges=_PERIODIC, bounds=(-1, 1)),
     _function("tan", np.tan, on_complex.TAN, edges=_PERIODIC),
-    _function("asin", np.arcsin, on_complex.ASIN, domain=UNIT, edges=(-0.5, 0.5), bounds=(-pi / 2, pi / 2)),
-    _function("acos", np.arccos, on_complex.ACOS, domain=UNIT, edges=(-0.5, 0.5), bounds=(0, pi)),
-    _function("atan", np.arctan, on_complex.ATAN, edges=thresholds.squaring, bounds=(-pi / 2, pi / 2)),
+    _monotonic("asin", np.arcsin, on_complex.ASIN, domain=UNIT, edges=(-0.5, 0.5), bounds=(-pi / 2, pi / 2)),
+    _monotonic("acos", np.arccos, on_complex.ACOS, domain=UNIT, edges=(-0.5, 0.5), bounds=(0, pi)),
+    _monotonic("atan", np.arctan, on_complex.ATAN, edges=thresholds.squaring, bounds=(-pi / 2, pi / 2)),
     binary(
         "atan2",
         lax.atan2,
@@ -94,10 +98,10 @@ OPS = (
         bounds=(-pi, pi),
         left=Values(edges=thresholds.extremes),
     ),
-    _function("sinh", np.sinh, on_complex.SINH, edges=thresholds.hyperbolic),
-    _function("cosh", np.cosh, on_complex.COSH, edges=thresholds.hyperbolic, bounds=(1, inf)),
-    _function("tanh", np.tanh, on_complex.TANH, edges=thresholds.sigmoid, bounds=(-1, 1)),
-    _function("asinh", np.arcsinh, on_complex.ASINH, edges=_LARGE),
-    _function("acosh", np.arccosh, on_complex.ACOSH, domain=Domain(low=1.0), edges=_LARGE, bounds=(0, inf)),
-    _function("atanh", np.arctanh, on_complex.ATANH, domain=UNIT, edges=(-0.5, 0.5)),
+    _monotonic("sinh", np.sinh, on_complex.SINH, edges=thresholds.hyperbolic),
+    _monotonic("cosh", np.cosh, on_complex.COSH, edges=thresholds.hyperbolic, bounds=(1, inf)),
+    _monotonic("tanh", np.tanh, on_complex.TANH, edges=thresholds.sigmoid, bounds=(-1, 1)),
+    _monotonic("asinh", np.arcsinh, on_complex.ASINH, edges=_LARGE),
+    _monotonic("acosh", np.arccosh, on_complex.ACOSH, domain=Domain(low=1.0), edges=_LARGE, bounds=(0, inf)),
+    _monotonic("atanh", np.arctanh, on_complex.ATANH, domain=UNIT, edges=(-0.5, 0.5)),
 )

@@ -81,6 +81,7 @@ OPS = (
         rule=Rule.EXACT,
         dtypes=SIGNED_FLOATS + SIGNED,
         edges=(),
+        monotonic=True,
     ),
     _activation(
         "gelu",

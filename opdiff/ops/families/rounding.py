@@ -12,7 +12,9 @@ from opdiff.ops import pointwise, thresholds
 from opdiff.ops.record import Variant
 from opdiff.ops.shapes import UNARY, Shapes
 
-unary = partial(pointwise.unary, category="rounding", rule=Rule.EXACT, edges=thresholds.halves)
+unary = partial(
+    pointwise.unary, category="rounding", rule=Rule.EXACT, edges=thresholds.halves, monotonic=True
+)
 _TO_EVEN = "TO_NEAREST_EVEN"
 
 
