@@ -30,7 +30,7 @@ from opdiff.worker.context import ENGINE
 
 _FIGURES = ("all_close", "jax_has_nan", "torch_has_nan", "torch_missing", "subject_ulp", "baseline_ulp")
 _PROFILES = ("subject_profile", "baseline_profile")
-# A range holds no arrays. This size makes batches of eight, which take a few seconds.
+# A range holds no arrays. This size makes batches of eight, which take a second or more.
 _SIZE = 3 << 20
 
 
@@ -72,11 +72,12 @@ class RangeCase(CatalogueCase):
 
     def run_side(self, side: Side, inputs: Arrays) -> Outcome:
         """With no timeout of its own, which would cost more than a block. The range's covers it."""
-        if failed := self.context.failed_calls.get((self.case.id, side.role)):
+        case_id = self.case.id
+        if failed := self.context.failed_calls.get((case_id, side.role)):
             return failed
-        self.context.watch.mark(self.case.id, side.role)
+        self.context.watch.mark(case_id, side.role)
         outcome = side.run(inputs)
-        self.context.watch.mark(self.case.id, ENGINE)
+        self.context.watch.mark(case_id, ENGINE)
         return outcome
 
     def verdict(self) -> Verdict:

@@ -23,17 +23,9 @@ def safe_ulp(rule: Rule, question: Question) -> float:
 
 
 def screen(
-    results: Sequence[Array],
-    truth: Truth,
-    safe: float,
-    first_pattern: int,
-    profiles: Sequence[ErrorProfile],
-    repeats: int = 1,
+    results: Sequence[Array], truth: Truth, safe: float, first_pattern: int, profiles: Sequence[ErrorProfile]
 ) -> Array:
-    """The places of the doubtful elements of one block. The others are entered in `profiles`.
-
-    Each element stands for `repeats` inputs that have the same truth and the same results.
-    """
+    """The places of the doubtful elements of one block. The others are entered in `profiles`."""
     value = np.asarray(truth.value)
     if value.dtype != np.float64 or truth.dtype not in (None, "float32"):
         return np.arange(len(value))
@@ -49,8 +41,7 @@ def screen(
             error[places] = -1
             worst = int(error.argmax())
             profile.note_worst(float(error[worst]), first_pattern + worst)
-            repeated = np.broadcast_to(error, (repeats, len(value)))
-            profile.count(repeated, repeats * (len(value) - len(places)), error[worst])
+            profile.count(error, len(value) - len(places), error[worst])
     return places
 
 

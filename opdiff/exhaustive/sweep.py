@@ -10,7 +10,7 @@ from opdiff.cases import Array
 from opdiff.cases.memory import aligned_empty, bits_of
 from opdiff.cases.points import special_values
 from opdiff.cases.ranges import BINADE_PATTERNS, DEVICE_BLOCK, HOST_BLOCK, Range
-from opdiff.exhaustive.constant import constant_truth, is_constant
+from opdiff.exhaustive.constant_screen import ConstantScreen, constant_truth
 from opdiff.exhaustive.device_screen import DeviceScreen
 from opdiff.exhaustive.screen import FLOAT32, MARGIN, safe_ulp, screen
 from opdiff.judge import Question, Status, Truth, Verdict
@@ -33,6 +33,7 @@ class RangeSweep:
         self._op, self._case, self._runs, self._question = op, case, list(runs), question
         self._expectation = op.expectation(case.whole)
         self.profiles = [ErrorProfile() for _ in runs]
+        self._bits = aligned_empty((case.block,), _OFFSETS.dtype)
         self._verdicts: list[Verdict] = []
         self._doubtful: list[list[Array]] = []
         self._exact, self._is_defined = True, False
@@ -74,7 +75,8 @@ class RangeSweep:
 
     def _sweep(self, device: DeviceScreen | None) -> None:
         for binade, starts in groupby(self._case.block_starts(), lambda start: start // BINADE_PATTERNS):
-            constant = constant_truth(self._truth, binade) if self._op.monotonic else None
+            truth = constant_truth(self._truth, binade) if self._op.monotonic else None
+            constant = None if truth is None else ConstantScreen(truth, self._safe)
             for start in starts:
                 if device is None or not self._screen_on_device(device, start):
                     self._screen_on_host(start, constant)
@@ -86,14 +88,13 @@ class RangeSweep:
             answer = self._expectation.truth(x.astype(np.float64))
         return answer if isinstance(answer, Truth) else Truth(answer)
 
-    def _screen_on_host(self, start: int, constant: Truth | None) -> None:
-        """`constant` is the truth of the whole binade, if it has only one."""
-        x = _patterns(start, self._case.block)
+    def _screen_on_host(self, start: int, constant: ConstantScreen | None) -> None:
+        x = self._patterns(start)
         whole = [_only_output(run((x[None],))) for run in self._runs]
         for at in range(0, len(x), HOST_BLOCK):
             inputs, *results = (array[at : at + HOST_BLOCK] for array in (x, *whole))
-            if constant and self._passes_as_one(results, constant, start + at):
-                self._note(constant, [result[:1] for result in results])
+            if constant and constant.passes(results, start + at, self.profiles):
+                self._note(constant.truth, [result[:1] for result in results])
                 continue
             truth = self._truth(inputs)
             places = screen(results, truth, self._safe, start + at, self.profiles)
@@ -102,12 +103,11 @@ class RangeSweep:
         if len(whole) == 1:
             self._exact = not self.profiles[0].beyond[1]
 
-    def _passes_as_one(self, results: Sequence[Array], constant: Truth, start: int) -> bool:
-        """Where the results are as constant as the truth, the first element stands for its block."""
-        if not all(result.shape == (HOST_BLOCK,) and is_constant(result) for result in results):
-            return False
-        firsts = [result[:1] for result in results]
-        return not len(screen(firsts, constant, self._safe, start, self.profiles, repeats=HOST_BLOCK))
+    def _patterns(self, start: int) -> Array:
+        """The block's inputs. They overwrite those of the last block, which are still in the cache."""
+        for at in range(0, self._case.block, HOST_BLOCK):
+            np.add(_OFFSETS, np.uint32(start + at), out=self._bits[at : at + HOST_BLOCK])
+        return self._bits.view(np.float32)
 
     def _note(self, truth: Truth, results: Sequence[Array]) -> None:
         """What the row says of a block besides its errors."""
@@ -176,14 +176,6 @@ def _device_screen(op: Op, case: Range, safe: float, bounds: tuple[float, float]
         _screens.clear()
         _screens[key] = DeviceScreen(op.bind(op.jax, case.whole), case.block, safe, bounds)
     return _screens[key]
-
-
-def _patterns(start: int, count: int) -> Array:
-    """The float32 from this pattern on, at an address where XLA needs no copy of them."""
-    offsets = _OFFSETS if count == HOST_BLOCK else np.arange(count, dtype=np.uint32)
-    bits = aligned_empty(offsets.shape, offsets.dtype)
-    np.add(offsets, np.uint32(start), out=bits)
-    return bits.view(np.float32)
 
 
 def _only_output(outcome: Outcome) -> Array:

@@ -1,19 +1,17 @@
-"""Exhaustive sweeps beside the figures that the JAX project publishes, and beside a plain NumPy loop.
+"""Exhaustive sweeps beside the figures that the JAX project publishes.
 
-python -m tests.benchmarks.calibrate [--backend gpu] [--no-loop] [OP ...]
+python -m tests.benchmarks.calibrate [--backend gpu] [OP ...]
 """
 
 import argparse
 import csv
 import math
 import tempfile
-import time
 from pathlib import Path
 
 import gmpy2
 import jax
 import numpy as np
-from jax import lax
 
 from opdiff.cases.case import Case
 from opdiff.cases.dtypes import DTYPES
@@ -22,18 +20,6 @@ from opdiff.report.published import TPUS, published
 from tests.benchmarks.measure import OPDIFF, measure, print_header, print_row
 
 FLOAT32_OPS = ("exp", "exp2", "log", "log1p", "tanh", "sqrt", "rsqrt", "logistic")
-
-
-def plain_loop_seconds():
-    """One core takes exp's largest error over every pattern."""
-    start, function, largest = time.perf_counter(), jax.jit(lax.exp), 0.0
-    with np.errstate(all="ignore"):
-        for first in range(0, 2**32, 2**22):
-            x = np.arange(first, first + 2**22, dtype=np.uint32).view(np.float32)
-            truth = np.exp(x.astype(np.float64))
-            errors = np.abs(np.asarray(function(x)) - truth) / np.spacing(truth.astype(np.float32))
-            largest = max(largest, np.max(errors, where=np.isfinite(errors), initial=0))
-    return time.perf_counter() - start
 
 
 def on_mpfr(name, dtype, x):
@@ -63,7 +49,6 @@ def main():
     parser.add_argument("ops", nargs="*", default=FLOAT32_OPS, help="the ops to sweep in float32")
     parser.add_argument("--backend", default="cpu", choices=["cpu", "gpu", "tpu"])
     parser.add_argument("--tpu", default=list(TPUS)[-1], choices=TPUS, help="the published column for a TPU")
-    parser.add_argument("--no-loop", action="store_true", help="leave out the plain loop")
     options = parser.parse_args()
     column = {"cpu": "cpu", "gpu": "nvidia_gpu", "tpu": options.tpu}[options.backend]
     figures = {(row["op"], row["dtype"]): row[column] for row in published() if row["op"] != "atan2"}
@@ -79,9 +64,8 @@ def main():
             )
         print()
         print_header("float32", "published", "opdiff", "at", "MPFR there, on the CPU", "equal", "seconds")
-        times = {}
         for op in options.ops:
-            times[op], (row,) = sweep(folder, options.backend, "float32", [op])
+            seconds, (row,) = sweep(folder, options.backend, "float32", [op])
             expected, ulp = figures[op, "float32"], float(row["max_ulp"])
             check = on_mpfr(op, "float32", float(row["worst_input"]))
             equal = "yes" if rounded_up(ulp) == expected else "no"
@@ -92,13 +76,8 @@ def main():
                 float(row["worst_input"]).hex(),
                 f"{check:.4f}",
                 equal,
-                f"{times[op]:.0f}",
+                f"{seconds:.0f}",
             )
-    if "exp" in times and not options.no_loop:
-        loop = plain_loop_seconds()
-        print(
-            f"\nexp: a plain loop takes {loop:.0f} s, and opdiff is {loop / times['exp']:.1f} times as fast"
-        )
 
 
 if __name__ == "__main__":
