@@ -176,6 +176,16 @@ def test_a_constant_error_counts_for_every_input(ulp, failures):
     assert sum(fault.elements for fault in verdict.faults) == failures
 
 
+@pytest.mark.parametrize(
+    ("region", "wrong"), [("overflow", np.nan), ("infinite", -np.inf), ("outside the domain", np.inf)]
+)
+def test_a_whole_block_of_the_wrong_non_finite_value_is_found(region, wrong):
+    name, x = REGIONS[region]
+    op = BUILT_IN[name]
+    verdict = assert_screen_changes_nothing(op, block_at(op, x), [lambda x: np.full_like(x, wrong)])
+    assert sum(fault.elements for fault in verdict.faults) == HOST_BLOCK
+
+
 def test_a_constant_truth_is_not_computed_for_each_input_but_the_kernel_is():
     truths, calls = [], []
     op = replace(BUILT_IN["exp"], truth=lambda x: truths.append(x.size) or np.exp(x))
