@@ -1,8 +1,9 @@
 """Handling arrays that may be a model's weights, and so must not be copied whole."""
 
 import math
+import mmap
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -31,6 +32,27 @@ def bits_of(array: Array) -> Array:
     return array.view(f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}")
 
 
+class MappedFile(mmap.mmap):
+    """Arrays in it take memory only from their reading until their `release`."""
+
+    @classmethod
+    def of(cls, descriptor: int) -> Self:
+        return cls(descriptor, 0, access=mmap.ACCESS_READ)
+
+
+def owner_of(array: Array) -> Array:
+    """The array that it is a view of, or itself."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def release(*arrays: Array) -> None:
+    for array in arrays:
+        if isinstance(array, np.ndarray) and isinstance(file := owner_of(array).base, MappedFile):
+            file.madvise(mmap.MADV_DONTNEED)
+
+
 def in_pieces(*arrays: Array) -> Iterator[tuple[Array, ...]]:
     """Matching flat pieces of arrays of one shape, in order and whatever their strides."""
     shape = arrays[0].shape
@@ -40,6 +62,7 @@ def in_pieces(*arrays: Array) -> Iterator[tuple[Array, ...]]:
     rows = _PIECE // math.prod(shape[1:])
     for start in range(0, shape[0], rows or 1):
         yield from in_pieces(*(one[start : start + rows] if rows else one[start] for one in arrays))
+        release(*arrays)
 
 
 def largest(measure: Callable[..., Array], *arrays: Array) -> tuple[float, tuple[Any, ...]]:

@@ -34,9 +34,9 @@ class Excerpt:
     def loaded(self) -> Self:
         if self.blobs is not None or not self.entries:
             return self
-        numbers = sorted({ref.blob for entry in self.entries for ref in entry.arrays})
+        numbers = sorted({blob for entry in self.entries for blob in entry.blobs})
         with Dump(self.path, self.handle) as dump:
             return replace(self, blobs={number: dump.blob(number) for number in numbers})
 
     def records(self) -> list[Record]:
-        return records_of(self.entries, (self.loaded().blobs or {}).__getitem__)
+        return records_of(self.entries, (self.loaded().blobs or {}).__getitem__, self.path)

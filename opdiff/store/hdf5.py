@@ -40,7 +40,7 @@ class Hdf5File:
             # Through a Python file, because HDF5 cannot open one that has lost its name.
             raw = opened.enter_context((handle or path).open("rb", buffering=0))
             self.handle = Path(f"/proc/{os.getpid()}/fd/{raw.fileno()}")
-            self.file = opened.enter_context(h5py.File(raw, "r"))
+            self.file = opened.enter_context(h5py.File(raw, "r", rdcc_nbytes=0))
             name = self.file.attrs.get("format")
             self.format = name.decode() if isinstance(name, bytes) else str(name)
             self.check()

@@ -16,9 +16,11 @@ from opdiff.judge import Status
 from opdiff.store.record import Site
 
 FORMAT = "opdiff-dump"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The newest. A file has the lowest version that can hold its cases."""
 BLOB = np.dtype([("offset", "<u8"), ("size", "<u8"), ("sha256", "V32")])
+LONGEST_CHAIN = 6
+"""Of arrays of which each is the base of the one before."""
 _STORED_STATUSES = (Status.RECORDED, Status.UNSUPPORTED, Status.ERROR, Status.CRASH, Status.TIMEOUT)
 
 
@@ -27,6 +29,20 @@ class ArrayRef:
     blob: int
     dtype: str
     shape: Dims
+    is_packed: bool = False
+    """The blob holds its difference from `base`, or from zeros, as `packing.py` writes it."""
+    base: "ArrayRef | None" = None
+    axes: Dims = ()
+    """The order in which to take the axes of `base`."""
+
+    @property
+    def chain(self) -> list["ArrayRef"]:
+        """Itself, its base, and so on."""
+        return [self, *(self.base.chain if self.base else ())]
+
+    @property
+    def blobs(self) -> list[int]:
+        return [one.blob for one in self.chain]
 
     @property
     def size(self) -> int:
@@ -57,11 +73,15 @@ class Entry:
 
     @property
     def format_version(self) -> int:
-        return 2 if self.trace else 1
+        return 3 if any(ref.is_packed for ref in self.arrays) else 2 if self.trace else 1
 
     @property
     def arrays(self) -> tuple[ArrayRef, ...]:
         return self.inputs + self.outputs + self.program + self.references + self.live + self.values
+
+    @property
+    def blobs(self) -> set[int]:
+        return {blob for ref in self.arrays for blob in ref.blobs}
 
     @property
     def size(self) -> int:
@@ -69,8 +89,17 @@ class Entry:
 
 
 def encode(entry: Entry, renumber: Callable[[int], int] = int) -> bytes:
+    def item(ref: ArrayRef) -> dict[str, Any]:
+        base = {"base": item(ref.base), "axes": ref.axes} if ref.base else {}
+        return {
+            "packed" if ref.is_packed else "blob": renumber(ref.blob),
+            "dtype": ref.dtype,
+            "shape": ref.shape,
+            **base,
+        }
+
     def refs(arrays: Iterable[ArrayRef]) -> list[dict[str, Any]]:
-        return [{"blob": renumber(one.blob), "dtype": one.dtype, "shape": one.shape} for one in arrays]
+        return list(map(item, arrays))
 
     case, site = entry.case, entry.site
     line = {
@@ -110,12 +139,30 @@ def decode(lines: Iterable[bytes]) -> Iterator[Entry]:
     # Most values repeat, and sharing them keeps the index of a large dump small.
     site, array_ref = cache(Site), cache(ArrayRef)
 
+    def ref(item: dict[str, Any], room: int = LONGEST_CHAIN) -> ArrayRef:
+        is_packed = "packed" in item
+        blob, shape, axes = (
+            item["packed" if is_packed else "blob"],
+            tuple(item["shape"]),
+            tuple(item.get("axes", ())),
+        )
+        if (
+            item["dtype"] not in DTYPES
+            or not (shape and room)
+            or not all(map(_is_count, [blob, *shape, *axes]))
+        ):
+            raise ValueError(f"{item} is not an array")
+        base = ref(item["base"], room - 1) if is_packed and "base" in item else None
+        if base and not (
+            base.dtype == item["dtype"]
+            and sorted(axes) == list(range(len(base.shape)))
+            and math.prod(base.shape) == math.prod(shape)
+        ):
+            raise ValueError(f"{item} does not fit its base")
+        return array_ref(blob, sys.intern(item["dtype"]), shape, is_packed, base, axes)
+
     def refs(items: list[dict[str, Any]]) -> tuple[ArrayRef, ...]:
-        for item in items:
-            numbers = [item["blob"], *item["shape"]]
-            if item["dtype"] not in DTYPES or not item["shape"] or not all(map(_is_count, numbers)):
-                raise ValueError(f"{item} is not an array")
-        return tuple(array_ref(one["blob"], sys.intern(one["dtype"]), tuple(one["shape"])) for one in items)
+        return tuple(map(ref, items))
 
     for line in map(json.loads, lines):
         case = Case(*_texts(line, "op", "variant", "dtype", "shape", "family", "transform"))
@@ -134,6 +181,8 @@ def decode(lines: Iterable[bytes]) -> Iterator[Entry]:
             )
         if "trace" in line:
             entry = replace(entry, trace=_texts(line, "trace")[0], values=refs(line["values"]))
+        if not entry.facts and any(one.is_packed for one in entry.arrays):
+            raise ValueError(f"{case.id} is no model's case, and has a packed array")
         yield entry
 
 

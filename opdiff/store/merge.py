@@ -2,34 +2,45 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from opdiff.store.index import encode
 from opdiff.store.reader import DUMP_NAME, Dump
-from opdiff.store.writer import Heap, write_file
+from opdiff.store.writer import Heap, as_dump, write_file
 
 PREVIOUS_NAME = "dump.previous.h5"
+_MOST_COPIED = 1 << 27
 
 
-def merge(shards: Sequence[Path], target: Path, provenance: Mapping[str, Any]) -> None:
-    """Each distinct array is stored once. Only the index is held in memory."""
-    heap, index, version = Heap(), bytearray(), 1
+def merge(
+    shards: Sequence[Path], target: Path, provenance: Mapping[str, Any], ids: Container[str] | None = None
+) -> None:
+    """Of all cases, or of those with these `ids`. Each distinct array is stored once.
+
+    Only the index is held in memory. A single large shard is not copied: it becomes the target.
+    """
+    described = json.dumps(provenance).encode()
+    heap, index, version, is_whole = Heap(), bytearray(), 1, True
     fresh: dict[Path, list[int]] = {path: [] for path in shards}
     for path in shards:
         with Dump(path) as shard:
-            numbers = []
-            for blob, (_, size, digest) in enumerate(shard.blobs.tolist()):
-                placed = len(heap)
-                numbers.append(heap.place(digest, size))
-                if len(heap) > placed:
-                    fresh[path].append(blob)
-            for entry in shard.entries():
-                index += encode(entry, numbers.__getitem__)
-                version = max(version, entry.format_version)
-    sections: dict[str, bytes | bytearray] = {"index": index, "provenance": json.dumps(provenance).encode()}
-    write_file(target, heap, _pieces(fresh), sections, version)
+            every, blobs, numbers = list(shard.entries()), shard.blobs.tolist(), {}
+        entries = [entry for entry in every if ids is None or entry.case.id in ids]
+        is_whole &= len(entries) == len(every)
+        for blob in sorted({blob for entry in entries for blob in entry.blobs}):
+            (_, size, digest), placed = blobs[blob], len(heap)
+            numbers[blob] = heap.place(digest, size)
+            if len(heap) > placed:
+                fresh[path].append(blob)
+        for entry in entries:
+            index += encode(entry, numbers.__getitem__)
+            version = max(version, entry.format_version)
+    if len(shards) == 1 and is_whole and heap.size > _MOST_COPIED:
+        as_dump(shards[0].replace(target), described)
+    else:
+        write_file(target, heap, _pieces(fresh), {"index": index, "provenance": described}, version)
 
 
 def _pieces(fresh: Mapping[Path, list[int]]) -> Iterator[memoryview]:

@@ -3,8 +3,10 @@
 import hashlib
 import io
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, cached_property
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ import numpy as np
 
 from opdiff.cases import DTYPES, Array
 from opdiff.cases.memory import aligned_empty
+from opdiff.errors import first_line
+from opdiff.store import packing
 from opdiff.store.hdf5 import Hdf5File, Unreadable
 from opdiff.store.index import BLOB, FORMAT, FORMAT_VERSION, ArrayRef, Entry, decode
 from opdiff.store.record import Equation, Outcome, Record, StoredTrace
@@ -74,8 +78,8 @@ class Dump(Hdf5File):
         sizes = self.blobs["size"].tolist()
         with self.reading():
             for entry in decode(io.BytesIO(self.section("index"))):
-                for ref in entry.arrays:
-                    if ref.blob >= len(sizes) or ref.size != sizes[ref.blob]:
+                for ref in (one for array in entry.arrays for one in array.chain):
+                    if ref.blob >= len(sizes) or not (ref.is_packed or ref.size == sizes[ref.blob]):
                         raise self.damage(f"its index claims more or less than it holds for {entry.case.id}")
                 yield entry
 
@@ -118,15 +122,30 @@ class Dump(Hdf5File):
             raise self.damage(f"the array at byte {offset} of its heap does not match its checksum")
 
     def records(self, entries: Iterable[Entry]) -> list[Record]:
-        return records_of(entries, cache(self.blob))
+        return records_of(entries, cache(self.blob), self.path)
 
 
-def records_of(entries: Iterable[Entry], blob: Callable[[int], Array]) -> list[Record]:
-    """Records that share an array share one copy of it, which is read-only."""
+def records_of(entries: Iterable[Entry], blob: Callable[[int], Array], path: Path) -> list[Record]:
+    """Records that share an array share one copy of it, which is read-only. `path` is that of their dump."""
+    unpacked: dict[ArrayRef, Array] = {}
 
-    @cache
-    def array(ref: ArrayRef) -> Array:
-        return np.frombuffer(blob(ref.blob).data.toreadonly(), DTYPES[ref.dtype].numpy).reshape(ref.shape)
+    def made(ref: ArrayRef, keeps: bool = False) -> Array:
+        """An array that is only the base of another is not kept."""
+        flat = replace(ref, shape=(math.prod(ref.shape),))
+        if not ref.is_packed:
+            data = blob(ref.blob)
+        elif flat in unpacked:
+            data = unpacked[flat]
+        else:
+            base = made(ref.base).transpose(ref.axes) if ref.base else None
+            try:
+                data = packing.unpacked(blob(ref.blob), ref.size, base)
+            except (OSError, ValueError) as error:
+                raise Unreadable(path, f"is damaged ({first_line(error)}). Record it again") from error
+            unpacked.update({flat: data} if keeps else {})
+        return np.frombuffer(data.data.toreadonly(), DTYPES[ref.dtype].numpy).reshape(ref.shape)
+
+    array = cache(partial(made, keeps=True))
 
     def arrays(refs: Iterable[ArrayRef]) -> tuple[Array, ...]:
         return tuple(map(array, refs))

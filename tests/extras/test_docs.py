@@ -79,3 +79,12 @@ def test_a_dump_reads_as_its_page_shows(opdiff, capfd):
 def test_the_example_known_file_covers_exp2(opdiff, tmp_path):
     (tmp_path / "known.yaml").write_text(block("known-differences.md", "yaml").replace("<0.12", ""))
     assert opdiff("known=known.yaml", "ops=exp2", "inputs=uniform", "fail_on=diff").code == 0
+
+
+def test_a_packed_array_reads_as_its_page_shows(opdiff, tmp_path):
+    source = "import numpy as np\nW = np.random.default_rng(0).random((512, 600), 'f')\n"
+    (tmp_path / "net.py").write_text(f"{source}def make(): return (lambda w: w.T), (W,)")
+    run = opdiff("mode=record", "model=net.py:make")
+    kept = '        assert "packed" in case["outputs"][0]\n        result = array(case["outputs"][0])\n'
+    exec(f"{source}{block('dump-format.md', 'python').rstrip()}\n{kept}", names := {})
+    assert (names["result"][0] == names["W"].T).all() and run.dump.stat().st_size < 1.1 * names["W"].nbytes
