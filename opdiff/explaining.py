@@ -15,6 +15,7 @@ from opdiff.errors import Refusal
 from opdiff.judge import Question
 from opdiff.model.capture import Capture
 from opdiff.model.examination import Examination
+from opdiff.model.records import Draft
 from opdiff.model.source import ModelSource, named_values
 from opdiff.model.stored import StoredEquation
 from opdiff.model.traced import Traced
@@ -29,7 +30,7 @@ from opdiff.report.schema import Row, to_table
 from opdiff.report.tables import findings_table
 from opdiff.runners.options import own_options
 from opdiff.settings import PATHS, Settings
-from opdiff.store import Record, Site
+from opdiff.store import Site
 
 
 def explain(
@@ -64,7 +65,8 @@ def _model_rows(
 ) -> list[Row]:
     rows, site = [], _site("jax", jax.default_backend())
 
-    def judge(record: Record) -> None:
+    def judge(draft: Draft) -> None:
+        record = draft.record
         equation = StoredEquation(record, Question(settings.tolerance))
         verdict = equation.with_captured(equation.live_verdict())
         rows.append(
@@ -75,7 +77,7 @@ def _model_rows(
             }
         )
 
-    capture = Capture(source, settings.tolerance, settings.limits, judge, is_for_dump=False)
+    capture = Capture(source, settings.tolerance, settings.limits, judge)
     Examination(capture, Traced.of(source, fn, args), grad).run()
     return rows
 

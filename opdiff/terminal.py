@@ -2,12 +2,14 @@
 
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
 from rich.console import Console
+from rich.live import Live
 from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
@@ -48,6 +50,35 @@ class Terminal:
         if path := os.environ.get(PROBLEMS_VARIABLE):
             with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
                 print(plain(text), file=file)
+
+    @contextmanager
+    def activity(self, label: str, detail: Callable[[], str]) -> Iterator[None]:
+        """For long work of unknown length. `detail()` says how far it is, or is empty."""
+        start, ended = time.monotonic(), threading.Event()
+
+        def text() -> str:
+            return ", ".join(filter(None, [f"{label}: {time.monotonic() - start:.0f} s", detail()]))
+
+        def tell() -> None:
+            while not ended.wait(_PLAIN_SECONDS):
+                self.notice(text())
+
+        if self._err.is_terminal:
+            with Live(
+                console=self._err,
+                get_renderable=lambda: Text(plain(text())),
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            ):
+                yield
+            return
+        (thread := threading.Thread(target=tell, daemon=True)).start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
 
     @contextmanager
     def progress(self, label: str, done: int, total: int) -> Iterator[Callable[[int], None]]:

@@ -45,7 +45,8 @@ def investigate(
     answers = [one for answer in pool.run(tasks) for one in answer]
     # Two outputs of a case can share a key. The finding that no entry covers comes first, and so wins.
     by_key = {one.key: one for one in reversed(answers)}
-    captured = {(row["case_id"], row["verdict"]): row for row in workload.scripts}
+    scripts = workload.captured.scripts if workload.captured else ()
+    captured = {(row["case_id"], row["verdict"]): row for row in scripts}
     for finding in findings:
         found = by_key[finding.key]
         if row := captured.get((finding.row["case_id"], finding.fault.diagnosis)):

@@ -99,7 +99,8 @@ def as_truths(answer: Any) -> list[Truth]:
 
 def magnitudes(values: Array) -> Array:
     """What each value adds to a `scale`. An infinity or NaN decides the result, so it adds nothing."""
-    return np.where(np.isfinite(values), np.abs(values), 0)
+    sizes, finite = np.abs(values), np.isfinite(values)
+    return np.asarray(sizes) if finite.all() and sizes.dtype.kind == "f" else np.where(finite, sizes, 0)
 
 
 def stack(draws: list[Truth]) -> Truth:

@@ -34,6 +34,17 @@ class Request:
     baseline_model: "ModelSource | None" = None
 
 
+@dataclass(frozen=True)
+class Captured:
+    """The answer of a task that makes cases from the user's source."""
+
+    dump: Path
+    scripts: Sequence[Row]
+    """Those that it wrote for its faults."""
+    rows: pa.Table | None
+    """If it has also judged its cases. Its dump then has only the arrays that a finding or the job keeps."""
+
+
 class CaseKind(ABC):
     """The class methods plan a kind's cases in the driver. An instance is one case in a worker."""
 
@@ -61,12 +72,12 @@ class CaseKind(ABC):
         return 0
 
     @classmethod
-    def capture_task(cls, settings: Settings) -> Task[Path] | None:
+    def capture_task(cls, settings: Settings, request: Request) -> Task[Captured] | None:
         """A task that first writes this kind's cases to a dump, if they come from one."""
         return None
 
     @classmethod
-    def recapture_task(cls, settings: Settings, stored: Excerpt) -> Task[Path] | None:
+    def recapture_task(cls, settings: Settings, request: Request, stored: Excerpt) -> Task[Captured] | None:
         """In a replay, such a task whose cases take the place of the stored ones."""
         return None
 

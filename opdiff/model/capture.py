@@ -1,24 +1,32 @@
 """Capturing a model: running it one equation at a time and then whole, with a record of each."""
 
-import ctypes
 import gc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
 
 import jax
+import numpy as np
 
 from opdiff.cases import Array
 from opdiff.errors import Refusal
-from opdiff.model import records
-from opdiff.model.equation import stored_form
+from opdiff.model import jaxprs, records
+from opdiff.model.ahead import Compiler
+from opdiff.model.equation import Programs, stored_form
 from opdiff.model.facts import Facts
-from opdiff.model.outputs import from_float64
+from opdiff.model.liveness import has_effects
+from opdiff.model.records import Draft
 from opdiff.model.source import ModelSource
+from opdiff.model.spill import release_stowed, stowed
 from opdiff.model.traced import Traced
 from opdiff.model.value import Value
 from opdiff.model.walk import Step, Walk
+from opdiff.runners import jax_export
 from opdiff.settings import Limits, Tolerance
-from opdiff.store import Record
+
+_LARGE_BYTES = 1 << 26
 
 
 @dataclass
@@ -26,12 +34,37 @@ class Capture:
     source: ModelSource
     tolerance: Tolerance
     limits: Limits
-    add: Callable[[Record], None]
+    add: Callable[[Draft], None]
     is_eager: bool = False
     """The whole model's outputs are those of its op-by-op run."""
-    is_for_dump: bool = True
-    """If not, it runs in the user's process, where it exports nothing and clears no cache."""
+    forget_programs: Callable[[], None] | None = None
+    """Frees all that the process has compiled. None in the user's own process."""
+    compiler: Compiler | None = None
+    runs_export: bool = False
+    """The whole model's export will be run under `jit`."""
     count: int = 0
+    programs: Programs = field(default_factory=Programs)
+    _whole: Callable[[], Any] | None = None
+    _export: records.Export | None = None
+    _compiled_export: Callable[[], Any] | None = None
+
+    def compile_ahead(self, traced: Traced) -> None:
+        """What fails here is met again when it runs."""
+        if self.compiler is None:
+            return
+        self.programs.compile_ahead(traced.jaxpr, self.compiler)
+        with suppress(Exception):
+            if not traced.holds_weights:
+                self._whole = self.compiler.ahead(traced.staged.lower())
+            if self.runs_export and (artifact := self._exported(traced)[0]) is not None:
+                call, operands = jax_export.load(artifact.tobytes()), map(stored_form, traced.operands())
+                self._compiled_export = self.compiler.ahead(
+                    jax.jit(lambda *arrays: call(*arrays)).lower(*operands)
+                )
+
+    def _exported(self, traced: Traced) -> records.Export:
+        self._export = self._export or records.whole_export(traced)
+        return self._export
 
     def operands(self, traced: Traced) -> list[Value]:
         operands = traced.operands()
@@ -50,22 +83,37 @@ class Capture:
         return outputs
 
     def jitted(self, traced: Traced) -> list[Array]:
-        if self.is_for_dump:
-            _free_memory()
+        if self.forget_programs and _is_large(traced):
+            self.programs.forget()
+            self.forget_programs()
+            gc.collect()
         with self.source.blamed("cannot be run"):
-            return records.storable_outputs(traced, jax.tree.leaves(traced.run()))
+            return self._outputs(traced)
+
+    def _outputs(self, traced: Traced) -> list[Array]:
+        self._whole = self._whole or cache(traced.compiled)
+        whole = self._whole()
+        return _with_room(lambda: records.storable_outputs(traced, jax.tree.leaves(whole(*traced.arrays))))
+
+    def _outputs_of_export(self, inputs: Sequence[Array]) -> list[Array] | None:
+        if self._compiled_export is None:
+            return None
+        export = self._compiled_export()
+        return _with_room(lambda: list(map(np.asarray, export(*inputs))))
 
     def whole_record(
         self, traced: Traced, facts: Facts, outputs: Sequence[Array], shadows: Sequence[Array]
-    ) -> Record:
-        export = records.whole_export(traced) if self.is_for_dump else records.NO_EXPORT
+    ) -> Draft:
         names = records.storable(traced, traced.output_names)
         facts = replace(facts, x64=jax.config.values["jax_enable_x64"], output_names=names)
-        if self.is_for_dump and export[0] is None and shadows:
-            note = f"as captured, its outputs are {from_float64(outputs, shadows, facts)}"
-            facts = replace(facts, note="; ".join(filter(None, [facts.note, note])))
         inputs = list(map(stored_form, traced.operands()))
-        return records.record(facts, "default", inputs, outputs, export, shadows)
+        is_pure = not (has_effects(traced.jaxpr) or records.calls_back(jaxprs.nested(traced.jaxpr)))
+        return Draft(
+            records.record(facts, "default", inputs, outputs, shadows),
+            partial(self._exported, traced),
+            partial(self._outputs, traced) if is_pure and not self.is_eager else None,
+            partial(self._outputs_of_export, inputs),
+        )
 
     def counted(self, step: Step) -> None:
         self.count = step.number
@@ -73,8 +121,13 @@ class Capture:
             raise Refusal(f"the model has more than {self.limits.cases} equations. Raise limits.cases.")
 
 
-def _free_memory() -> None:
-    """Free the equations' programs before the whole model runs, which takes the most memory."""
-    jax.clear_caches()
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+def _is_large(traced: Traced) -> bool:
+    return sum(stored_form(one).nbytes for one in traced.operands()) > _LARGE_BYTES
+
+
+def _with_room(run: Callable[[], list[Array]]) -> list[Array]:
+    """For a run of the whole model, which takes the most memory."""
+    release_stowed(trims=True)
+    outputs = list(map(stowed, run()))
+    release_stowed(trims=True)
+    return outputs

@@ -20,7 +20,6 @@ from opdiff.model.traced import Traced
 from opdiff.model.value import FROM_INPUT, History, Maker, Value
 from opdiff.model.walk import Step, Walk
 from opdiff.report import words
-from opdiff.store import Record
 
 _MOST_SUSPECTS = 64
 
@@ -57,11 +56,12 @@ class Examination:
 
     def run(self) -> None:
         capture, traced = self._capture, self._traced
+        capture.compile_ahead(traced)
         with capture.source.blamed("cannot be run"):
             bad = list(BadInputs(capture.source, traced).faults())
         for at, *_ in bad:
             self._operands[at] = Value(self._operands[at].real, None, History(origin=FROM_INPUT))
-        walk = Walk(capture.source, self._keep)
+        walk = Walk(capture.source, self._keep, capture.programs)
         run = Run(
             capture.source,
             traced,
@@ -92,11 +92,11 @@ class Examination:
         else:
             self._capture.add(self._record(step))
 
-    def _record(self, step: Step, share: float | None = None) -> Record:
+    def _record(self, step: Step, share: float | None = None) -> records.Draft:
         facts = replace(
             records.facts_of(step), module=self._modules.path_of(step.number, step.place), share=share
         )
-        return records.equation_record(step, self._capture.is_for_dump, facts)
+        return records.equation_record(step, facts)
 
     def _is_suspect(self, step: Step) -> bool:
         key = step.place.line, step.primitive
@@ -125,19 +125,21 @@ class Examination:
     def _add_held(self, lines: Lines) -> None:
         for step in self._held:
             effect = lines.effects.get(step.number)
-            self._capture.add(record := self._record(step, effect.share if effect else None))
+            self._capture.add(draft := self._record(step, effect.share if effect else None))
             for fault in step.faults[:1]:
-                self.showings.append(Showing(record.case.id, fault, step.place.line, lines.checks(step)))
+                self.showings.append(
+                    Showing(draft.record.case.id, fault, step.place.line, lines.checks(step))
+                )
         self._held.clear()
 
     def _add(self, found: Found) -> None:
         self._capture.add(
-            record := records.found_record(
-                found, self._modules.path_of(found.maker.number, found.maker.place)
-            )
+            draft := records.found_record(found, self._modules.path_of(found.maker.number, found.maker.place))
         )
         if found.fault:
-            self.showings.append(Showing(record.case.id, found.fault, found.maker.place.line, found.checks))
+            self.showings.append(
+                Showing(draft.record.case.id, found.fault, found.maker.place.line, found.checks)
+            )
 
     def _add_whole(self, run: Run) -> None:
         capture, traced = self._capture, self._traced
@@ -152,8 +154,8 @@ class Examination:
             facts = replace(facts.at(fusion.place), faults=[words.cell(fusion.fault)], share=fusion.share)
             facts = replace(facts, remedy=fusion.remedy, harm_dtype=fusion.dtype)
         capture.add(
-            record := capture.whole_record(traced, facts, steps if capture.is_eager else fused, shadows)
+            draft := capture.whole_record(traced, facts, steps if capture.is_eager else fused, shadows)
         )
         if fusion:
             shown = fusion.fault, fusion.place.line, fusion.checks, fusion.operands, fusion.lines
-            self.showings.append(Showing(record.case.id, *shown))
+            self.showings.append(Showing(draft.record.case.id, *shown))

@@ -29,10 +29,12 @@ def relative_error(values: Array, reference: Array) -> float:
     gaps, sizes = [0.0], [0.0]
     with np.errstate(all="ignore"):
         for pieces in in_pieces(values, reference):
-            ours, theirs = (widen(one) * 1.0 for one in pieces)
-            finite = np.isfinite(ours) & np.isfinite(theirs)
-            gaps.append(float(np.linalg.norm((ours - theirs)[finite])))
-            sizes.append(float(np.linalg.norm(theirs[finite])))
+            ours, theirs = (one if one.dtype.kind in "fc" else one * 1.0 for one in map(widen, pieces))
+            if not math.isfinite(gap := float(np.linalg.norm(ours - theirs))):
+                finite = np.isfinite(ours) & np.isfinite(theirs)
+                gap, theirs = float(np.linalg.norm((ours - theirs)[finite])), theirs[finite]
+            gaps.append(gap)
+            sizes.append(float(np.linalg.norm(theirs)))
     gap, size = math.hypot(*gaps), math.hypot(*sizes)
     return 0.0 if gap == 0 or math.isinf(size) else gap / size if size else math.inf
 

@@ -2,27 +2,30 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from jax import lax
 
 from opdiff.cases import DTYPES, Array, Case
 from opdiff.errors import Refusal, Unchecked, first_line
-from opdiff.judge import FAILURES, Diagnosis, Fault, Verdict
-from opdiff.kinds.kind import Request
+from opdiff.judge import FAILURES, Diagnosis, Fault, Status, Verdict
+from opdiff.kinds.kind import Captured, Request
 from opdiff.kinds.program_case import Arrays, ProgramCase
 from opdiff.kinds.selection import check_size
 from opdiff.kinds.sides import Side, instabilities
 from opdiff.model.facts import Facts
+from opdiff.model.records import Draft, Rerun, as_draws
 from opdiff.model.stored import StoredEquation
 from opdiff.model.task import CaptureTask
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.report.equations import EquationFinding
 from opdiff.report.schema import Row
 from opdiff.runners import jax_export
+from opdiff.runners.base import failure
+from opdiff.runners.device_errors import raise_if_out_of_memory, raise_if_poisoned
 from opdiff.runners.program import FunctionProgram, Program
 from opdiff.settings import Mode, Settings
 from opdiff.store import Entry, Excerpt, Outcome, Record, Site
@@ -35,14 +38,31 @@ class EquationCase(ProgramCase):
 
     finding_type = EquationFinding
     stored: Record
+    draft: Draft | None = None
+    """If it has just been captured."""
 
     @classmethod
-    def capture_task(cls, settings: Settings) -> Task[Path] | None:
-        return (
-            CaptureTask.of(settings, Excerpt())
-            if settings.model and settings.mode is not Mode.REPLAY
-            else None
+    def capture_task(cls, settings: Settings, request: Request) -> Task[Captured] | None:
+        if not settings.model or settings.mode is Mode.REPLAY:
+            return None
+        return CaptureTask.of(
+            settings, Excerpt(), None if settings.baseline else partial(cls.finished, request)
         )
+
+    @classmethod
+    def finished(cls, request: Request, context: Context, draft: Draft) -> Row:
+        """The row of a case that has just been captured, while its arrays are at hand."""
+        record = draft.exported()
+        row = cls._of_draft(request, context, draft, record).run()
+        if not request.keeps_arrays:
+            context.shard.add(record if row["faults"] else _without_arrays(record))
+        return row
+
+    @classmethod
+    def _of_draft(cls, request: Request, context: Context, draft: Draft, record: Record) -> Self:
+        case = cls(replace(context, records={record.case: record}), request, record.case)
+        case.draft = draft
+        return case
 
     @classmethod
     def owns(cls, entry: Entry) -> bool:
@@ -53,6 +73,9 @@ class EquationCase(ProgramCase):
         if settings.subject.previewed_chip:
             raise Refusal(f"a model is previewed from its source: model=... path={settings.subject.path}.")
         check_size(entry, settings.limits, "model_bytes")
+        # The file's own size does not bound a packed array. One in float64 is four times its bfloat16 twin.
+        if (size := sum(one.size for one in entry.arrays if one.is_packed)) > 8 * settings.limits.model_bytes:
+            raise Refusal(f"{entry.case.id} in the dump unpacks to {size} bytes. Raise limits.model_bytes.")
         Facts.from_json(entry.facts)
 
     def __init__(self, context: Context, request: Request, case: Case) -> None:
@@ -76,6 +99,18 @@ class EquationCase(ProgramCase):
 
     def inputs(self) -> Arrays:
         return self.stored.inputs
+
+    def run_side(self, side: Side, inputs: Arrays) -> Outcome:
+        if self.draft and side.runner.spec.path == "jit":
+            with suppress(Exception):  # The runner then says what is wrong.
+                outputs = self.context.guarded(self.case, side.role, self.draft.shortcut)
+                if outputs is not None:
+                    return (
+                        outputs
+                        if isinstance(outputs, Outcome)
+                        else Outcome(Status.RECORDED, as_draws(outputs))
+                    )
+        return super().run_side(side, inputs)
 
     def judge(self, inputs: Arrays, results: Sequence[Arrays]) -> Verdict:
         return self.equation.judge(inputs, results)
@@ -133,23 +168,53 @@ class LiveEquationCase(EquationCase):
         return bool(settings.model) and has_one_runner and settings.subject.path in ("jit", "eager")
 
     @classmethod
-    def recapture_task(cls, settings: Settings, stored: Excerpt) -> Task[Path] | None:
-        return CaptureTask.of(settings, stored)
+    def recapture_task(cls, settings: Settings, request: Request, stored: Excerpt) -> Task[Captured] | None:
+        return CaptureTask.of(settings, stored, partial(cls.finished, request))
+
+    @classmethod
+    def finished(cls, request: Request, context: Context, draft: Draft) -> Row:
+        record = draft.exported() if request.keeps_arrays else draft.record
+        row = cls._of_draft(request, context, draft, record).run()
+        if not request.keeps_arrays:
+            context.shard.add(draft.exported() if row["faults"] else _without_arrays(record))
+        return row
 
     @property
     def subject_site(self) -> Site:
         return self.context.worker.sites[0]
 
     def verdict(self) -> Verdict:
-        # Only the export can run again, to show an instability, and it is what a dump replays.
         inputs = self._inputs = self.inputs()
-        exported = self._outcome = self.run_side(self.subject, inputs)
+        if self.request.keeps_arrays:  # The export is what a dump replays.
+            self._outcome = self.run_side(self.subject, inputs)
         with self.context.engine(self.case):
             verdict = self.equation.live_verdict(self.stored_outcome)
-        return verdict.with_faults(instabilities(self.run_side, inputs, [(self.subject, exported)]))
+        if not (self.draft and (rerun := self.draft.rerun)):
+            return verdict
+        first = Outcome(Status.RECORDED, self.equation.live)
+        return verdict.with_faults(
+            instabilities(lambda *_: self._again(rerun), inputs, [(self.subject, first)])
+        )
+
+    def _again(self, rerun: Rerun) -> Outcome:
+        def run() -> Outcome:
+            try:
+                return Outcome(Status.RECORDED, as_draws(rerun()))
+            except Exception as error:
+                raise_if_poisoned(error)
+                raise_if_out_of_memory(error)
+                return failure(error, lacks_kernel=False)
+
+        return self.context.guarded(self.case, "second run", run)
 
     def row(self, verdict: Verdict) -> Row:
         return {**super().row(verdict), "lacks_program": False, "is_live": True}
+
+
+def _without_arrays(record: Record) -> Record:
+    assert record.equation is not None
+    equation = replace(record.equation, program=None, references=(), live=())
+    return replace(record, inputs=(), outcome=Outcome(Status.RECORDED), equation=equation)
 
 
 def _as_export(site: Site) -> Site:

@@ -29,28 +29,27 @@ def recapture(capture: Capture, traced: Traced, recorded: Recorded) -> None:
     traced, notes = _on_recorded_arguments(traced, recorded.whole.inputs)
     walk = _WalkBeside(capture, recorded)
     operands = capture.operands(traced)
+    capture.compile_ahead(traced)
     departures = [
         one.history.departure for one in capture.walked(walk, traced, operands) if one.history.departure
     ]
     outputs, before = capture.jitted(traced), recorded.whole
     shadows = before.references
     if not (types_of(outputs) == types_of(before.outputs) and all_identical(outputs, before.outputs)):
-        values = capture.walked(Walk(capture.source), traced, operands)
+        values = capture.walked(Walk(capture.source, programs=capture.programs), traced, operands)
         shadows = records.storable_outputs(traced, [one.best for one in values])
     # Where the two differ in float64 too, no truth can say which is better.
     has_truth = not before.outputs or _have_one_truth([outputs, before.outputs], [shadows, before.references])
     for record in walk.stretches:
         assert record.equation is not None
-        capture.add(
-            record if has_truth else replace(record, equation=replace(record.equation, references=()))
-        )
+        equation = record.equation if has_truth else replace(record.equation, references=())
+        capture.add(records.Draft(replace(record, equation=equation)))
     place = walk.departures[min(departures)] if departures else Facts(WHOLE_MODEL, 0)
     facts = replace(
         place, primitive=WHOLE_MODEL, number=capture.count + 1, note="; ".join(notes + walk.loops.notes())
     )
-    capture.add(
-        before.as_baseline_of(capture.whole_record(traced, facts, outputs, shadows if has_truth else []))
-    )
+    draft = capture.whole_record(traced, facts, outputs, shadows if has_truth else [])
+    capture.add(replace(draft, record=before.as_baseline_of(draft.record)))
 
 
 def _on_recorded_arguments(traced: Traced, recorded: Sequence[Array]) -> tuple[Traced, list[str]]:
@@ -95,7 +94,7 @@ class _WalkBeside(Walk):
     """After an equation that the dump has, it goes on with the dump's outputs, so no change has victims."""
 
     def __init__(self, capture: Capture, recorded: Recorded) -> None:
-        super().__init__(capture.source, self._add)
+        super().__init__(capture.source, self._add, capture.programs)
         self._capture, self._recorded = capture, recorded
         self._twin: RecordedEquation | None = None
         self._ends: set[int] = set()
@@ -106,12 +105,12 @@ class _WalkBeside(Walk):
 
     def _add(self, step: Step) -> None:
         self._capture.counted(step)
-        record, twin, self._twin = records.equation_record(step), self._twin, None
-        self._capture.add(twin.as_baseline_of(record) if twin else record)
+        draft, twin, self._twin = records.equation_record(step), self._twin, None
+        self._capture.add(replace(draft, record=twin.as_baseline_of(draft.record)) if twin else draft)
 
     def _compute(self, step: Step, equation: Any, operands: list[Value]) -> list[Value]:
         reals = [one.real for one in operands]
-        program = step.program = self._program(equation, reals)
+        program = step.program = self.programs.of(equation, reals)
         twin = self._twin = self._recorded.take(step.primitive, program.params, list(map(stored_form, reals)))
         if twin is None:
             values = super()._compute(step, equation, operands)
@@ -138,5 +137,5 @@ class _WalkBeside(Walk):
         if number and number not in self._ends and not identical(real, before):
             self._ends.add(number)
             facts = replace(self.departures[number], primitive=RETRACED)
-            record = records.record(facts, "default", [], [real], records.NO_EXPORT, [value.best])
+            record = records.record(facts, "default", [], [real], [value.best])
             self.stretches.append(twin.as_baseline_of(record, [before]))

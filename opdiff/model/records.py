@@ -1,8 +1,8 @@
 """The records that a capture writes: one for each equation, and one for the whole model."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -17,6 +17,8 @@ from opdiff.model.causes.run import Found
 from opdiff.model.equation import is_storable, stored_form
 from opdiff.model.facts import PRINTS, Facts
 from opdiff.model.formula import norm_apart
+from opdiff.model.outputs import from_float64
+from opdiff.model.spill import stowed
 from opdiff.model.traced import Traced
 from opdiff.model.walk import Step
 from opdiff.report import words
@@ -27,14 +29,43 @@ from opdiff.store.record import Equation
 CATEGORY = "model"
 Export = tuple[Array | None, str]
 """An artifact's bytes, or why there are none."""
-NO_EXPORT: Export = (None, "it is not needed")
+_CALLBACKS = ("pure_callback", "io_callback", "buffer_callback")
+Rerun = Callable[[], Sequence[Array]]
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A record whose program is not exported yet. That is slow, and only a dump or a finding needs it."""
+
+    record: Record
+    export: Callable[[], Export] | None = None
+    rerun: Rerun | None = None
+    """Gives the outputs of the user's own program once more. None if that may rightly give others."""
+    shortcut: Callable[[], Sequence[Array] | None] = lambda: None
+    """Gives the outputs of its export under `jit`, if that is faster than loading and compiling it."""
+
+    def exported(self) -> Record:
+        if self.export is None:
+            return self.record
+        equation = self.record.equation
+        assert equation is not None
+        program, reason = self.export()
+        facts = replace(Facts.from_json(equation.facts), unexported=reason)
+        if program is None and facts.primitive == WHOLE_MODEL and equation.references:
+            note = f"as captured, its outputs are {from_float64(equation.live, equation.references, facts)}"
+            facts = replace(facts, note="; ".join(filter(None, [facts.note, note])))
+        return replace(self.record, equation=replace(equation, facts=facts.as_json(), program=program))
+
+
+def calls_back(equations: Iterable[Any]) -> bool:
+    return any(one.primitive.name in _CALLBACKS for one in equations)
 
 
 def facts_of(step: Step) -> Facts:
     return Facts(step.primitive, step.number, is_dead=step.is_dead).at(step.place)
 
 
-def found_record(found: Found, module: str) -> Record:
+def found_record(found: Found, module: str) -> Draft:
     maker, faults = found.maker, [words.cell(found.fault)] if found.fault else []
     facts = Facts(maker.primitive, maker.number, faults=faults, note=found.note, share=found.share).at(
         maker.place
@@ -44,10 +75,10 @@ def found_record(found: Found, module: str) -> Record:
     case = replace(
         case_of(maker.primitive, found.variant, maker.number, result, result), transform=found.transform
     )
-    return replace(record(facts, found.variant, [], [], NO_EXPORT, []), case=case)
+    return Draft(replace(record(facts, found.variant, [], [], []), case=case))
 
 
-def equation_record(step: Step, exports: bool = True, facts: Facts | None = None) -> Record:
+def equation_record(step: Step, facts: Facts | None = None) -> Draft:
     facts = replace(
         facts or facts_of(step), faults=[words.cell(fault) for fault in step.faults], harm=step.harm
     )
@@ -57,15 +88,19 @@ def equation_record(step: Step, exports: bool = True, facts: Facts | None = None
     if any(fault.cause is Cause.ACCURACY for fault in step.faults) and step.values[0].history.narrowest:
         facts = replace(facts, harm_dtype=step.values[0].history.narrowest.name)
     if (program := step.program) is None:
-        return record(facts, "default", [], [], (None, "it has an effect or works on what is no array"), [])
+        return Draft(record(facts, "default", [], [], [], "it has an effect or works on what is no array"))
     references = []
     if program.expectation(step.operands) is None and truths.has_unique_result(step.primitive):
-        references = program.in_float64(step.operands, step.operands) or []
+        references = list(map(stowed, program.in_float64(step.operands, step.operands) or []))
     body_errors = list(map(norm_apart, map(stored_form, step.inside), references))
     facts = replace(facts, params=program.params, x64=program.x64, body_errors=body_errors)
     inputs, outputs = (list(map(stored_form, arrays)) for arrays in (step.operands, step.outputs))
-    return record(
-        facts, program.name, inputs, outputs, program.exported if exports else NO_EXPORT, references
+    is_pure = not (program.equation.effects or calls_back([program.equation]))
+    return Draft(
+        record(facts, program.name, inputs, outputs, references),
+        lambda: program.exported,
+        (lambda: list(map(stored_form, program.run(step.operands)))) if is_pure else None,
+        lambda: outputs if program.is_its_export else None,
     )
 
 
@@ -126,11 +161,11 @@ def record(
     variant: str,
     inputs: Sequence[Array],
     outputs: Sequence[Array],
-    export: Export,
     references: Sequence[Array],
+    unexported: str = "it is not needed",
 ) -> Record:
-    facts = replace(facts, outputs=[one.dtype.name for one in outputs], unexported=export[1])
-    equation = Equation(facts.as_json(), export[0], as_draws(references), as_draws(outputs))
+    facts = replace(facts, outputs=[one.dtype.name for one in outputs], unexported=unexported)
+    equation = Equation(facts.as_json(), None, as_draws(references), as_draws(outputs))
     case = case_of(facts.primitive, variant, facts.number, outputs, inputs)
     return Record(case, CATEGORY, "{}", 1, NOWHERE, as_draws(inputs), Outcome(Status.RECORDED), equation)
 

@@ -15,8 +15,11 @@ from types import ModuleType
 from typing import Any, Self
 
 import jax
+import numpy as np
 
 import opdiff
+from opdiff.cases import DTYPES
+from opdiff.cases.memory import aligned_copy
 from opdiff.errors import Refusal, first_line
 from opdiff.loading import import_first_from, is_installed
 from opdiff.model import jaxprs
@@ -67,6 +70,16 @@ class ModelSource:
                 f"{self.function}() returned args of type {type(made[1]).__name__}. They must be a tuple."
             )
         return made[0], tuple(made[1])
+
+    def load_aligned(self) -> tuple[Any, tuple[Any, ...]]:
+        """With its NumPy arguments where XLA on a CPU needs no copy of them."""
+        function, arguments = self.load()
+        leaves, structure = jax.tree.flatten(arguments)
+        del arguments  # So that each weight is freed as its copy is made.
+        for at in range(len(leaves)):
+            if isinstance(leaves[at], np.ndarray) and leaves[at].dtype.name in DTYPES:
+                leaves[at] = aligned_copy(leaves[at], leaves[at].dtype)
+        return function, jax.tree.unflatten(structure, leaves)
 
     def _module(self) -> ModuleType:
         if self.code is None:

@@ -1,24 +1,30 @@
 """The task that loads a user's model and captures it into a shard."""
 
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import jax
-import numpy as np
 import pyarrow as pa
 
-from opdiff.cases import DTYPES, WHOLE_MODEL, Case
-from opdiff.cases.memory import aligned_copy
+from opdiff.cases import WHOLE_MODEL, Case
 from opdiff.errors import Refusal
+from opdiff.kinds.kind import Captured
+from opdiff.model.ahead import compiling_ahead
 from opdiff.model.capture import Capture
 from opdiff.model.examination import Examination
 from opdiff.model.recapture import recapture
 from opdiff.model.recorded import Recorded
+from opdiff.model.records import Draft
 from opdiff.model.scripts import scripts_of
 from opdiff.model.source import ModelSource
+from opdiff.model.spill import spilling
 from opdiff.model.traced import Traced
-from opdiff.report.schema import Row
+from opdiff.report.schema import Row, to_table
+from opdiff.runners.jax_runner import JaxRunner
 from opdiff.runners.options import own_options
 from opdiff.settings import Limits, Mode, Settings, Tolerance
 from opdiff.store import Excerpt, Outcome
@@ -30,10 +36,20 @@ TIMEOUT_FACTOR = 30
 """`timeout` is for one kernel, and a model runs thousands."""
 WHOLE_CASE = Case(WHOLE_MODEL, "default", "bool", "scalar", "all")
 """Stands for a model whose equations are not known yet."""
+_SCRIPTS = b"scripts"
+
+
+@contextmanager
+def running_users_code(context: Context, source: ModelSource) -> Iterator[None]:
+    """Its changes to JAX's options are undone afterwards, and what it compiles is cached."""
+    runner = context.worker.runners[0]
+    user = f"{source.place}:{source.function}"
+    with runner.caching_every_jit(user) if isinstance(runner, JaxRunner) else nullcontext(), own_options():
+        yield
 
 
 @dataclass(frozen=True)
-class CaptureTask(Task[Path]):
+class CaptureTask(Task[Captured]):
     """Its one case stands for the model. With `stored` cases, it holds the model to those."""
 
     source: ModelSource
@@ -41,33 +57,72 @@ class CaptureTask(Task[Path]):
     limits: Limits
     checks_derivative: bool
     writes_scripts: bool
+    stores_outputs: bool
+    finish: Callable[[Context, Draft], Row] | None
+    """Judges and stores a case as soon as it is captured. None if the job has a second runner for it."""
     writes_shard = True
 
     @classmethod
-    def of(cls, settings: Settings, stored: Excerpt) -> Self:
+    def of(cls, settings: Settings, stored: Excerpt, finish: Callable[[Context, Draft], Row] | None) -> Self:
         assert settings.model is not None
         worker = replace(WorkerConfig.of(settings, settings.subject), most_workers=1)
         source = ModelSource.named(settings.model)
         writes_scripts = settings.investigate > 0 and settings.mode is not Mode.JAX_ONLY
         own = source, settings.tolerance, settings.limits, settings.checks_derivative, writes_scripts
-        return cls(worker, settings.timeout, (WHOLE_CASE,), stored, *own)
+        return cls(
+            worker,
+            settings.timeout,
+            (WHOLE_CASE,),
+            stored,
+            *own,
+            settings.dump and finish is not None,
+            finish,
+        )
 
     def run(self, context: Context) -> pa.Table:
+        rows: list[Row] = []
+        count = itertools.count(1)
+
+        def add(draft: Draft) -> None:
+            if self.finish:
+                rows.append(self.finish(context, draft))
+            else:
+                context.shard.add(draft.exported())
+            context.watch.tell(f"{next(count)} cases")
+
         extra = self.timeout * (TIMEOUT_FACTOR - 1)
-        scripts = context.guarded(self.cases[0], "capture", lambda: self._capture(context), extra)
+        scripts = context.guarded(self.cases[0], "capture", lambda: self._capture(context, add), extra)
         if isinstance(scripts, Outcome):
             raise Refusal(f"the model {scripts.reason} while it was captured.")
-        return pa.Table.from_pylist(scripts)
+        return to_table(rows).replace_schema_metadata({_SCRIPTS: json.dumps(scripts)})
 
-    def read(self, result: Result) -> Path:
+    def read(self, result: Result) -> Captured:
         assert result.shard is not None
-        return result.shard
+        scripts = json.loads(result.table.schema.metadata[_SCRIPTS])
+        return Captured(
+            result.shard, scripts, result.table.replace_schema_metadata() if self.finish else None
+        )
 
-    def _capture(self, context: Context) -> list[Row]:
+    def _capture(self, context: Context, add: Callable[[Draft], None]) -> list[Row]:
         """Gives the scripts of its findings. They name the user's file, and so stay out of the dump."""
-        is_eager = self.worker.runner.path == "eager"
-        capture = Capture(self.source, self.tolerance, self.limits, context.shard.add, is_eager)
-        with own_options():
+        runner = self.worker.runner
+        # A retry compiles without threads, so that a crash can be traced to one case.
+        threads = 1 if context.is_retry or context.failed_calls else runner.backend.compile_threads
+        with (
+            running_users_code(context, self.source),
+            spilling(context.shard.folder),
+            compiling_ahead(threads) as compiler,
+        ):
+            capture = Capture(
+                self.source,
+                self.tolerance,
+                self.limits,
+                add,
+                is_eager=runner.path == "eager",
+                forget_programs=context.worker.forget_programs,
+                compiler=compiler,
+                runs_export=self.stores_outputs and runner.path == "jit",
+            )
             if context.records:
                 recapture(capture, self._traced(), Recorded(context.records.values()))
                 return []
@@ -77,14 +132,4 @@ class CaptureTask(Task[Path]):
             return scripts_of(examination.showings if self.writes_scripts else (), self.source, seen_with)
 
     def _traced(self) -> Traced:
-        function, arguments = self.source.load()
-        leaves, structure = jax.tree.flatten(arguments)
-        del arguments  # So that each weight is freed as its copy is made.
-        for at in range(len(leaves)):
-            leaves[at] = _aligned(leaves[at])
-        return Traced.of(self.source, function, jax.tree.unflatten(structure, leaves))
-
-
-def _aligned(leaf: Any) -> Any:
-    is_plain = isinstance(leaf, np.ndarray) and leaf.dtype.name in DTYPES
-    return aligned_copy(leaf, leaf.dtype) if is_plain else leaf
+        return Traced.of(self.source, *self.source.load_aligned())

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from opdiff.cases import Array
+from opdiff.cases.memory import release
 
 Box = tuple[slice, ...]
 Axes = Sequence[int | None]
@@ -39,6 +40,7 @@ def tiles(
         ]
         if not crowded:
             yield box, parts
+            release(*operands)
             continue
         axis = max(crowded, key=lengths.__getitem__)
         middle = box[axis].start + lengths[axis] // 2

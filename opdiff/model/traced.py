@@ -1,6 +1,7 @@
 """A user's function as `jax.jit` sees it."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,10 @@ import numpy as np
 
 from opdiff.model import jaxprs
 from opdiff.model.source import ModelSource, named_values
+from opdiff.runners.jit_cache import uncached
 from opdiff.runners.preview import as_on, evaluated, rewritten
+
+_MOST_CONSTANT_BYTES = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,16 @@ class Traced:
         if chip:
             outputs = evaluated(rewritten(self.jaxpr, as_on(chip)), self.arrays)
             return jax.tree.unflatten(jax.tree.structure(self.staged.out_info), outputs)
-        return self.staged.lower().compile()(*self.arrays)
+        return self.compiled()(*self.arrays)
+
+    def compiled(self) -> Any:
+        with uncached() if self.holds_weights else nullcontext():
+            return self.staged.lower().compile()
+
+    @property
+    def holds_weights(self) -> bool:
+        """As constants, of which the compiler makes copies."""
+        return sum(getattr(one, "nbytes", 0) for one in jaxprs.opened(self.jaxpr)[1]) > _MOST_CONSTANT_BYTES
 
 
 def _leaves_by_path(name: str, tree: Any) -> list[tuple[str, Any]]:

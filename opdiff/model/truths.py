@@ -76,6 +76,11 @@ def as_matrices(left: Array, right: Array, dimension_numbers: Any) -> tuple[Arra
     return left, right.swapaxes(1, 2), [*batch, *left_dims, *right_dims]
 
 
+def dot(left: Array, right: Array, dimension_numbers: Any) -> Array:
+    left, right, shape = as_matrices(left, right, dimension_numbers)
+    return np.asarray((left @ right).reshape(shape))
+
+
 def _dot(left: Array, right: Array, dimension_numbers: Any) -> Truth:
     left, right, shape = as_matrices(left, right, dimension_numbers)
     value, scale = (left @ right).reshape(shape), (magnitudes(left) @ magnitudes(right)).reshape(shape)

@@ -12,13 +12,14 @@ import numpy as np
 from opdiff.cases import dtype_of
 from opdiff.judge import Fault
 from opdiff.model import formula, jaxprs, residuals, truths
-from opdiff.model.equation import EquationProgram, is_storable, program_key
+from opdiff.model.equation import EquationProgram, Programs, is_storable
 from opdiff.model.inside.programs import program_inside
 from opdiff.model.jaxprs import is_inexact
 from opdiff.model.liveness import Flags, Liveness, has_effects
 from opdiff.model.loops import Loops
 from opdiff.model.place import Place
 from opdiff.model.source import ModelSource
+from opdiff.model.spill import release_stowed, stowed
 from opdiff.model.value import Growth, History, Maker, Value
 
 SUMS = ("add", "add_any", "sub")
@@ -65,11 +66,11 @@ class Walk:
         self,
         source: ModelSource,
         keep: Callable[[Step], None] = lambda _: None,
-        programs: dict[Any, EquationProgram] | None = None,
+        programs: Programs | None = None,
     ) -> None:
         """Walks of one model can share their compiled `programs`."""
         self.source, self._keep = source, keep
-        self.programs = {} if programs is None else programs
+        self.programs = programs or Programs()
         self.loops = Loops(self.run)
         self._numbers, self._liveness = count(1), Liveness()
         self.harmful_origins: set[int] = set()
@@ -117,18 +118,22 @@ class Walk:
             pairs = zip(step.values, inside, strict=True)
             step.values = [replace(ours, history=its.history, maker=its.maker) for ours, its in pairs]
         self._keep(step)
+        release_stowed()
         return list(step.values)
 
     def _compute(self, step: Step, equation: Any, operands: list[Value]) -> list[Value]:
         reals = step.operands = [one.real for one in operands]
-        program = step.program = self._program(equation, reals)
-        step.outputs = program.run(reals)
+        program = step.program = self.programs.of(equation, reals)
         moves_exact_values = step.primitive in truths.MOVES and all(one.shadow is None for one in operands)
+        step.outputs = program.run(reals)
+        release_stowed()
+        if not moves_exact_values:  # Such as a transposed weight, which is soon used and freed.
+            step.outputs = list(map(stowed, step.outputs))
         shadows: Sequence[Any] = [None] * len(step.outputs)
         if not any(map(is_inexact, step.outputs)):
             self._note_decisions(step, operands)
         elif not moves_exact_values:
-            shadows = self._shadows(step, program, operands)
+            shadows = list(map(stowed, self._shadows(step, program, operands)))
         history = History.of(operands)
         # Integers keep their real values, so the shadow takes the same branches and indices.
         return [
@@ -200,12 +205,6 @@ class Walk:
         if is_cast and earlier and earlier.swallowed is not None:
             return replace(earlier, dtype=real.dtype.name)  # A sum that is stored in another dtype.
         return step.maker(real) if is_cast else earlier
-
-    def _program(self, equation: Any, operands: Sequence[Any]) -> EquationProgram:
-        key = program_key(equation, operands)
-        if key not in self.programs:
-            self.programs[key] = EquationProgram(equation, operands, len(self.programs) + 1)
-        return self.programs[key]
 
 
 def _is_constant(value: Value) -> bool:

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -15,7 +14,7 @@ from opdiff.cases import Case
 from opdiff.errors import Refusal
 from opdiff.exhaustive.kind import RangeCase
 from opdiff.kinds.catalogue import CatalogueCase
-from opdiff.kinds.kind import CaseKind
+from opdiff.kinds.kind import Captured, CaseKind, Request
 from opdiff.kinds.selection import NothingSelected, narrow, too_many_cases
 from opdiff.model.kind import EquationCase, LiveEquationCase
 from opdiff.ops.catalogue import catalogue
@@ -24,7 +23,6 @@ from opdiff.plan.jax_op_diff import in_our_format
 from opdiff.plan.jobs import Job
 from opdiff.port.kind import PortCase
 from opdiff.preview.kind import PreviewCase
-from opdiff.report.schema import Row, from_bytes
 from opdiff.settings import Mode, Selection, Settings
 from opdiff.store import Dump, Entry, Excerpt, find_dump
 from opdiff.worker.task import Task
@@ -60,8 +58,7 @@ class Workload:
     entries: dict[Case, Entry] = field(default_factory=dict)
     recorded: Mapping[str, Any] = field(default_factory=dict)
     """The provenance of the dump that is replayed."""
-    scripts: Sequence[Row] = ()
-    """Those that a capture wrote for its faults."""
+    captured: Captured | None = None
 
     def batches(
         self, cases: Sequence[Case], workers: int
@@ -75,12 +72,12 @@ class Workload:
     def excerpt(self, cases: Sequence[Case]) -> Excerpt:
         return Excerpt.of_open(self.dump, (self.entries[case] for case in cases)) if self.dump else Excerpt()
 
-    def recapture_task(self) -> Task[Path] | None:
+    def recapture_task(self, request: Request) -> Task[Captured] | None:
         """A task that makes this job's cases anew from the user's source, for these stored ones."""
         if not (self.settings.mode is Mode.REPLAY and self.settings.model):
             return None
         kind = next(iter(self.kinds.values()))
-        return kind.recapture_task(self.settings, self.excerpt(list(self.kinds)))
+        return kind.recapture_task(self.settings, request, self.excerpt(list(self.kinds)))
 
     def finish(self, table: pa.Table) -> pa.Table:
         """The rows of a report, from a table with a row for each case in the order of the plan."""
@@ -92,14 +89,16 @@ class Workload:
 
 
 @contextmanager
-def open_workload(job: Job, captured: Path | None = None) -> Iterator[Workload]:
-    """`captured` is the dump that a capture task wrote for this job."""
+def open_workload(job: Job, captured: Captured | None = None) -> Iterator[Workload]:
+    """`captured` is what a capture task made for this job."""
     settings = job.settings
     if settings.mode is not Mode.REPLAY and not captured:
         yield Workload(settings, *_union(job, partial(_planned, settings)))
         return
     with ExitStack() as stack:
-        path = captured or stack.enter_context(in_our_format(find_dump(settings.from_dumps)))
+        path = (
+            captured.dump if captured else stack.enter_context(in_our_format(find_dump(settings.from_dumps)))
+        )
         dump = stack.enter_context(Dump(path))
         entries = {entry.case: entry for entry in dump.entries()}
         kinds, empty = _union(job, partial(_stored, settings, entries))
@@ -112,9 +111,9 @@ def open_workload(job: Job, captured: Path | None = None) -> Iterator[Workload]:
         with dump.reading():
             for case, kind in kinds.items():
                 kind.check_stored(entries[case], settings)
-        dump.verify()
-        scripts = from_bytes(dump.section("results")).to_pylist() if captured else ()
-        yield Workload(settings, kinds, empty, dump, entries, dump.provenance, scripts)
+        if not captured:  # A pool checks the shards that it hands over.
+            dump.verify()
+        yield Workload(settings, kinds, empty, dump, entries, dump.provenance, captured)
 
 
 def _planned(settings: Settings, selection: Selection) -> Kinds:

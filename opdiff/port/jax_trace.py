@@ -68,7 +68,8 @@ def trace_jax(
     for name, value in named_values(function, arguments):
         tracer.name(name, value)
     with source.blamed("cannot be run"):
-        reals = jax.tree.flatten_with_path(traced.run(chip))[0]
+        # It waits for them, so that the run's memory is free before the trace takes its own.
+        reals = jax.tree.flatten_with_path(jax.block_until_ready(traced.run(chip)))[0]
         names = jaxprs.opened(traced.jaxpr)[0].invars
         given = [
             tracer.leaf(one, name.aval, Role.ARGUMENT) for one, name in zip(traced.arrays, names, strict=True)

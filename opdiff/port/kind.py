@@ -13,7 +13,7 @@ from opdiff.judge import Status, Verdict
 from opdiff.kinds.kind import CaseKind
 from opdiff.kinds.outcomes import own_failure
 from opdiff.model.source import ModelSource
-from opdiff.model.task import TIMEOUT_FACTOR
+from opdiff.model.task import TIMEOUT_FACTOR, running_users_code
 from opdiff.port.check import check_port, trace_original
 from opdiff.port.stored import from_stored, to_stored
 from opdiff.port.trace import Trace
@@ -21,7 +21,6 @@ from opdiff.port.verdict import WHOLE_PORT, rows_of_slips
 from opdiff.report.ports import CATEGORY, PortFinding
 from opdiff.report.rows import result_row
 from opdiff.report.schema import Row, rows_of, to_table
-from opdiff.runners.options import own_options
 from opdiff.settings import Mode, Selection, Settings
 from opdiff.store import Entry, Outcome, Record, Site
 
@@ -87,7 +86,8 @@ class PortCase(CaseKind):
         assert source is not None
         try:
             return self._guarded(
-                source, lambda: check_port(source, *source.load(), original, self.request.limits, chip)
+                source,
+                lambda: check_port(source, *source.load_aligned(), original, self.request.limits, chip),
             )
         except (Refusal, MemoryError):
             raise
@@ -96,7 +96,7 @@ class PortCase(CaseKind):
             return own_failure(Status.ERROR, first_line(error))
 
     def _guarded(self, source: ModelSource, action: Callable[[], T]) -> T:
-        with own_options():
+        with running_users_code(self.context, source):
             extra = self.context.timeout * (TIMEOUT_FACTOR - 1)
             result = self.context.guarded(self.case, source.title.split()[-1], action, extra)
         if isinstance(result, Outcome):

@@ -32,17 +32,30 @@ class Executables:
         key = repr((name or lower().as_text(), jax.config.values))
         path = self.folder / f"{hashlib.sha256(key.encode()).hexdigest()}-cache"
         with suppress(Exception):  # One that is missing or damaged is compiled again.
-            return _load(path.read_bytes(), lower)
+            return _load(read_checked(path), lower)
         compiled = lower().compile()
         with suppress(Exception):  # Nor may a full disk, or a program with callbacks, fail the case.
             _store(path, compiled, "custom_call" in lower().as_text())
         return compiled
 
 
-def _load(stored: bytes, lower: Callable[[], Any]) -> Any:
+def read_checked(path: Path) -> bytes:
+    stored = path.read_bytes()
     digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     if hashlib.sha256(data).digest() != digest:
         raise ValueError("it does not match its checksum")
+    return data
+
+
+def write_checked(path: Path, data: bytes) -> None:
+    """Another process sees all of it or none."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{uuid.uuid4().hex}-cache")
+    draft.write_bytes(hashlib.sha256(data).digest() + data)
+    draft.replace(path)
+
+
+def _load(data: bytes, lower: Callable[[], Any]) -> Any:
     count, calls_a_library, program, inputs, outputs = pickle.loads(data)
     if calls_a_library:
         lower()  # This is what loads LAPACK and its like, without which the program would crash.
@@ -52,8 +65,4 @@ def _load(stored: bytes, lower: Callable[[], Any]) -> Any:
 
 def _store(path: Path, compiled: Any, calls_a_library: bool) -> None:
     devices = len(compiled.runtime_executable().local_devices())
-    data = pickle.dumps((devices, calls_a_library, *serialize_executable.serialize(compiled)))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{uuid.uuid4().hex}-cache")
-    draft.write_bytes(hashlib.sha256(data).digest() + data)
-    draft.replace(path)
+    write_checked(path, pickle.dumps((devices, calls_a_library, *serialize_executable.serialize(compiled))))

@@ -17,6 +17,9 @@ from opdiff.runners.program import configured
 from opdiff.settings import TARGETS
 
 _CUSTOM_CALL = re.compile(r'custom_call @"?([^("]+)')
+_LOCATION = re.compile(r'^#loc.*| loc\((#loc\d*|unknown|"[^"]*")\)', re.MULTILINE)
+_MODULE_NAME = re.compile(r"^module @\S+", re.MULTILINE)
+_PLATFORM_INDEX = '%arg0: tensor<i32> {jax.global_constant = "_platform_index"}'
 
 
 def own_target() -> str:
@@ -30,18 +33,22 @@ def serialise(function: Function, operands: Sequence[Any], custom_calls: bool = 
     `custom_calls` lets in kernels for which JAX promises no stable interface, such as a user's own.
     """
     jitted = jax.jit(function)
-    names = _CUSTOM_CALL.findall(jitted.trace(*operands).lower().as_text()) if custom_calls else []
-    unchecked = [export.DisabledSafetyCheck.custom_call(name) for name in dict.fromkeys(names)]
+    unchecked: list[export.DisabledSafetyCheck] = []
 
     def exported_for(targets: Sequence[str]) -> bytes:
         return bytes(
             export.export(jitted, platforms=targets, disabled_checks=unchecked)(*operands).serialize()
         )
 
-    try:
+    with suppress(Exception):
         return exported_for(TARGETS)
-    except Exception:
-        jitted.trace(*operands).lower()  # If this fails too, the fault is the op's and not the export's.
+    lowered = jitted.trace(
+        *operands
+    ).lower()  # If this fails too, the fault is the op's and not the export's.
+    if custom_calls and (names := _CUSTOM_CALL.findall(lowered.as_text())):
+        unchecked += map(export.DisabledSafetyCheck.custom_call, dict.fromkeys(names))
+        with suppress(Exception):
+            return exported_for(TARGETS)
     targets = [own_target()]
     try:
         artifact = exported_for(targets)
@@ -62,6 +69,14 @@ def export_or_reason(function: Function, operands: Sequence[Any]) -> tuple[Array
             return np.frombuffer(serialise(function, operands, custom_calls=True), np.uint8), ""
     except Exception as error:
         return None, first_line(error).removeprefix("NotImplementedError: ")
+
+
+def is_program(artifact: bytes, text: str) -> bool:
+    """Whether an artifact for several platforms holds, for all of them, the very StableHLO in `text`."""
+    own = _LOCATION.sub("", export.deserialize(bytearray(artifact)).mlir_module())
+    own = own.replace(_PLATFORM_INDEX, "", 1).replace("jax.uses_shape_polymorphism = true, ", "", 1)
+    own = re.sub(r"%arg(\d+)", lambda found: f"%arg{int(found[1]) - 1}", own).replace("@main(, ", "@main(")
+    return _MODULE_NAME.sub("", own).split() == _MODULE_NAME.sub("", text).split()
 
 
 def load(artifact: bytes) -> Any:

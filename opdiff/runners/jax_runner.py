@@ -2,8 +2,9 @@
 
 import importlib.metadata
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from opdiff.runners import jax_export, options
 from opdiff.runners.base import Runner, each_draw
 from opdiff.runners.executables import Executables
 from opdiff.runners.jax_device import open_device
+from opdiff.runners.jit_cache import jit_cache
 from opdiff.runners.missing_kernels import jax_lacks_kernel
 from opdiff.runners.preview import previewed
 from opdiff.runners.program import Program, configured
@@ -72,6 +74,16 @@ class JaxRunner(Runner):
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()
         self._executables = Executables(folder)
+
+    @contextmanager
+    def caching_every_jit(self, user: str) -> Iterator[None]:
+        """Also the programs that it does not run itself. `user` names the code that makes them."""
+        own, self._executables = self._executables, Executables(None)
+        try:
+            with jit_cache(own.folder, user) if own.folder else nullcontext():
+                yield
+        finally:
+            self._executables = own
 
     def _call(self, program: Program, operands: Sequence[Array]) -> Any:
         if program.stages_itself and self._path == "jit":

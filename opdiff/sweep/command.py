@@ -7,16 +7,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from opdiff.cluster.pool import OpenPool
+from opdiff.cluster.pool import OpenPool, Pool
 from opdiff.cluster.session import check_local_devices, open_session
 from opdiff.errors import ExitCode, Refusal, Unfinished
+from opdiff.kinds.kind import Captured
 from opdiff.kinds.selection import check_names
 from opdiff.lowering.model import ModelCompilation
 from opdiff.lowering.run import LoweringRun
 from opdiff.ops.catalogue import catalogue
 from opdiff.plan.jobs import Job, group_jobs
+from opdiff.plan.workers import requests_of
 from opdiff.plan.workload import Workload, kinds_for, open_workload
 from opdiff.report.console import summarise
 from opdiff.report.files import EVIDENCE, LOG_NAME, REPORT_NAMES, REPRO, write_reports
@@ -34,7 +37,7 @@ from opdiff.sweep.stored_report import stored_reviews
 from opdiff.terminal import Terminal
 from opdiff.worker.process import require
 from opdiff.worker.task import Task
-from opdiff.worker.watch import redirected_output
+from opdiff.worker.watch import progress_in, redirected_output
 
 Run = JobRun | LoweringRun | ModelCompilation
 
@@ -104,32 +107,35 @@ class _Command:
         settings, known = job.settings, self._known[job.settings.known]
         if settings.mode is Mode.LOWERING and settings.model:
             return ModelCompilation(job, known)
-        workload = self._workload(job, stack)
+        workload, pool = self._workload(job, stack)
         for refusal in workload.empty_selections:
             self._fail(job, refusal)
-        return (LoweringRun if settings.mode is Mode.LOWERING else JobRun)(
-            job, workload, known, self._terminal
-        )
+        if settings.mode is Mode.LOWERING:
+            return LoweringRun(job, workload, known, self._terminal)
+        return JobRun(job, workload, known, self._terminal, pool)
 
-    def _workload(self, job: Job, stack: ExitStack) -> Workload:
-        def captured_by(task: Task[Path] | None) -> Workload:
-            dump = stack.enter_context(self._captured(job, task)) if task else None
-            return stack.enter_context(open_workload(job, dump))
+    def _workload(self, job: Job, stack: ExitStack) -> tuple[Workload, Pool | None]:
+        """With the pool of a capture that has judged its cases, which the job goes on with."""
+        *_, request = requests_of(job.settings).values()
+        tasks = (kind.capture_task(job.settings, request) for kind in reversed(kinds_for(job.settings)))
+        if task := next(filter(None, tasks), None):
+            return self._captured(job, task, stack)
+        stored = stack.enter_context(open_workload(job))
+        if not (task := stored.recapture_task(request)):
+            return stored, None
+        workload, pool = self._captured(job, task, stack)
+        return replace(workload, recorded=stored.recorded), pool
 
-        tasks = (kind.capture_task(job.settings) for kind in kinds_for(job.settings))
-        workload = captured_by(next(filter(None, tasks), None))
-        if again := workload.recapture_task():
-            return replace(captured_by(again), recorded=workload.recorded)
-        return workload
-
-    @contextmanager
-    def _captured(self, job: Job, task: Task[Path]) -> Iterator[Path]:
-        """In a pool of its own, so that the worker's memory is free again before the sweep."""
-        with scratch_folder(job.shard_dir) as inbox:
-            with self._connect()([task.worker], inbox) as pool:
-                pool.start()
-                (dump,) = pool.run([task])
-            yield dump
+    def _captured(self, job: Job, task: Task[Captured], stack: ExitStack) -> tuple[Workload, Pool | None]:
+        inbox = stack.enter_context(scratch_folder(job.shard_dir))
+        held = stack.enter_context(ExitStack())
+        pool = held.enter_context(self._connect()([task.worker], inbox))
+        pool.start()
+        with self._terminal.activity("capturing the model", partial(progress_in, inbox)):
+            (captured,) = pool.run([task])
+        if captured.rows is None:  # The job's own workers need the device and the memory.
+            held.close()
+        return stack.enter_context(open_workload(job, captured)), None if captured.rows is None else pool
 
     def _connect(self) -> OpenPool:
         """Start or join Ray. This waits until a job has passed every check that needs no cluster."""

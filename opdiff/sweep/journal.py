@@ -66,9 +66,12 @@ class Journal:
     def keep(self, shard: Path, table: pa.Table, position: int) -> None:
         """`position` is that of the batch's first case in the plan, which puts the shards in order."""
         self.folder.joinpath(self._merged_mark).unlink(missing_ok=True)
+        self.adopt(shard.replace(self.folder / f"{self._software}-{position:09d}.h5"), table)
+
+    def adopt(self, shard: Path, table: pa.Table) -> None:
+        """Where it lies. One outside the folder serves this run alone."""
         with Dump(shard) as opened:
-            machine = opened.provenance["hardware"]
-        self._note(shard.replace(self.folder / f"{self._software}-{position:09d}.h5"), table, machine)
+            self._note(shard, table, opened.provenance["hardware"])
 
     def _note(self, shard: Path, table: pa.Table, machine: Mapping[str, str]) -> None:
         self.shards.append(shard)

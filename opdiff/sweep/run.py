@@ -1,6 +1,7 @@
 """One job, from its workload to its results and dump."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,11 +30,20 @@ from opdiff.terminal import Terminal
 
 
 class JobRun:
-    def __init__(self, job: Job, workload: Workload, known: Sequence[Known], terminal: Terminal) -> None:
+    def __init__(
+        self,
+        job: Job,
+        workload: Workload,
+        known: Sequence[Known],
+        terminal: Terminal,
+        pool: Pool | None = None,
+    ) -> None:
+        """`pool` is the open one in which the workload was captured and judged."""
+        self._pool = pool
         self._job, self._workload, self._known, self._terminal = job, workload, known, terminal
         self._settings = job.settings
         self._requests = requests_of(job.settings)
-        if len(workload.kinds) == 1:  # Further workers would only take time and memory.
+        if len(workload.kinds) == 1 or pool:  # Further workers would only take time and memory.
             self._requests = {
                 replace(one, most_workers=1): request for one, request in self._requests.items()
             }
@@ -64,7 +74,11 @@ class JobRun:
             self.journal.discard()
         self.journal.open_inbox()
         try:
-            with open_pool(self._workers, self.journal.inbox) as pool:
+            with (
+                nullcontext(self._pool)
+                if self._pool
+                else open_pool(self._workers, self.journal.inbox) as pool
+            ):
                 provenance = self._start(pool)
                 skipped = skipped_rows(self._settings, self._workload, self._known, provenance)
                 planned = self._position.keys() - {row["case_id"] for row in skipped}
@@ -84,7 +98,7 @@ class JobRun:
                 if self._writes_dump and not self._has_stored_cases(planned):
                     self.products.clear()
                 elif self._writes_dump and not self.journal.merged:
-                    merge(sorted(self.journal.shards), self.journal.inbox / "merged.h5", provenance)
+                    merge(sorted(self.journal.shards), self.journal.inbox / "merged.h5", provenance, planned)
                     install(self.journal.inbox / "merged.h5", self._job.dump_dir)
                     self.journal.mark_merged()
                 table = self._workload.finish(self._in_plan_order(skipped))
@@ -117,6 +131,11 @@ class JobRun:
         return provenance
 
     def _work(self, pool: Pool, cases: Sequence[Case], advance: Callable[[int], None]) -> None:
+        if (captured := self._workload.captured) and captured.rows is not None:
+            ids = pa.array([case.id for case in cases], pa.string())
+            self.journal.adopt(captured.dump, captured.rows.filter(pc.is_in(captured.rows["case_id"], ids)))
+            advance(len(cases))
+            return
         first, last = self._workers[0], self._workers[-1]
         unfinished = 0
         for kind, some in self._workload.batches(cases, max(map(pool.size, self._workers))):

@@ -4,8 +4,9 @@ import faulthandler
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from opdiff.judge import Status
 
 _MARK_BYTES = 1024
 _LOG_BYTES = 1 << 16
+_LEAST_SECONDS = 1e-3
+_PROGRESS = ".progress"
 _POISONED = "Poisoned: "
 _FATAL_SIGNAL = re.compile(r"Fatal Python error: (.*)")
 
@@ -34,6 +37,8 @@ class Watch:
     def __init__(self, stem: Path | None) -> None:
         self._stem = stem
         self._open = ExitStack()
+        self._running: list[tuple[str, str, float]] = []
+        """The case, stage and deadline of each call that has not returned, the innermost last."""
 
     def __enter__(self) -> "Watch":
         if self._stem:
@@ -50,15 +55,13 @@ class Watch:
 
     @contextmanager
     def running(self, case_id: str, stage: str, timeout: float) -> Iterator[None]:
+        """A call within another has a timeout of its own, and its time does not count for the outer one."""
         if self._stem is None:
             yield
             return
-        self.mark(case_id, stage)
-        # Anew each time, because gmpy2 replaces the handler of SIGFPE with one that aborts.
-        faulthandler.disable()
-        faulthandler.enable(self._trace)
-        # Only a thread outside the interpreter can end a native call that hangs.
-        faulthandler.dump_traceback_later(timeout, exit=True, file=self._trace)
+        start = time.monotonic()
+        self._running.append((case_id, stage, start + timeout))
+        self._arm(case_id, stage, timeout)
         try:
             yield
         except Poisoned as error:
@@ -67,6 +70,25 @@ class Watch:
         finally:
             faulthandler.cancel_dump_traceback_later()
             self.mark("", "")
+            self._running.pop()
+            if self._running:
+                case_id, stage, deadline = self._running[-1]
+                left = max(deadline - start, _LEAST_SECONDS)
+                self._running[-1] = case_id, stage, time.monotonic() + left
+                self._arm(case_id, stage, left)
+
+    def _arm(self, case_id: str, stage: str, timeout: float) -> None:
+        self.mark(case_id, stage)
+        # Anew each time, because gmpy2 replaces the handler of SIGFPE with one that aborts.
+        faulthandler.disable()
+        faulthandler.enable(self._trace)
+        # Only a thread outside the interpreter can end a native call that hangs.
+        faulthandler.dump_traceback_later(timeout, exit=True, file=self._trace)
+
+    def tell(self, progress: str) -> None:
+        """For a driver on this machine, which shows it during a long task."""
+        if self._stem:
+            self._stem.with_suffix(_PROGRESS).write_text(progress)
 
     def mark(self, case_id: str, stage: str) -> None:
         """Say what runs now, within the time that `running` has set."""
@@ -92,6 +114,13 @@ def _point(targets: dict[int, int]) -> None:
     sys.stderr.flush()
     for descriptor, target in targets.items():
         os.dup2(target, descriptor)
+
+
+def progress_in(folder: Path) -> str:
+    """What the latest task with its files there has told."""
+    with suppress(OSError, ValueError):
+        return max(folder.glob(f"*{_PROGRESS}"), key=os.path.getmtime).read_text()
+    return ""
 
 
 def take_evidence(stem: Path) -> Death:

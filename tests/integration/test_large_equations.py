@@ -48,7 +48,7 @@ def equation(name, dtype):
     operands = [np.asarray(normal(shape), DTYPES[dtype].numpy) for shape in shapes]
     with jax.enable_x64(dtype == "float64"):
         (only,) = jax.make_jaxpr(function)(*operands).eqns
-    program = EquationProgram(only, operands, 1)
+    program = EquationProgram(only, operands)
     outputs = [one[None] for one in program.run(operands)]
     reruns = [] if program.expectation(operands) else program.in_float64(operands, operands)
     facts = Facts(program.primitive, 1, params=program.params, outputs=[one.dtype.name for one in outputs])

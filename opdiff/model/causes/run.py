@@ -12,7 +12,7 @@ import numpy as np
 from opdiff.cases import NO_TRANSFORM, Array, widen
 from opdiff.cases.memory import largest
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
-from opdiff.model.equation import EquationProgram
+from opdiff.model.equation import Programs
 from opdiff.model.formula import harmful, norm_apart, value_at
 from opdiff.model.jaxprs import is_inexact
 from opdiff.model.source import ModelSource
@@ -34,7 +34,7 @@ class Run:
     traced: Traced
     operands: Sequence[Value]
     outputs: Sequence[Value]
-    programs: dict[Any, EquationProgram]
+    programs: Programs
 
     def again(self, walk: Walk) -> list[Value]:
         return walk.whole(self.traced.jaxpr, self.operands)

@@ -1,0 +1,120 @@
+"""What makes a model's run faster or smaller changes none of its numbers."""
+
+import sys
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+
+from opdiff.runners import jax_export
+from opdiff.store import Dump
+
+SOURCE = """import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+own = Primitive("own")
+own.def_abstract_eval(lambda x: x)
+mlir.register_lowering(own, mlir.lower_fun(lambda x: x * {factor}, multiple_results=False))
+HELD = np.full(3, {held}, "f")
+def make():
+    return (lambda x, y: own.bind({used}) + HELD), (np.full(3, {weight}, "f"), np.full(3, 5, "f"))
+"""
+PLAIN = {"factor": 2, "held": 1, "used": "x", "weight": 3}
+
+
+@pytest.fixture(autouse=True)
+def own_path(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.fixture
+def cache_misses():
+    events = []
+
+    def note(event, **_):
+        events.extend([event] if event.endswith("/cache_misses") else [])
+
+    jax.monitoring.register_event_listener(note)
+    yield events
+    jax.monitoring.unregister_event_listener(note)
+
+
+def stored(run):
+    """The inputs, the outputs of the export and of the user's program, and the references of each case."""
+    assert run.code == 0, run.err
+    with Dump(run.dump) as dump:
+        return {
+            one.case.id: [
+                [array.tobytes() for array in arrays]
+                for arrays in (one.inputs, one.outcome.outputs, one.equation.live, one.equation.references)
+            ]
+            for one in dump.records(dump.entries())
+        }
+
+
+def test_the_cache_serves_the_same_model_and_no_other(opdiff, tmp_path, cache_misses):
+    def recorded(**changes):
+        (tmp_path / "net.py").write_text(SOURCE.format(**PLAIN | changes))
+        cache_misses.clear()
+        return stored(opdiff("mode=record", "model=net.py:make", "cache_dir=cache"))
+
+    cold = recorded()
+    assert cache_misses
+    assert recorded() == cold and not cache_misses
+    for changes, result in [({"factor": 4}, 13), ({"held": 2}, 8), ({"used": "y"}, 11), ({"weight": 4}, 9)]:
+        *_, (_, exported, live, _) = recorded(**changes).values()
+        assert exported == live == [np.full(3, result, "f").tobytes()]
+    (file,) = (tmp_path / "cache").glob("*/*")
+    file.write_bytes(file.read_bytes()[:-9] + bytes(9))
+    assert recorded() == cold and cache_misses
+
+
+def test_threads_and_spilling_change_no_bit_and_a_replay_gives_those_of_the_dump(
+    opdiff, tmp_path, monkeypatch
+):
+    (tmp_path / "net.py").write_text(
+        "import jax, numpy as np\n"
+        "def make():\n"
+        "    table = np.random.default_rng(0).standard_normal((2100, 128), 'f')\n"
+        "    return jax.grad(lambda w: (w[np.int32([5, 5])] @ w.T).sum()), (table,)\n"
+    )
+    record = "mode=record", "model=net.py:make"
+    plain = stored(opdiff(*record, "backend.compile_threads=1"))
+    monkeypatch.setattr("opdiff.model.spill._MOST_IN_MEMORY", 0)
+    assert stored(opdiff(*record, "backend.compile_threads=3")) == plain
+    assert {row["status"] for row in opdiff("mode=replay", "trust_programs=true").rows} == {"exact"}
+
+
+def test_an_export_stands_for_a_program_only_if_they_are_the_same_text():
+    x = np.ones((2, 2), "f")
+
+    def is_program(exported, lowered):
+        artifact, _ = jax_export.export_or_reason(exported, [x, x])
+        return jax_export.is_program(artifact.tobytes(), jax.jit(lowered).lower(x, x).as_text())
+
+    assert is_program(lax.sub, lax.sub)
+    assert not is_program(lax.sub, lambda x, y: lax.sub(y, x))
+    assert not is_program(lax.sub, lax.add)
+    assert not is_program(lax.dot, lax.dot)  # Each platform has a branch of its own.
+
+
+def test_a_kernel_that_gives_other_bits_the_second_time_is_unstable(opdiff, tmp_path, monkeypatch):
+    from opdiff.model.equation import EquationProgram
+
+    run, calls = EquationProgram.run, []
+
+    def drifting(self, operands):
+        calls.append(self.primitive)
+        outputs = run(self, operands)
+        return [np.nextafter(outputs[0], 9)] if calls.count("own") == 2 and calls[-1] == "own" else outputs
+
+    monkeypatch.setattr(EquationProgram, "run", drifting)
+    (tmp_path / "net.py").write_text(SOURCE.format(**PLAIN))
+    assert opdiff("mode=accuracy", "model=net.py:make").verdicts == {("own", "unstable", "subject")}
+
+
+def test_a_filter_narrows_the_rows_and_the_dump(opdiff, tmp_path):
+    (tmp_path / "net.py").write_text(SOURCE.format(**PLAIN))
+    run = opdiff("mode=record", "model=net.py:make", "ops=add")
+    assert [row["case_id"] for row in run.rows] == list(stored(run)) and len(run.rows) == 1
