@@ -1,0 +1,31 @@
+"""An ordinary small language model in Flax, with seeded weights."""
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+VOCABULARY, WIDTH, HEADS, LAYERS, BATCH, TOKENS = 1000, 128, 4, 4, 2, 32
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, mask):
+        x = x + nn.MultiHeadDotProductAttention(HEADS)(nn.LayerNorm()(x), mask=mask)
+        hidden = nn.gelu(nn.Dense(4 * WIDTH)(nn.LayerNorm()(x)))
+        return x + nn.Dense(WIDTH)(hidden)
+
+
+class Transformer(nn.Module):
+    @nn.compact
+    def __call__(self, tokens):
+        positions = self.param("positions", nn.initializers.normal(0.02), (TOKENS, WIDTH))
+        x = nn.Embed(VOCABULARY, WIDTH)(tokens) + positions
+        mask = nn.make_causal_mask(tokens)
+        for _ in range(LAYERS):
+            x = Block()(x, mask)
+        return nn.Dense(VOCABULARY)(nn.LayerNorm()(x))
+
+
+def forward():
+    model, tokens = Transformer(), np.random.default_rng(0).integers(0, VOCABULARY, (BATCH, TOKENS), np.int32)
+    return model.apply, (model.init(jax.random.key(0), tokens), tokens)
