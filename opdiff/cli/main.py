@@ -15,6 +15,7 @@ from opdiff.cli.compose import compose_points
 from opdiff.cli.convert import to_settings
 from opdiff.cli.flags import read_flags
 from opdiff.cli.show import show
+from opdiff.cluster.forking.launch import fork_server
 from opdiff.errors import ExitCode, Refusal, Unfinished, first_line
 from opdiff.loading import import_first_from, uncollected
 from opdiff.settings import Mode
@@ -77,17 +78,18 @@ def _run(arguments: Sequence[str], terminal: Terminal, out: TextIO) -> ExitCode:
     if flags.runs_nothing:
         out.write(show(points, flags))
         return ExitCode.FINISHED
-    # Late, so that help and most refusals do not wait for JAX to load.
-    with uncollected():
-        _import_jax()
-        from opdiff.sweep.command import run_command
-        from opdiff.sweep.listing import show_catalogue
-
-    if any(settings.plugins for settings in every):
-        import_first_from(os.getcwd())  # As `python -m opdiff` does.
-    for settings in every:
-        if settings.mode is Mode.LIST:
-            show_catalogue(settings, terminal)
     sweeps = [settings for settings in every if settings.mode is not Mode.LIST]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    return run_command(sweeps, terminal) if sweeps else ExitCode.FINISHED
+    with fork_server(sweeps) as server:
+        # Late, so that help and most refusals do not wait for JAX to load.
+        with uncollected():
+            _import_jax()
+            from opdiff.sweep.command import run_command
+            from opdiff.sweep.listing import show_catalogue
+
+        if any(settings.plugins for settings in every):
+            import_first_from(os.getcwd())  # As `python -m opdiff` does.
+        for settings in every:
+            if settings.mode is Mode.LIST:
+                show_catalogue(settings, terminal)
+        return run_command(sweeps, terminal, server) if sweeps else ExitCode.FINISHED

@@ -9,12 +9,10 @@ import os
 import secrets
 import site
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from opdiff.errors import Refusal
-
-_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
 
 
 def variables() -> dict[str, str]:
@@ -47,22 +45,6 @@ def private_home(folder: Path) -> Iterator[None]:
     """While Ray starts. It skips the metadata probe only if it finds a cluster file in its home."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     with environment({"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}):
-        yield
-
-
-@contextmanager
-def without_services() -> Iterator[None]:
-    """While Ray starts. Its dashboard, autoscaler and log relay cost seconds, and have no switch.
-
-    If these private names change, Ray starts with those services, which is only slower.
-    """
-    with ExitStack() as restore:
-        with suppress(ImportError, AttributeError):
-            from ray._private.node import Node
-
-            for name, start in {name: getattr(Node, name) for name in _SERVICES}.items():
-                restore.callback(setattr, Node, name, start)
-                setattr(Node, name, lambda *_, **__: None)
         yield
 
 

@@ -15,6 +15,7 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError, RuntimeEnvSetupError, WorkerCrashedError
 
 from opdiff.cluster import nodes, remote
+from opdiff.cluster.forking.launch import ForkServer
 from opdiff.cluster.pool import Pool
 from opdiff.cluster.retry import after_death, after_loss
 from opdiff.cluster.slot import Slot, on_node
@@ -46,10 +47,15 @@ class _Running:
 
 class RayPool(Pool):
     def __init__(
-        self, configs: Sequence[WorkerConfig], inbox: Path, cluster: Cluster, variables: Mapping[str, str]
+        self,
+        configs: Sequence[WorkerConfig],
+        inbox: Path,
+        cluster: Cluster,
+        variables: Mapping[str, str],
+        server: ForkServer | None,
     ) -> None:
         super().__init__(configs, inbox)
-        self._cluster, self._variables = cluster, variables
+        self._cluster, self._variables, self._server = cluster, variables, server
         self._shares_disk = cluster.name == "local"
         # A resumed run gets the same token, and so clears what a killed driver left on the nodes.
         token = hashlib.sha256(f"{socket.gethostname()}:{inbox.resolve()}".encode()).hexdigest()[:16]
@@ -138,7 +144,8 @@ class RayPool(Pool):
                 room = (room + 1) // 2
             wanted = max(min(room, config.most_workers or self._cluster.workers or room), 1)
             self._slots += [
-                Slot(config, self._variables) for _ in range(wanted - len(self._slots_of(config)))
+                Slot(config, self._variables, self._server)
+                for _ in range(wanted - len(self._slots_of(config)))
             ]
             self._check_placed(config, room, cluster_nodes)
         self._probe_placed()

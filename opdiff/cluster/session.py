@@ -15,7 +15,10 @@ from urllib.parse import urlsplit
 import psutil
 
 from opdiff.cluster import loopback
+from opdiff.cluster.forking.launch import ForkServer
 from opdiff.cluster.pool import InlinePool, OpenPool
+from opdiff.cluster.quick_start import quick_start
+from opdiff.cluster.variables import local_variables, ray_parent_folder
 from opdiff.errors import Refusal, first_line
 from opdiff.runners import options
 from opdiff.scratch import scratch_folder
@@ -45,7 +48,7 @@ def check_local_devices(cluster: Cluster, backends: Iterable[Backend]) -> None:
 
 
 @contextmanager
-def open_session(cluster: Cluster) -> Iterator[OpenPool]:
+def open_session(cluster: Cluster, server: ForkServer | None) -> Iterator[OpenPool]:
     if cluster.name == "inline":
         yield InlinePool
         return
@@ -54,7 +57,7 @@ def open_session(cluster: Cluster) -> Iterator[OpenPool]:
         from opdiff.cluster.ray_pool import RayPool
 
         signal.signal(signal.SIGTERM, on_terminate)  # Ray's handler would exit with a code of its own.
-        yield partial(RayPool, cluster=cluster, variables=worker_environment)
+        yield partial(RayPool, cluster=cluster, variables=worker_environment, server=server)
 
 
 @contextmanager
@@ -69,12 +72,10 @@ def _embedded(cluster: Cluster) -> Iterator[dict[str, str]]:
     import ray
 
     loopback.check_address(ray.util.get_node_ip_address())
-    # Not under TMPDIR, which can be too long for the paths of Ray's sockets.
-    parent = os.environ.get("RAY_TMPDIR", "/tmp")
-    with scratch_folder(parent) as folder:
+    with scratch_folder(ray_parent_folder()) as folder:
         not_ours = set(psutil.Process().children(recursive=True))
         try:
-            with loopback.private_home(folder), loopback.without_services():
+            with loopback.private_home(folder), quick_start():
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -86,7 +87,7 @@ def _embedded(cluster: Cluster) -> Iterator[dict[str, str]]:
                     # Each worker needs an environment of its own, so those started ahead would never be used.
                     _system_config={"prestart_worker_first_driver": False, "enable_worker_prestart": False},
                 )
-            yield {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+            yield local_variables()
         finally:
             ours = set(psutil.Process().children(recursive=True)) - not_ours
             ray.shutdown()

@@ -9,15 +9,11 @@ import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from opdiff.cluster.forking.launch import ForkServer
 from opdiff.cluster.nodes import bundle
 from opdiff.cluster.remote import retire
-from opdiff.runners.jax_runner import environment
+from opdiff.cluster.variables import slot_variables
 from opdiff.worker.config import WorkerConfig
-
-# Otherwise glibc hands each large temporary array back to the system, and pays for its pages again.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
-# Without bounds, libtpu locks the whole host. Ray sets them for one or two chips, but not for half of eight.
-_FOUR_CHIPS = {"TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1", "TPU_HOST_BOUNDS": "1,1,1"}
 
 
 @cache
@@ -38,23 +34,17 @@ def on_node(node: str, function: Callable[..., Any], variables: Mapping[str, str
 class Slot:
     """A placement group keeps the device ours between tasks, and shows the autoscaler what is wanted."""
 
-    def __init__(self, config: WorkerConfig, variables: Mapping[str, str]) -> None:
+    def __init__(self, config: WorkerConfig, variables: Mapping[str, str], server: ForkServer | None) -> None:
         self.config = config
         self.node = ""
         self.ready = False
         backend = config.runner.backend
         self._group = placement_group([bundle(backend)])
         # Ray reuses a worker only for the same environment, so the slot's name ties its tasks to one process.
-        self._variables = {
-            **variables,
-            **_KEEP_FREED_MEMORY,
-            **environment(config.runner),
-            "OPDIFF_SLOT": uuid.uuid4().hex,
-        }
-        if backend.platform == "tpu" and backend.chips == 4:
-            self._variables |= _FOUR_CHIPS
-        if backend.resource != "GPU":
-            self._variables["CUDA_VISIBLE_DEVICES"] = ""
+        own = {**variables, **slot_variables(config.runner), "OPDIFF_SLOT": uuid.uuid4().hex}
+        self._runtime_env: dict[str, Any] = {"env_vars": own}
+        if server and server.serves(backend):
+            self._runtime_env["py_executable"] = server.python
 
     def find_node(self) -> bool:
         """Whether Ray has placed the slot."""
@@ -70,7 +60,7 @@ class Slot:
             num_gpus=held.pop("GPU", 0),
             resources=held,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=0),
-            runtime_env={"env_vars": self._variables},
+            runtime_env=self._runtime_env,
         )
         return task.remote(*arguments)
 

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from opdiff.cluster.pool import OpenPool, Pool
+from opdiff.cluster.forking.launch import ForkServer
 from opdiff.cluster.session import check_local_devices, open_session
 from opdiff.errors import ExitCode, Refusal, Unfinished
 from opdiff.kinds.kind import Captured
@@ -42,15 +43,17 @@ from opdiff.worker.watch import progress_in, redirected_output
 Run = JobRun | LoweringRun | ModelCompilation
 
 
-def run_command(points: Sequence[Settings], terminal: Terminal) -> ExitCode:
+def run_command(points: Sequence[Settings], terminal: Terminal, server: ForkServer | None) -> ExitCode:
     """`points` are the settings of each point of a multirun, or just one."""
     with ExitStack() as stack:
-        return _Command(group_jobs(points), terminal, stack).run()
+        return _Command(group_jobs(points), terminal, server, stack).run()
 
 
 class _Command:
-    def __init__(self, jobs: Sequence[Job], terminal: Terminal, stack: ExitStack) -> None:
-        self._jobs, self._terminal, self._stack = jobs, terminal, stack
+    def __init__(
+        self, jobs: Sequence[Job], terminal: Terminal, server: ForkServer | None, stack: ExitStack
+    ) -> None:
+        self._jobs, self._terminal, self._server, self._stack = jobs, terminal, server, stack
         self._shared = jobs[0].settings
         self._finished: list[tuple[Job, Review, Run | None]] = []
         self._codes = [ExitCode.FINISHED]
@@ -148,7 +151,7 @@ class _Command:
                 self._terminal.notice("XLA_FLAGS is set aside: each node of a cluster has its own")
             if self._shared.cluster.name != "inline":
                 self._session.enter_context(_output_to(self._log))
-            self._open_pool = self._session.enter_context(open_session(self._shared.cluster))
+            self._open_pool = self._session.enter_context(open_session(self._shared.cluster, self._server))
         return self._open_pool
 
     def _keep_log(self) -> None:

@@ -9,6 +9,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from opdiff.cluster import loopback
+from opdiff.cluster.quick_start import quick_start
 from opdiff.errors import Refusal
 from tests.runs import ROOT
 
@@ -16,23 +17,25 @@ from tests.runs import ROOT
 def ray_with(monkeypatch, *services):
     node = type("Node", (), {name: lambda self: "started" for name in services})
     monkeypatch.setitem(sys.modules, "ray._private.node", SimpleNamespace(Node=node))
+    monkeypatch.setitem(sys.modules, "ray", None)
     return node()
 
 
 def test_services_are_left_out_only_while_ray_starts(monkeypatch):
     node = ray_with(monkeypatch, "start_api_server", "start_monitor", "start_log_monitor")
-    with loopback.without_services():
+    with quick_start():
         assert node.start_monitor() is None
     assert node.start_monitor() == "started"
 
 
 def test_a_ray_with_other_names_starts_plainly(monkeypatch):
-    node = ray_with(monkeypatch, "start_api_server", "start_monitor")
-    with loopback.without_services():
-        assert node.start_api_server() == node.start_monitor() == "started"
+    node = ray_with(monkeypatch, "start_dashboard", "start_raylet")
+    with quick_start():
+        assert node.start_dashboard() == "started" and not hasattr(node, "start_monitor")
+        node.start_raylet()
     monkeypatch.setitem(sys.modules, "ray._private.node", None)
-    with loopback.without_services():
-        assert node.start_monitor() == "started"
+    with quick_start():
+        assert node.start_dashboard() == "started"
 
 
 def test_a_ray_that_would_leave_loopback_is_refused():

@@ -1,0 +1,67 @@
+"""What opdiff's own Ray leaves out while it starts. It costs seconds, and Ray has no switch for it.
+
+This replaces private names. One that is missing is left alone, and Ray is then only slower.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pkgutil import resolve_name
+from typing import Any
+
+Function = Callable[..., Any]
+# The node needs a process in the agent's place that ends with its input, as `cat` does. Port -1 is none.
+_NO_DASHBOARD_AGENT = (
+    "--dashboard_agent_command=cat",
+    "--dashboard_agent_listen_port=-1",
+    "--metrics-agent-port=-1",
+    "--metrics_export_port=-1",
+)
+_NODE_START_MILLISECONDS = 15_000
+
+
+def _left_out(_: Function) -> Function:
+    return lambda *_, **__: None
+
+
+def _without_dashboard_agent(start_process: Function) -> Function:
+    def start(command: list[str], kind: str, **options: Any) -> Any:
+        # Of two values for a flag, the last counts.
+        return start_process([*command, *(_NO_DASHBOARD_AGENT if kind == "raylet" else ())], kind, **options)
+
+    return start
+
+
+def _then_waiting(start_raylet: Function) -> Function:
+    """Ray looks only once a second whether the node is up. It is up as soon as its agent has a port."""
+
+    def start(node: Any, *arguments: Any, **options: Any) -> None:
+        start_raylet(node, *arguments, **options)
+        with suppress(Exception):  # Ray's own wait follows, and reports a node that does not start.
+            wait = resolve_name("ray._raylet:wait_for_persisted_port")
+            wait(node._session_dir, node._node_id, "runtime_env_agent_port", _NODE_START_MILLISECONDS)
+
+    return start
+
+
+_REPLACEMENTS: tuple[tuple[str, str, Callable[[Function], Function]], ...] = (
+    ("ray._private.node:Node", "start_api_server", _left_out),
+    ("ray._private.node:Node", "start_monitor", _left_out),
+    ("ray._private.node:Node", "start_log_monitor", _left_out),
+    ("ray._private.node:Node", "start_raylet", _then_waiting),
+    ("ray._private.services", "start_ray_process", _without_dashboard_agent),
+    # It imports the dashboard's libraries, only to choose the flags of that agent.
+    ("ray._private.utils", "get_dashboard_dependency_error", lambda _: ImportError),
+)
+
+
+@contextmanager
+def quick_start() -> Iterator[None]:
+    """Without the dashboard, its agent, the autoscaler and the log relay."""
+    with ExitStack() as restore:
+        for owner_name, name, replace in _REPLACEMENTS:
+            with suppress(ImportError, AttributeError):
+                owner = resolve_name(owner_name)
+                original = getattr(owner, name)
+                restore.callback(setattr, owner, name, original)
+                setattr(owner, name, replace(original))
+        yield
