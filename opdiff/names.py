@@ -12,6 +12,8 @@ from opdiff.errors import Refusal
 # A list may hold a glob, so brackets nest once.
 _BRACKETS = r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
 _BARE_GLOB = re.compile(r"\[(![^\[\],]+|[\d-]*\d-\d[\d-]*|[a-z]-[a-z])\]", re.IGNORECASE)
+_SHAPE_PART = r"(scalar|\d+(x\d+)*)"
+_SHAPE = re.compile(rf"{_SHAPE_PART}(__{_SHAPE_PART})*", re.ASCII)
 
 
 def fold(name: str) -> str:
@@ -60,6 +62,15 @@ def file_name(text: str) -> str:
 
 def is_glob(pattern: str) -> bool:
     return any(mark in pattern for mark in "*?[")
+
+
+def is_shape(label: str) -> bool:
+    return _SHAPE.fullmatch(label) is not None
+
+
+def dtype_meant(typed: str, aliases: Mapping[str, str]) -> str:
+    bare = fold(typed).rpartition(".")[2]
+    return aliases.get(bare, bare)
 
 
 def suggestion(typed: str, names: Collection[str], likeness: float = 0.6) -> str:

@@ -4,8 +4,9 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import TextIO
 
 from rich.console import Console
@@ -23,6 +24,12 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 def plain(text: str) -> str:
     """On one line, and with nothing that a terminal would obey."""
     return _CONTROL.sub(" ", text)
+
+
+def aligned(rows: Sequence[Sequence[str]], widest: int = 24) -> Iterator[str]:
+    widths = [min(max(map(len, column)), widest) for column in zip_longest(*rows, fillvalue="")]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip()
 
 
 class _Console(Console):

@@ -1,6 +1,5 @@
 """The case: one op on one set of inputs."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -11,12 +10,6 @@ Dims = tuple[int, ...]
 NO_TRANSFORM = "none"
 WHOLE_MODEL = "model"
 """The op of the case that runs all of a model in one program."""
-_SHAPE_PART = r"(scalar|\d+(x\d+)*)"
-_SHAPE = re.compile(rf"{_SHAPE_PART}(__{_SHAPE_PART})*", re.ASCII)
-
-
-def is_shape(label: str) -> bool:
-    return _SHAPE.fullmatch(label) is not None
 
 
 def parse_shape(label: str) -> tuple[Dims, ...]:

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from opdiff.names import fold
+from opdiff.names import dtype_meant
 
 Array = NDArray[Any]
 
@@ -221,7 +221,7 @@ REALS = FLOATS + INTEGERS
 NUMBERS = INEXACT + INTEGERS
 EVERY_DTYPE = NUMBERS + BOOL
 
-_ALIASES = {
+ALIASES = {
     **{f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)},
     **{f"{short}{bits}": f"int{bits}" for short in ("i", "s") for bits in (4, 8, 16, 32, 64)},
     **{f"u{bits}": f"uint{bits}" for bits in (4, 8, 16, 32, 64)},
@@ -242,8 +242,7 @@ _ALIASES = {
 
 def dtype_pattern(typed: str) -> str:
     """The name or glob that a typed dtype, such as `bf16` or `torch.float32`, stands for."""
-    bare = fold(typed).rpartition(".")[2]
-    return _ALIASES.get(bare, bare)
+    return dtype_meant(typed, ALIASES)
 
 
 def dtype_of(array: Array) -> DType:

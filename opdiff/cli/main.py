@@ -17,8 +17,12 @@ from opdiff.cli.flags import read_flags
 from opdiff.cli.show import show
 from opdiff.cluster.forking.launch import fork_server
 from opdiff.errors import ExitCode, Refusal, Unfinished, first_line
+from opdiff.index.data import Index
+from opdiff.index.listing import show_catalogue
+from opdiff.index.resolve import refuse_typos
+from opdiff.index.stored import stored_index
 from opdiff.loading import import_first_from, uncollected
-from opdiff.settings import Mode
+from opdiff.settings import Mode, Settings
 from opdiff.terminal import Terminal
 
 
@@ -78,18 +82,34 @@ def _run(arguments: Sequence[str], terminal: Terminal, out: TextIO) -> ExitCode:
     if flags.runs_nothing:
         out.write(show(points, flags))
         return ExitCode.FINISHED
-    sweeps = [settings for settings in every if settings.mode is not Mode.LIST]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sweeps = [settings for settings in every if settings.mode is not Mode.LIST]
+    for settings in every:
+        index = stored_index(settings)
+        if settings.mode is Mode.LIST:
+            show_catalogue(index or _new_index(settings), settings.selection, terminal)
+        elif index:
+            refuse_typos(settings, [settings.selection], index.names)
+    if not sweeps:
+        return ExitCode.FINISHED
     with fork_server(sweeps) as server:
-        # Late, so that help and most refusals do not wait for JAX to load.
-        with uncollected():
-            _import_jax()
-            from opdiff.sweep.command import run_command
-            from opdiff.sweep.listing import show_catalogue
+        _import_engine(sweeps)
+        from opdiff.sweep.command import run_command
 
-        if any(settings.plugins for settings in every):
-            import_first_from(os.getcwd())  # As `python -m opdiff` does.
-        for settings in every:
-            if settings.mode is Mode.LIST:
-                show_catalogue(settings, terminal)
-        return run_command(sweeps, terminal, server) if sweeps else ExitCode.FINISHED
+        return run_command(sweeps, terminal, server)
+
+
+def _new_index(settings: Settings) -> Index:
+    _import_engine([settings])
+    from opdiff.kinds.indexing import index_for
+
+    return index_for(settings)
+
+
+def _import_engine(points: Sequence[Settings]) -> None:
+    """Late, so that help and most refusals do not wait for JAX to load."""
+    with uncollected():
+        _import_jax()
+        importlib.import_module("opdiff.sweep.command")
+    if any(settings.plugins for settings in points):
+        import_first_from(os.getcwd())  # As `python -m opdiff` does.

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from opdiff.cache import prune
 from opdiff.errors import Refusal
 from opdiff.runners.jax_runner import adopt_environment
-from opdiff.worker.cache import prune
 from opdiff.worker.config import Profile, WorkerConfig
 from opdiff.worker.process import worker_for
 from opdiff.worker.task import Answer, Attempt, Result, Task

@@ -14,6 +14,7 @@ from typing import Any
 import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError, RuntimeEnvSetupError, WorkerCrashedError
 
+from opdiff.cache import prune
 from opdiff.cluster import nodes, remote
 from opdiff.cluster.forking.launch import ForkServer
 from opdiff.cluster.pool import Pool
@@ -24,7 +25,6 @@ from opdiff.identity import build
 from opdiff.settings import Cluster
 from opdiff.store import Dump
 from opdiff.store.hdf5 import Unreadable
-from opdiff.worker.cache import prune
 from opdiff.worker.config import Profile, WorkerConfig
 from opdiff.worker.task import Attempt, Result, Task
 from opdiff.worker.watch import take_evidence

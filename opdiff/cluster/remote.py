@@ -13,10 +13,10 @@ from typing import IO, Any
 
 import ray
 
+from opdiff.cache import prune
 from opdiff.errors import Refusal
 from opdiff.loading import uncollected
 from opdiff.scratch import hold, remove_abandoned
-from opdiff.worker.cache import prune
 
 _PIECE = 1 << 23
 # Ray ends a worker that has been idle for a second, unless it owns an object. A new one costs many seconds.

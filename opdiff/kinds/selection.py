@@ -1,72 +1,36 @@
 """From a selection to the cases that it means."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice, product
 
-from opdiff.cases import DTYPES, NO_TRANSFORM, Case
-from opdiff.cases.case import is_shape, parse_shape
-from opdiff.cases.dtypes import dtype_pattern
-from opdiff.cases.inputs import FAMILIES
+from opdiff.cases import NO_TRANSFORM, Case
+from opdiff.cases.case import parse_shape
 from opdiff.errors import Refusal
-from opdiff.names import fold, is_glob, matches, select
-from opdiff.ops.aliases import ops_named
+from opdiff.index.resolve import NothingSelected, is_allowed, resolved
+from opdiff.kinds.indexing import names_of
+from opdiff.names import fold, is_shape, matches
 from opdiff.ops.record import Op, Variant
 from opdiff.ops.transforms.transformed import TRANSFORMS, transformed
 from opdiff.settings import Limits, Selection, Suite
 from opdiff.store import Entry
 
 GRID_DTYPES = ("float32", "bfloat16", "float8_e4m3fn", "float8_e5m2")
-_SEE_LIST = "`opdiff mode=list` shows them all."
-
-
-class NothingSelected(Refusal):
-    """Every name exists, but no case has them all."""
 
 
 def check_names(
     selection: Selection, ops: Mapping[str, Op], stored: Mapping[Case, str] | None = None
 ) -> Selection:
     """The selection with its patterns resolved to names. `stored` cases may have other names."""
-    stored = stored or {}
-
-    def resolve(
-        what: str, patterns: Sequence[str], names: Collection[str], hint: str = ""
-    ) -> tuple[str, ...]:
-        return tuple(select(what, patterns, dict.fromkeys(names), hint))
-
-    variants = [variant.name for op in ops.values() for variant in op.variants]
-    traps = [trap for op in ops.values() for trap in op.traps]
-    in_dump = dict.fromkeys(case.op for case in stored)
-    with_library = selection.suite in (Suite.LIBRARY, Suite.FULL)
-    for pattern in selection.shapes:
-        if not (is_glob(pattern) or is_shape(fold(pattern))):
-            raise Refusal(f'"{pattern}" is not a shape. Write scalar, 4099, 4x4, 4x8__8x4 or a glob.')
-    return replace(
-        selection,
-        ops=tuple(
-            dict.fromkeys(
-                name for typed in selection.ops for name in ops_named(typed, ops, in_dump, with_library)
-            )
-        ),
-        categories=resolve(
-            "category", selection.categories, [*(op.category for op in ops.values()), *stored.values()]
-        ),
-        variants=resolve(
-            "variant", selection.variants, [*variants, *(case.variant for case in stored)], _SEE_LIST
-        ),
-        dtypes=resolve("dtype", [dtype_pattern(typed) for typed in selection.dtypes], DTYPES),
-        shapes=tuple(map(fold, selection.shapes)),
-        inputs=resolve("input family", selection.inputs, [*FAMILIES, *traps]),
-        transforms=resolve("transform", selection.transforms, TRANSFORMS),
-    )
+    in_dump = dict.fromkeys((case.op, case.variant, category) for case, category in (stored or {}).items())
+    return resolved(selection, names_of(ops), in_dump)
 
 
 def chosen_ops(selection: Selection, ops: Mapping[str, Op]) -> list[Op]:
     return [
         op
         for op in ops.values()
-        if _allowed(op.name, selection.ops) and _allowed(op.category, selection.categories)
+        if is_allowed(op.name, selection.ops) and is_allowed(op.category, selection.categories)
     ]
 
 
@@ -104,20 +68,16 @@ def narrow(
     cases = [
         case
         for case in stored
-        if _allowed(case.op, selection.ops)
-        and _allowed(stored[case], selection.categories)
-        and _allowed(case.variant, selection.variants)
-        and _allowed(case.dtype_name, selection.dtypes)
-        and _allowed(case.inputs, selection.inputs)
-        and _allowed(case.transform, selection.transforms)
+        if is_allowed(case.op, selection.ops)
+        and is_allowed(stored[case], selection.categories)
+        and is_allowed(case.variant, selection.variants)
+        and is_allowed(case.dtype_name, selection.dtypes)
+        and is_allowed(case.inputs, selection.inputs)
+        and is_allowed(case.transform, selection.transforms)
         and (not selection.shapes or matches(case.shape, selection.shapes))
         and (not selection.cases or matches(case.id, selection.cases))
     ]
     return _within_limits(cases, selection, limits, " in the dump")
-
-
-def _allowed(name: str, names: Collection[str]) -> bool:
-    return not names or name in names
 
 
 def too_many_cases(limits: Limits) -> Refusal:
@@ -166,7 +126,7 @@ def _cases_of(op: Op, transform: str, selection: Selection, limits: Limits) -> I
             cases = (
                 replace(program, inputs=family)
                 for family in op.families(program)
-                if _allowed(family, families)
+                if is_allowed(family, families)
             )
             yield from (case for case in cases if not selection.cases or matches(case.id, selection.cases))
 
@@ -190,7 +150,7 @@ def chosen_variants(op: Op, selection: Selection) -> list[Variant]:
 def _dtypes(op: Op, variant: Variant, selection: Selection, suite: Suite | None) -> list[str]:
     taken = variant.dtypes or op.dtypes
     if selection.dtypes or suite in (None, Suite.FULL):
-        return [name for name in taken if _allowed(name, selection.dtypes)]
+        return [name for name in taken if is_allowed(name, selection.dtypes)]
     wanted = GRID_DTYPES if suite is Suite.GRID and set(GRID_DTYPES) & set(taken) else op.quick_dtypes
     return [name for name in wanted if name in taken] or [taken[0]]
 

@@ -13,10 +13,10 @@ import gmpy2
 import numpy as np
 
 from opdiff.cases import DTYPES, Array, Case, DType, Operand, Values, widen
-from opdiff.cases.case import is_shape
 from opdiff.cases.inputs import FAMILIES, Source, families_of, make_inputs
 from opdiff.judge import Rule
 from opdiff.judge.expectation import Expectation
+from opdiff.names import is_shape
 from opdiff.ops.shapes import Shapes
 
 Function = Callable[..., Any]

@@ -13,9 +13,10 @@ import pyarrow as pa
 from opdiff.cases import Case
 from opdiff.errors import Refusal
 from opdiff.exhaustive.kind import RangeCase
+from opdiff.index.resolve import NothingSelected
 from opdiff.kinds.catalogue import CatalogueCase
 from opdiff.kinds.kind import Captured, CaseKind, Request
-from opdiff.kinds.selection import NothingSelected, narrow, too_many_cases
+from opdiff.kinds.selection import narrow, too_many_cases
 from opdiff.model.kind import EquationCase, LiveEquationCase
 from opdiff.ops.catalogue import catalogue
 from opdiff.plan.batches import cut

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import zip_longest
 
 from opdiff.judge import Reach, Status
 from opdiff.report import triage
@@ -11,7 +10,7 @@ from opdiff.report.profiles import summaries
 from opdiff.report.published import TPUS, far_worse, worse_on_tpu
 from opdiff.report.review import Review, previewed_chips
 from opdiff.report.schema import Row
-from opdiff.terminal import Terminal
+from opdiff.terminal import Terminal, aligned
 
 _MOST_DTYPES = 2
 _MOST_LINES, _FEWEST_STORIES, _MOST_NAMES = 40, 12, 16
@@ -150,9 +149,3 @@ def _cells(group: Sequence[Finding]) -> list[str]:
     dtypes = list(dict.fromkeys(finding.row["dtype"] for finding in (example, *group)))
     shown = ",".join(dtypes) if len(dtypes) <= _MOST_DTYPES else f"{dtypes[0]} +{len(dtypes) - 1}"
     return example.line(shown)
-
-
-def aligned(rows: Sequence[Sequence[str]], widest: int = 24) -> Iterator[str]:
-    widths = [min(max(map(len, column)), widest) for column in zip_longest(*rows, fillvalue="")]
-    for row in rows:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip()

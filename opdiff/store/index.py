@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from opdiff.cases import DTYPES, Case, Dims
-from opdiff.cases.case import is_shape
 from opdiff.judge import Status
+from opdiff.names import is_shape
 from opdiff.store.record import Site
 
 FORMAT = "opdiff-dump"

@@ -15,10 +15,10 @@ from opdiff.cluster.forking.launch import ForkServer
 from opdiff.cluster.session import check_local_devices, open_session
 from opdiff.errors import ExitCode, Refusal, Unfinished
 from opdiff.kinds.kind import Captured
-from opdiff.kinds.selection import check_names
+from opdiff.index.resolve import refuse_typos
+from opdiff.kinds.indexing import index_for
 from opdiff.lowering.model import ModelCompilation
 from opdiff.lowering.run import LoweringRun
-from opdiff.ops.catalogue import catalogue
 from opdiff.plan.jobs import Job, group_jobs
 from opdiff.plan.workers import requests_of
 from opdiff.plan.workload import Workload, kinds_for, open_workload
@@ -65,7 +65,7 @@ class _Command:
 
     def run(self) -> ExitCode:
         for job in self._jobs:
-            _check_names(job)
+            refuse_typos(job.settings, job.selections, index_for(job.settings).names)
             _check_destinations(job)
         if self._shared.accept:
             check_acceptable(self._shared.accept)
@@ -189,13 +189,6 @@ def _require_extras(settings: Settings) -> None:
         require("tpu")
     if settings.mode is Mode.LOWERING and settings.lowering.gpu:
         require("gpu-compiler")
-
-
-def _check_names(job: Job) -> None:
-    """A typing error refuses the whole command. A dump may hold names that the catalogue lacks."""
-    ops = catalogue(job.settings.plugins)
-    for selection in job.selections if not (job.settings.mode is Mode.REPLAY or job.settings.model) else ():
-        check_names(selection, ops)
 
 
 def _check_destinations(job: Job) -> None:

@@ -3,10 +3,9 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from opdiff.cases.case import is_shape
 from opdiff.cases.inputs import FAMILIES
 from opdiff.errors import Refusal
-from opdiff.names import is_glob, matches, select, suggestion
+from opdiff.names import is_glob, is_shape, matches, select, suggestion
 from opdiff.ops.catalogue import catalogue
 from opdiff.ops.record import Op
 from opdiff.ops.transforms.transformed import TRANSFORMS

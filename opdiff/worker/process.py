@@ -7,6 +7,7 @@ import re
 from functools import cache
 from pathlib import Path
 
+from opdiff.cache import Content, cache_folder
 from opdiff.errors import Refusal
 from opdiff.ops.catalogue import catalogue
 from opdiff.ops.plugin_source import plugin_digest
@@ -15,7 +16,6 @@ from opdiff.runners.base import Runner
 from opdiff.runners.jax_runner import JaxRunner
 from opdiff.settings import RunnerSpec
 from opdiff.store import Site
-from opdiff.worker.cache import cache_folder
 from opdiff.worker.config import Profile, WorkerConfig
 
 _LIBRARIES = ("numpy", "scipy", "ml_dtypes", "gmpy2")
@@ -84,7 +84,7 @@ class Worker:
             if isinstance(runner, JaxRunner):
                 identity = {**runner.provenance(), "device": site.device, "cpu": model + features}
                 runner.keep_programs_in(
-                    cache_folder(config.cache_dir, identity) if config.cache_dir else None
+                    cache_folder(config.cache_dir, Content.PROGRAMS, identity) if config.cache_dir else None
                 )
 
     def other_path(self, spec: RunnerSpec) -> Runner:

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
+from opdiff.cache import Content, cache_folder, prune
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.store.reader import Dump
-from opdiff.worker.cache import cache_folder, prune
 from tests.runs import Command
 
 SELECTION = ("mode=jax-only", "ops=[exp2,erf,div,tanh,reduce_sum,dot]", "dtypes=[f32,bf16,f64]")
@@ -39,9 +39,9 @@ def bits(records):
 def test_cold_threaded_and_cached_runs_have_the_bits_of_a_plain_jit(opdiff, compilations, tmp_path):
     cold = recorded(opdiff(*SELECTION, "cache_dir=cache", "backend.compile_threads=3"))
     assert len(compilations) == len({record.case.program for record in cold}), "one compilation per program"
-    stored = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/*")}
+    stored = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/xla-*/*")}
     warm = recorded(opdiff(*SELECTION, "cache_dir=cache"))
-    assert stored and {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/*")} == stored
+    assert stored and {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/xla-*/*")} == stored
     assert bits(warm) == bits(cold) and len(compilations) == len(stored)
 
     opdiff("mode=jax-only", "ops=neg", "cache_dir=null")
@@ -58,13 +58,13 @@ def test_a_new_process_runs_a_cached_program_that_calls_lapack(opdiff, tmp_path)
     choice = ("mode=jax-only", "cases=cholesky/default/float32/3x7x7/normal", "cache_dir=cache")
     cold = bits(recorded(opdiff(*choice)))
     warm = Command(tmp_path, "cluster=inline", *choice).finish()
-    assert warm.code == 0 and bits(recorded(warm)) == cold and len([*tmp_path.glob("cache/*/*")]) == 1
+    assert warm.code == 0 and bits(recorded(warm)) == cold and len([*tmp_path.glob("cache/xla-*/*")]) == 1
 
 
 def test_a_damaged_program_is_compiled_again(opdiff, tmp_path):
     choice = ("mode=jax-only", "ops=exp2", "dtypes=f32", "cache_dir=cache")
     cold = bits(recorded(opdiff(*choice)))
-    for path in tmp_path.glob("cache/*/*"):
+    for path in tmp_path.glob("cache/xla-*/*"):
         path.write_bytes(path.read_bytes().replace(b"exp", b"log"))
     assert bits(recorded(opdiff(*choice))) == cold
 
@@ -73,18 +73,18 @@ def test_a_jax_option_gets_another_program(opdiff, tmp_path):
     opdiff("mode=jax-only", "cases=neg/default/float32/7/normal", "cache_dir=cache")
     with jax.numpy_dtype_promotion("strict"):
         opdiff("mode=jax-only", "cases=neg/default/float32/7/normal", "cache_dir=cache")
-    assert len([*tmp_path.glob("cache/*/*")]) == 2
+    assert len([*tmp_path.glob("cache/xla-*/*")]) == 2
 
 
 def test_other_flags_get_another_cache(opdiff, monkeypatch, tmp_path):
     opdiff("mode=jax-only", "ops=neg", "cache_dir=cache")
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=false")
     opdiff("mode=jax-only", "ops=neg", "cache_dir=cache")
-    assert len([folder for folder in tmp_path.glob("cache/*") if any(folder.iterdir())]) == 2
+    assert len([folder for folder in tmp_path.glob("cache/xla-*") if any(folder.iterdir())]) == 2
 
 
 def test_pruning_keeps_the_newest_programs_and_other_files(tmp_path):
-    folder = cache_folder(str(tmp_path), {})
+    folder = cache_folder(str(tmp_path), Content.PROGRAMS, {})
     folder.mkdir()
     for age, path in enumerate([folder / "new-cache", folder / "old-cache", tmp_path / "notes-cache"]):
         path.write_bytes(bytes(100))

@@ -9,7 +9,7 @@ import pytest
 
 import opdiff.cases
 from opdiff.cases.aggregates import Factors, Indices, Items, Terms
-from opdiff.cases.case import Case, is_shape, parse_shape
+from opdiff.cases.case import Case, parse_shape
 from opdiff.cases.contractions import BlockScales, GroupSizes, WithinRange
 from opdiff.cases.dtypes import DTYPES, EVERY_DTYPE, SIGNED_FLOATS, WIDE_FLOATS, widen
 from opdiff.cases.inputs import FAMILIES, Operand, Source, families_of, make_inputs
@@ -17,6 +17,7 @@ from opdiff.cases.matrices import Band, General, Hermitian, Plain, Triangular
 from opdiff.cases.stream import Stream, portable_log
 from opdiff.cases.subset import SomeValues
 from opdiff.cases.values import POSITIVE, UNIT, Values
+from opdiff.names import is_shape
 
 
 def operands(source, dtype, *shapes):

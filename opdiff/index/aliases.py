@@ -1,12 +1,11 @@
 """The ops that a typed name means, in any of the spellings that people know."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 
 from opdiff.errors import Refusal
+from opdiff.index.data import Names
 from opdiff.names import fold, is_glob, matches, suggestion
-from opdiff.ops.catalogue import LIBRARY_EXCLUDED, SAME_AS
-from opdiff.ops.record import Op
 
 _SPELLINGS = {"jax.numpy.": "jnp.", "f.": "torch.nn.functional.", "nn.functional.": "torch.nn.functional."}
 _SPELLINGS |= {"lax.": "jax.lax.", "jsp.": "jax.scipy."}
@@ -26,35 +25,30 @@ def _endings(name: str) -> Iterator[str]:
     return (".".join(parts[at:]) for at in range(len(parts)))
 
 
-def _tables(ops: Mapping[str, Op]) -> list[dict[str, list[str]]]:
+def _tables(names: Names) -> list[dict[str, list[str]]]:
     """JAX's names, and then PyTorch's, each with the ops that it means."""
     ours: dict[str, list[str]] = defaultdict(list)
     theirs: dict[str, list[str]] = defaultdict(list)
-    named = [(alias, op) for alias, op in SAME_AS.items() if op in ops]
-    for op in ops.values():
-        own = [op.name] if op.in_library else [f"jax.lax.{one}" for one in (op.name, *op.covers)]
-        twin = [f"torch.{op.torch}"] if isinstance(op.torch, str) else []
-        named += [(alias, op.name) for alias in (*own, *op.aliases, *twin)]
-    for alias, name in named:
+    for alias, name in names.aliases:
         for ending in _endings(alias):
             (theirs if alias.startswith("torch.") else ours)[ending].append(name)
     return [ours, theirs]
 
 
-def ops_named(typed: str, ops: Mapping[str, Op], stored: Collection[str], with_library: bool) -> list[str]:
+def ops_named(typed: str, names: Names, stored: Collection[str], with_library: bool) -> list[str]:
     """An op's own name wins, a plugin's too. Without a dot, a glob only reaches the library if told to."""
-    pattern, names = _spelled(typed), dict.fromkeys([*ops, *stored])
-    found = [name for name in names if matches(name, [typed, pattern])]
+    pattern, ops = _spelled(typed), dict.fromkeys([*names.categories, *stored])
+    found = [name for name in ops if matches(name, [typed, pattern])]
     if is_glob(pattern) and not with_library and "." not in pattern:
-        found = [name for name in found if name in stored or not ops[name].in_library] or found
+        found = [name for name in found if name in stored or name not in names.in_library] or found
     if found:
         return found
-    tables = _tables(ops)
+    tables = _tables(names)
     for table in tables:
         if pattern in table:
             return list(dict.fromkeys(table[pattern]))
-    reason = next((why for name, why in LIBRARY_EXCLUDED.items() if pattern in _endings(name)), "")
-    near = f" It is left out: {reason}." if reason else suggestion(typed, [*names, *tables[0]], _NEAR)
+    reason = next((why for name, why in names.left_out.items() if pattern in _endings(name)), "")
+    near = f" It is left out: {reason}." if reason else suggestion(typed, [*ops, *tables[0]], _NEAR)
     raise Refusal(
         f'no op matches "{typed}".{near} `opdiff mode=list` shows them all, '
         "and model= checks any function of yours."
