@@ -95,6 +95,11 @@ class CatalogueCase(ProgramCase):
     def judge(self, inputs: Arrays, results: Sequence[Arrays]) -> Verdict:
         return judge_op(self.op, self.case, inputs, results, self.question)
 
+    @property
+    def verdict_key(self) -> str | None:
+        # A plugin's truth may depend on anything.
+        return repr((self.case.id, self.question)) if self.program.cacheable_by_key else None
+
     def verdict(self) -> Verdict:
         return Verdict.not_checked(self._not_comparable) if self._not_comparable else super().verdict()
 

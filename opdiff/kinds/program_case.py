@@ -9,8 +9,9 @@ from opdiff.cases import Array, Case
 from opdiff.errors import Poisoned, first_line
 from opdiff.judge import Blame, Fault, Status, Verdict
 from opdiff.kinds.kind import CaseKind, Request
-from opdiff.kinds.outcomes import decide, held_to_stored, own_failure
+from opdiff.kinds.outcomes import Judge, decide, held_to_stored, own_failure
 from opdiff.kinds.sides import Side, instabilities
+from opdiff.kinds.verdicts import cached
 from opdiff.report import words
 from opdiff.report.rows import result_row
 from opdiff.report.schema import Row
@@ -43,6 +44,11 @@ class ProgramCase(CaseKind):
     @abstractmethod
     def record(self, inputs: tuple[Array, ...], outcome: Outcome) -> Record | None:
         """What a dump keeps of the case."""
+
+    @property
+    def verdict_key(self) -> str | None:
+        """What fixes `judge`, beside opdiff's source and the libraries. Without it no verdict is cached."""
+        return None
 
     @property
     def subject_site(self) -> Site:
@@ -82,11 +88,17 @@ class ProgramCase(CaseKind):
         if self.question.compares_sides:
             ours = held_to_stored(ours, theirs)
         with self.context.engine(self.case):
-            verdict = decide(inputs, ours, theirs, self.judge if self.question.judges else None, self.is_trap)
+            verdict = decide(inputs, ours, theirs, self._sweep_judge(), self.is_trap)
         if "all_close" not in verdict.figures:
             return verdict
         verdict = verdict.with_faults(instabilities(self.run_side, inputs, outcomes))
         return replace(verdict, note=verdict.note or (live.note if live else ""))
+
+    def _sweep_judge(self) -> Judge | None:
+        if not self.question.judges:
+            return None
+        folder, key = self.context.worker.verdict_folder, self.verdict_key
+        return cached(self.judge, folder, key) if folder and key else self.judge
 
     def run(self) -> Row:
         """Reach the verdict and store the case. An error of opdiff's own costs this one row."""

@@ -3,9 +3,7 @@
 JAX's own cache is keyed by the lowered program, and lowering takes ten times as long as loading.
 """
 
-import hashlib
 import pickle
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +14,7 @@ from typing import Any
 import jax
 from jax.experimental import serialize_executable
 
-_DIGEST_BYTES = 32
+from opdiff.cache import entry_path, read_checked, write_checked
 
 
 @dataclass(frozen=True)
@@ -30,29 +28,13 @@ class Executables:
             return lower().compile()
         lower = cache(lower)
         key = repr((name or lower().as_text(), jax.config.values))
-        path = self.folder / f"{hashlib.sha256(key.encode()).hexdigest()}-cache"
+        path = entry_path(self.folder, key)
         with suppress(Exception):  # One that is missing or damaged is compiled again.
             return _load(read_checked(path), lower)
         compiled = lower().compile()
         with suppress(Exception):  # Nor may a full disk, or a program with callbacks, fail the case.
             _store(path, compiled, "custom_call" in lower().as_text())
         return compiled
-
-
-def read_checked(path: Path) -> bytes:
-    stored = path.read_bytes()
-    digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    if hashlib.sha256(data).digest() != digest:
-        raise ValueError("it does not match its checksum")
-    return data
-
-
-def write_checked(path: Path, data: bytes) -> None:
-    """Another process sees all of it or none."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{uuid.uuid4().hex}-cache")
-    draft.write_bytes(hashlib.sha256(data).digest() + data)
-    draft.replace(path)
 
 
 def _load(data: bytes, lower: Callable[[], Any]) -> Any:

@@ -4,7 +4,6 @@ Its key is the lowered program with the compiler's options, so it never outlives
 entry in place and with no checksum. So JAX gets a private folder, and between runs that is one checked file.
 """
 
-import hashlib
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +12,7 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from opdiff.runners.executables import read_checked, write_checked
+from opdiff.cache import entry_path, read_checked, write_checked
 from opdiff.runners.program import configured
 from opdiff.scratch import scratch_folder
 
@@ -32,7 +31,7 @@ _OPTIONS = {
 @contextmanager
 def jit_cache(folder: Path, user: str) -> Iterator[None]:
     """`folder` is for one CPU, device, version and set of flags. `user` names whose programs these are."""
-    path = folder / f"{hashlib.sha256(ascii(user).encode()).hexdigest()}-cache"
+    path = entry_path(folder, user)
     with scratch_folder() as private:
         old = _unpacked(path, private)
         with _cache_options({**_OPTIONS, "jax_compilation_cache_dir": str(private)}):

@@ -10,13 +10,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from opdiff.cluster.pool import OpenPool, Pool
 from opdiff.cluster.forking.launch import ForkServer
+from opdiff.cluster.pool import OpenPool, Pool
 from opdiff.cluster.session import check_local_devices, open_session
 from opdiff.errors import ExitCode, Refusal, Unfinished
-from opdiff.kinds.kind import Captured
 from opdiff.index.resolve import refuse_typos
 from opdiff.kinds.indexing import index_for
+from opdiff.kinds.kind import Captured
 from opdiff.lowering.model import ModelCompilation
 from opdiff.lowering.run import LoweringRun
 from opdiff.plan.jobs import Job, group_jobs

@@ -2,13 +2,16 @@
 
 import importlib.metadata
 import importlib.util
+import os
 import platform
 import re
+import sys
 from functools import cache
 from pathlib import Path
 
 from opdiff.cache import Content, cache_folder
 from opdiff.errors import Refusal
+from opdiff.identity import build
 from opdiff.ops.catalogue import catalogue
 from opdiff.ops.plugin_source import plugin_digest
 from opdiff.runners import options
@@ -19,6 +22,7 @@ from opdiff.store import Site
 from opdiff.worker.config import Profile, WorkerConfig
 
 _LIBRARIES = ("numpy", "scipy", "ml_dtypes", "gmpy2")
+_NUMPY_VARIABLES = ("NPY_", "OPENBLAS_", "MKL_", "OMP_", "GLIBC_")
 _EXTRAS = {
     "torch": ("torch", "comparing with PyTorch", "torch"),
     "tf": ("tensorflow", "comparing with TensorFlow", "tensorflow-cpu"),
@@ -59,6 +63,18 @@ def _cpu() -> tuple[str, str]:
     return model[1] if model else platform.machine(), features[1] if features else ""
 
 
+def _judge_identity() -> dict[str, str]:
+    """What can change a truth or a verdict, beside the versions that a profile has."""
+    return {
+        "opdiff": build(),
+        "python": sys.version,
+        "mpmath": importlib.metadata.version("mpmath"),
+        "libc": " ".join(platform.libc_ver()),
+        "cpu": " ".join(_cpu()),
+        **{name: value for name, value in os.environ.items() if name.startswith(_NUMPY_VARIABLES)},
+    }
+
+
 class Worker:
     def __init__(self, config: WorkerConfig, node: str) -> None:
         options.check_xla_flags()
@@ -80,6 +96,11 @@ class Worker:
             software |= runner.provenance()
         hardware = {"runner": config.runner.label, "device": self.sites[0].device, "cpu": model, "node": node}
         self.profile = Profile(software, hardware)
+        self.verdict_folder = (
+            cache_folder(config.cache_dir, Content.VERDICTS, {**software, **_judge_identity()})
+            if config.cache_dir
+            else None
+        )
         for runner, site in zip(self.runners, self.sites, strict=True):
             if isinstance(runner, JaxRunner):
                 identity = {**runner.provenance(), "device": site.device, "cpu": model + features}

@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import re
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ _MARK_BYTES = 1024
 _LOG_BYTES = 1 << 16
 _LEAST_SECONDS = 1e-3
 _PROGRESS = ".progress"
+_FILES = (".mark", ".trace", ".timeout", ".log")
 _POISONED = "Poisoned: "
 _FATAL_SIGNAL = re.compile(r"Fatal Python error: (.*)")
 
@@ -42,12 +44,16 @@ class Watch:
 
     def __enter__(self) -> "Watch":
         if self._stem:
-            self._mark_file, self._trace, log = (
+            self._mark_file, self._trace, timeout_trace, log = (
                 self._open.enter_context(self._stem.with_suffix(suffix).open("wb", buffering=0))
-                for suffix in (".mark", ".trace", ".log")
+                for suffix in _FILES
             )
             self._open.enter_context(redirected_output(log.fileno()))
             self._open.callback(faulthandler.disable)
+            # No Python code can end a native call that hangs. This signal writes the stack, and then kills.
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            faulthandler.register(signal.SIGALRM, timeout_trace, chain=True)
+            self._open.callback(faulthandler.unregister, signal.SIGALRM)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -68,7 +74,7 @@ class Watch:
             self._trace.write(f"{_POISONED}{error}".encode())
             os._exit(1)  # Only a new process gets a working device.
         finally:
-            faulthandler.cancel_dump_traceback_later()
+            signal.setitimer(signal.ITIMER_REAL, 0)
             self.mark("", "")
             self._running.pop()
             if self._running:
@@ -82,8 +88,7 @@ class Watch:
         # Anew each time, because gmpy2 replaces the handler of SIGFPE with one that aborts.
         faulthandler.disable()
         faulthandler.enable(self._trace)
-        # Only a thread outside the interpreter can end a native call that hangs.
-        faulthandler.dump_traceback_later(timeout, exit=True, file=self._trace)
+        signal.setitimer(signal.ITIMER_REAL, timeout)
 
     def tell(self, progress: str) -> None:
         """For a driver on this machine, which shows it during a long task."""
@@ -125,15 +130,16 @@ def progress_in(folder: Path) -> str:
 
 def take_evidence(stem: Path) -> Death:
     """Read and remove what a watch left. `case_id` is empty if no case was running."""
-    mark, trace, log = (_take(stem.with_suffix(suffix)) for suffix in (".mark", ".trace", ".log"))
+    mark, trace, timeout_trace, log = (_take(stem.with_suffix(suffix)) for suffix in _FILES)
     stage, _, case_id = mark.strip().partition(" ")
     status, reason = None, ""
     if trace.startswith(_POISONED):
         status, reason = Status.CRASH, f"left its device unusable ({trace.removeprefix(_POISONED)})"
-    elif signal := _FATAL_SIGNAL.search(trace):
-        status, reason = Status.CRASH, f"killed its process ({signal[1]})"
-    elif trace.startswith("Timeout"):
+    elif timeout_trace:
         status, reason = Status.TIMEOUT, "did not end in time"
+        trace = f"Timeout!\n{timeout_trace}"
+    elif fatal := _FATAL_SIGNAL.search(trace):
+        status, reason = Status.CRASH, f"killed its process ({fatal[1]})"
     return Death(case_id, stage, status, reason, log + trace)
 
 
