@@ -35,8 +35,11 @@ def main():
         sys.exit(f"NOT RUN: this machine has no {options.backend.upper()}.")
     print(AIMS, flush=True)
     yardstick = ["--jax-op-diff", options.jax_op_diff] if options.jax_op_diff else []
-    for module, arguments in (("speed", yardstick), ("calibrate", [])):
-        command = [sys.executable, "-m", f"tests.benchmarks.{module}", "--backend", options.backend]
+    for module, arguments in (
+        ("tests.benchmarks", ["--only", "sweeps", *yardstick]),
+        ("tests.benchmarks.calibrate", []),
+    ):
+        command = [sys.executable, "-m", module, "--backend", options.backend]
         subprocess.run([*command, *arguments], check=True)
     print(f"\nexp on all 2^32 inputs, less the start: {exhaustive_seconds(options.backend):.1f} s")
 

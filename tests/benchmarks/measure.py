@@ -31,13 +31,24 @@ class Line:
     at_most: float = math.inf
     at_least: float = 0
 
+    @property
+    def cells(self):
+        if self.at_least:
+            target = f"at least {self.at_least:.3g}"
+        elif self.at_most < math.inf:
+            target = f"at most {self.at_most:.2g}"
+        else:
+            return self.work, self.figures, f"{self.ratio:.2f}", "none", ""
+        is_met = self.at_least <= self.ratio <= self.at_most
+        return self.work, self.figures, f"{self.ratio:.2f}", target, "yes" if is_met else "**no**"
+
 
 def _peak(pid):
     with open(f"/proc/{pid}/status") as status:
         return next((int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM")), 0)
 
 
-def measure(command, folder):
+def measure(command, folder, exit_code=0):
     peaks = {}
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "console.txt").open("w") as console:
@@ -50,7 +61,7 @@ def measure(command, folder):
             with suppress(psutil.TimeoutExpired):
                 process.wait(0.5)
         seconds = time.perf_counter() - start
-    if process.returncode:
+    if process.returncode != exit_code:
         sys.exit(f"{' '.join(command)} failed:\n{(folder / 'console.txt').read_text()[-2000:]}")
     return Measurement(seconds, max(peaks.values()), peaks[process.pid])
 

@@ -1,26 +1,23 @@
-"""opdiff beside jax-op-diff, or beside a plain loop, on the elementwise ops of `suite=grid`.
+"""opdiff beside jax-op-diff, or beside a plain loop, on the elementwise ops of `suite=grid`."""
 
-python -m tests.benchmarks.speed [--jax-op-diff COMMAND] [--backend gpu]
-"""
-
-import argparse
 import csv
 import os
 import shlex
 import statistics
 import sys
-import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from opdiff.ops.catalogue import BUILT_IN
-from tests.benchmarks.measure import OPDIFF, gigabytes, measure, print_header, print_row
+from tests.benchmarks.measure import OPDIFF, Line, gigabytes, measure
 
 CATEGORIES = ("basic", "exp_trig", "activation", "comparison", "rounding")
 OPS = [op.name for op in BUILT_IN.values() if op.category in CATEGORIES and op.shapes.grid] + ["logistic"]
 TWO = ("float32", "bfloat16")
 FOUR = (*TWO, "float8_e4m3fn", "float8_e5m2")
-WORK = (("compare", TWO), ("jax-only", FOUR), ("replay", FOUR))
+# Each mode with its dtypes, and how many times as fast as jax-op-diff a warm run must be.
+WORK = (("compare", TWO, 10), ("jax-only", FOUR, 20), ("replay", FOUR, 20))
 
 
 def plain_loop(mode, ops, dtypes):
@@ -37,65 +34,52 @@ def bare_seconds(dtypes, folder):
     return statistics.mean(run.seconds for run in runs)
 
 
-def yardstick(options, mode, dtypes):
-    if not options.jax_op_diff:
+def yardstick(jax_op_diff, backend, mode, dtypes):
+    if not jax_op_diff:
         return plain_loop(mode, OPS, dtypes)
-    command = [*shlex.split(options.jax_op_diff), "--mode", mode, "--jax-backend", options.backend]
+    command = [*shlex.split(jax_op_diff), "--mode", mode, "--jax-backend", backend]
     if mode == "replay":
         return [*command, "--from-dumps", "../jax-only/dumps", "--report-dir", "reports"]
-    device = "cuda" if options.backend == "gpu" else "cpu"
+    device = "cuda" if backend == "gpu" else "cpu"
     folders = ["--dump-dir", "dumps", "--report-dir", "reports"]
     return [*command, "--torch-device", device, "--ops", *OPS, "--dtypes", *dtypes, *folders]
 
 
-def ours(options, mode, dtypes, cache):
-    command = [*OPDIFF, f"mode={mode}", f"backend={options.backend}", "out=.", f"cache_dir={cache}"]
+def ours(backend, mode, dtypes, cache):
+    command = [*OPDIFF, f"mode={mode}", f"backend={backend}", "out=.", f"cache_dir={cache}"]
     if mode == "replay":
         return [*command, "from_dumps=../jax-only/dumps"]
     return [*command, "suite=grid", f"ops={','.join(OPS)}", f"dtypes={','.join(dtypes)}"]
 
 
-def dump_size(folder):
-    return sum(path.stat().st_size for path in folder.glob("dumps/dump.h5"))
+def rows(folder):
+    with (folder / "reports/precision_report.csv").open(newline="", encoding="utf-8") as report:
+        return [row | {"subject_node": "", "baseline_node": ""} for row in csv.DictReader(report)]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jax-op-diff", metavar="COMMAND", help="how to start an installed jax-op-diff")
-    parser.add_argument("--backend", default="cpu", choices=["cpu", "gpu", "tpu"])
-    options = parser.parse_args()
-    other = "jax-op-diff" if options.jax_op_diff else "plain loop"
-    print_header(
-        "work", "cases", other, "bare JAX, cold", "opdiff, cold", "opdiff, warm", "largest process", "dump"
-    )
-    with tempfile.TemporaryDirectory() as name:
-        root = Path(name)
-        yardsticks = {
-            mode: measure(yardstick(options, mode, dtypes), root / "theirs" / mode) for mode, dtypes in WORK
-        }
-        # Several processes cannot share a card.
-        floors = {dtypes: bare_seconds(dtypes, root) for dtypes in (TWO, FOUR) if options.backend == "cpu"}
-        for mode, dtypes in WORK:
-            floor = floors.get(dtypes)
-            their_folder, our_folder, theirs = root / "theirs" / mode, root / "ours" / mode, yardsticks[mode]
-            cold, warm = (
-                measure(ours(options, mode, dtypes, root / f"{mode}-cache"), our_folder) for _ in range(2)
-            )
-            with (our_folder / "reports/precision_report.csv").open() as report:
-                cases = len(list(csv.DictReader(report)))
-            sizes = dump_size(our_folder), dump_size(their_folder)
-            print_row(
-                mode,
-                cases,
-                f"{theirs.seconds:.0f} s",
-                f"{floor:.0f} s, {theirs.seconds / floor:.1f}x" if floor else "",
-                *(f"{one.seconds:.1f} s, {theirs.seconds / one.seconds:.1f}x" for one in (cold, warm)),
-                f"{gigabytes(max(cold.largest_process, warm.largest_process))} "
-                f"against {gigabytes(theirs.largest_process)}",
-                f"{sizes[0] / 1e6:.0f} MB" * bool(sizes[0])
-                + (f", {sizes[0] / sizes[1]:.2f}x" if all(sizes) else ""),
-            )
-
-
-if __name__ == "__main__":
-    main()
+def lines(folder: Path, jax_op_diff: str | None, backend: str) -> Iterator[Line]:
+    other = "jax-op-diff" if jax_op_diff else "a plain loop"
+    floors = {}
+    for mode, dtypes, least in WORK:
+        theirs = measure(yardstick(jax_op_diff, backend, mode, dtypes), folder / "theirs" / mode)
+        if backend == "cpu" and dtypes not in floors:  # Several processes cannot share a card.
+            floors[dtypes] = bare_seconds(dtypes, folder / "bare")
+        command, own = ours(backend, mode, dtypes, folder / f"{mode}-cache"), folder / "ours" / mode
+        cold, results = measure(command, own), rows(own)
+        warm = sorted((measure(command, own) for _ in range(3)), key=lambda run: run.seconds)[1]
+        if rows(own) != results:
+            sys.exit(f"a warm {mode} gave other results than a cold one")
+        work = f"`{mode}`, {len(results):,} cases"
+        figures = (
+            f"{warm.seconds:.1f} s and {gigabytes(warm.largest_process)} "
+            f"against {theirs.seconds:.0f} s and {gigabytes(theirs.largest_process)}"
+        )
+        target = least if jax_op_diff else 0
+        ratio = theirs.seconds / warm.seconds
+        yield Line(f"{work}, warm, times as fast as {other}", figures, ratio, at_least=target)
+        if floor := floors.get(dtypes):
+            figures = f"{cold.seconds:.0f} s against bare JAX's {floor:.0f} s"
+            yield Line(f"{work}, cold", figures, cold.seconds / floor, at_most=1.2)
+        else:
+            figures = f"{cold.seconds:.0f} s against {theirs.seconds:.0f} s"
+            yield Line(f"{work}, cold, times as fast as {other}", figures, theirs.seconds / cold.seconds)
