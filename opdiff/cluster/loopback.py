@@ -10,13 +10,15 @@ import secrets
 import site
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from opdiff.errors import Refusal
 
 
-def variables() -> dict[str, str]:
-    """Ray reads these when it is imported."""
+@cache
+def variables() -> Mapping[str, str]:
+    """Ray reads these when it is imported. All processes of a command need the same token."""
     return {
         # Despite its name it works on Linux too. A node address of 127.0.0.1 is not enough.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -1,4 +1,4 @@
-"""What opdiff's own Ray leaves out while it starts. It costs seconds, and Ray has no switch for it.
+"""What makes opdiff's own Ray start seconds sooner. Ray has no switch for any of it.
 
 This replaces private names. One that is missing is left alone, and Ray is then only slower.
 """
@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pkgutil import resolve_name
 from typing import Any
+
+from opdiff.cluster.forking import setup_worker
 
 Function = Callable[..., Any]
 # The node needs a process in the agent's place that ends with its input, as `cat` does. Port -1 is none.
@@ -31,6 +33,15 @@ def _without_dashboard_agent(start_process: Function) -> Function:
     return start
 
 
+def _with_our_stub(start_raylet: Function) -> Function:
+    def start(node: Any, *arguments: Any, **options: Any) -> None:
+        with suppress(AttributeError):
+            node._ray_params.setup_worker_path = setup_worker.__file__
+        start_raylet(node, *arguments, **options)
+
+    return start
+
+
 def _then_waiting(start_raylet: Function) -> Function:
     """Ray looks only once a second whether the node is up. It is up as soon as its agent has a port."""
 
@@ -47,6 +58,7 @@ _REPLACEMENTS: tuple[tuple[str, str, Callable[[Function], Function]], ...] = (
     ("ray._private.node:Node", "start_api_server", _left_out),
     ("ray._private.node:Node", "start_monitor", _left_out),
     ("ray._private.node:Node", "start_log_monitor", _left_out),
+    ("ray._private.node:Node", "start_raylet", _with_our_stub),
     ("ray._private.node:Node", "start_raylet", _then_waiting),
     ("ray._private.services", "start_ray_process", _without_dashboard_agent),
     # It imports the dashboard's libraries, only to choose the flags of that agent.

@@ -10,6 +10,7 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from opdiff.cluster.forking.launch import ForkServer
+from opdiff.cluster.forking.setup_worker import SERVER_VARIABLE
 from opdiff.cluster.nodes import bundle
 from opdiff.cluster.remote import retire
 from opdiff.cluster.variables import slot_variables
@@ -41,10 +42,9 @@ class Slot:
         backend = config.runner.backend
         self._group = placement_group([bundle(backend)])
         # Ray reuses a worker only for the same environment, so the slot's name ties its tasks to one process.
-        own = {**variables, **slot_variables(config.runner), "OPDIFF_SLOT": uuid.uuid4().hex}
-        self._runtime_env: dict[str, Any] = {"env_vars": own}
+        self._variables = {**variables, **slot_variables(config.runner), "OPDIFF_SLOT": uuid.uuid4().hex}
         if server and server.serves(backend):
-            self._runtime_env["py_executable"] = server.python
+            self._variables[SERVER_VARIABLE] = str(server.address)
 
     def find_node(self) -> bool:
         """Whether Ray has placed the slot."""
@@ -60,7 +60,7 @@ class Slot:
             num_gpus=held.pop("GPU", 0),
             resources=held,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=0),
-            runtime_env=self._runtime_env,
+            runtime_env={"env_vars": self._variables},
         )
         return task.remote(*arguments)
 

@@ -1,17 +1,14 @@
 """Workers that are forked from one process, against those that import their libraries themselves."""
 
-import shlex
-import subprocess
 from contextlib import suppress
 from importlib.metadata import version
 
 import psutil
 
-from opdiff.cluster.forking.launch import ForkServer
 from tests.runs import Command, dump_arrays, wait_until
 
 # Long sums, whose order depends on the number of threads.
-SUMS = "reduce_sum/default/float32/*/normal"
+SUMS = "reduce_sum/*/float32/*/normal"
 KILLS_PYTORCH = "div/default/int64/4099/overflowing_quotient"
 ANY_NODE = {"subject_node": "", "baseline_node": ""}
 
@@ -48,6 +45,6 @@ def test_a_killed_driver_leaves_neither_the_server_nor_its_workers(tmp_path):
     wait_until(lambda: not command.survivors(), "all processes end")
 
 
-def test_without_the_server_a_worker_starts_plainly(tmp_path):
-    python = shlex.split(ForkServer(tmp_path / "gone").python)
-    assert subprocess.check_output([*python, "-c", "import opdiff; print('plain')"]) == b"plain\n"
+def test_an_import_that_fails_in_the_server_is_reported_by_a_new_process(tmp_path):
+    (tmp_path / "torch.py").write_text("raise OSError('libtorch is missing')")
+    Command(tmp_path, "cases=neg/default/float32/7/normal").finish().refused("libtorch is missing")

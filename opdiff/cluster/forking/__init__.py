@@ -1,4 +1,4 @@
 """Local workers on a CPU are forked from one process, which imports their libraries while the driver starts.
 
-Ray runs `stub.py` in place of Python. It hands Ray's command to `server.py`, which `launch.py` has started.
+`launch.py` starts `server.py`. For each worker Ray runs a stub, `setup_worker.py`, which asks it for a fork.
 """

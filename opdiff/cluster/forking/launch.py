@@ -1,7 +1,6 @@
 """Starting the fork server. This imports little, so that the server's imports overlap the driver's."""
 
 import os
-import shlex
 import socket
 import subprocess
 import sys
@@ -10,12 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from opdiff.cluster import loopback
 from opdiff.cluster.variables import local_variables, ray_parent_folder, slot_variables
 from opdiff.scratch import scratch_folder
 from opdiff.settings import Backend, Mode, RunnerSpec, Settings
 
-# Between them, these import every task and every kind of case.
-_TASKS = ("opdiff.plan.workload", "opdiff.investigate.task")
+# Between them, these import Ray, every task and every kind of case.
+_MODULES = ("opdiff.cluster.remote", "opdiff.plan.workload", "opdiff.investigate.task")
 _TORCH = "opdiff.runners.torch_runner"
 
 
@@ -27,12 +27,6 @@ class ForkServer:
     def serves(backend: Backend) -> bool:
         """Libraries read their platform and their number of threads when they are imported."""
         return (backend.resource, backend.platform, backend.chips) == ("CPU", "cpu", 1)
-
-    @property
-    def python(self) -> str:
-        """The command that Ray runs in place of Python."""
-        stub = Path(__file__).with_name("stub.py")
-        return shlex.join([sys.executable, "-I", "-S", str(stub), str(self.address)])
 
 
 @contextmanager
@@ -49,7 +43,7 @@ def fork_server(points: Sequence[Settings]) -> Iterator[ForkServer | None]:
     if not runners or any(settings.plugins for settings in points):
         yield None
         return
-    modules = [*_TASKS, *([_TORCH] if any(runner.framework == "torch" for runner in runners) else [])]
+    modules = [*_MODULES, *([_TORCH] if any(runner.framework == "torch" for runner in runners) else [])]
     with scratch_folder(ray_parent_folder()) as folder:  # Only this user can enter it.
         server = ForkServer(folder / "fork")
         with _started(server.address, modules) as process:
@@ -61,7 +55,8 @@ def fork_server(points: Sequence[Settings]) -> Iterator[ForkServer | None]:
 
 def _started(address: Path, modules: Sequence[str]) -> "subprocess.Popen[bytes]":
     # Ray gives a task one thread for each core that it holds, unless the user has set this.
-    variables = {"OMP_NUM_THREADS": "1", **os.environ, **local_variables(), **slot_variables(RunnerSpec())}
+    variables = {"OMP_NUM_THREADS": "1", **os.environ, **loopback.variables()}
+    variables |= local_variables() | slot_variables(RunnerSpec())
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(address))
         listener.listen(socket.SOMAXCONN)  # Already, so that a stub can wait for the imports to end.

@@ -12,7 +12,6 @@ import signal
 import socket
 import sys
 from contextlib import suppress
-from itertools import dropwhile
 from pathlib import Path
 
 import psutil
@@ -27,8 +26,6 @@ def preload(modules: list[str]) -> None:
         options.reset_variables()
         for module in modules:
             importlib.import_module(module)
-    # Ray reads the variables that keep it on loopback when it is imported, and only a worker has them.
-    assert "ray" not in sys.modules
 
 
 def fork_for_each(listener: socket.socket) -> socket.socket:
@@ -55,10 +52,9 @@ def become_worker(stub: socket.socket) -> None:
         os.dup2(descriptor, target)
         os.close(descriptor)
     with stub.makefile("rb") as request:
-        arguments, variables = json.loads(request.readline())
+        sys.argv, variables = json.loads(request.readline())
     os.environ.update(variables)
     stub.sendall(b"\n")
-    sys.argv = list(dropwhile(lambda argument: argument.startswith("-"), arguments))
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
