@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
+from typing import NamedTuple
 
 _DIGEST_BYTES = 32
+_SIZES = "opdiff-sizes"
 
 
 class Content(StrEnum):
@@ -43,15 +46,43 @@ def write_checked(path: Path, data: bytes) -> None:
     draft.replace(path)
 
 
+class _Entry(NamedTuple):
+    used: float
+    size: int
+    path: str
+
+
 def prune(root: str, limit: int) -> None:
-    """Remove the entries that were used longest ago, until the rest fit in `limit` bytes."""
-    entries = []
-    for content in Content:
-        for path in Path(root).expanduser().glob(f"{content}-*/*-cache"):
-            with suppress(FileNotFoundError):  # Another run may be pruning too.
-                status = path.stat()
-                entries.append((max(status.st_atime, status.st_mtime), status.st_size, path))
-    for _, size, path in sorted(entries, reverse=True):
-        limit -= size
+    """Remove the entries that were used longest ago, until the rest fit in `limit` bytes of disk."""
+    top = Path(root).expanduser()
+    folders = [folder for content in Content for folder in top.glob(f"{content}-*")]
+    if not folders or _total_size(folders, top / _SIZES) <= limit:
+        return
+    for entry in sorted((entry for folder in folders for entry in _entries(folder)), reverse=True):
+        limit -= entry.size
         if limit < 0:
-            path.unlink(missing_ok=True)
+            Path(entry.path).unlink(missing_ok=True)
+
+
+def _total_size(folders: list[Path], memo: Path) -> int:
+    """Only a folder that has changed is counted again, since that takes a second for 200,000 entries."""
+    known, sizes = {}, {}
+    with suppress(OSError, ValueError):
+        known = json.loads(read_checked(memo))
+    for folder in folders:
+        with suppress(FileNotFoundError):
+            state = f"{folder.name} {folder.stat().st_mtime_ns}"
+            sizes[state] = known[state] if state in known else sum(entry.size for entry in _entries(folder))
+    if sizes != known:
+        with suppress(OSError):
+            write_checked(memo, json.dumps(sizes).encode())
+    return sum(sizes.values())
+
+
+def _entries(folder: Path) -> Iterator[_Entry]:
+    with suppress(OSError), os.scandir(folder) as files:
+        for file in (file for file in files if file.name.endswith("-cache")):
+            with suppress(FileNotFoundError):  # Another run may be pruning too.
+                status = file.stat()
+                size = max(status.st_size, status.st_blocks * 512)
+                yield _Entry(max(status.st_atime, status.st_mtime), size, file.path)

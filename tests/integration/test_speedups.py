@@ -87,7 +87,15 @@ def test_pruning_keeps_the_newest_programs_and_other_files(tmp_path):
     folder = cache_folder(str(tmp_path), Content.PROGRAMS, {})
     folder.mkdir()
     for age, path in enumerate([folder / "new-cache", folder / "old-cache", tmp_path / "notes-cache"]):
-        path.write_bytes(bytes(100))
+        path.write_bytes(os.urandom(1 << 16))
         os.utime(path, (1000 - age, 1000 - age))
-    prune(str(tmp_path), 150)
+    prune(str(tmp_path), 200_000)
+    assert len([*tmp_path.rglob("*-cache")]) == 3
+    prune(str(tmp_path), 100_000)
     assert sorted(path.name for path in tmp_path.rglob("*-cache")) == ["new-cache", "notes-cache"]
+
+    prune(str(tmp_path), 100_000)
+    (folder / "newest-cache").write_bytes(os.urandom(1 << 16))
+    os.utime(folder, (2000, 2000))  # Within one tick of the clock, the folder would look unchanged.
+    prune(str(tmp_path), 100_000)
+    assert [path.name for path in folder.iterdir()] == ["newest-cache"]
