@@ -1,8 +1,8 @@
-"""Compiling a model's programs on the other cores, while its run goes on."""
+"""Compiling a model's programs on all cores, while its run goes on."""
 
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,33 +15,16 @@ class Compiler:
 
     def ahead(self, lowered: Any) -> Callable[[], Any]:
         """Gives a function that waits for the compiled program."""
-        waiting = [lowered]  # Whoever compiles it takes it out, which frees it.
-
-        def compile_it() -> Any:
-            return waiting.pop().compile()
-
-        future: Future[Any] = self._pool.submit(compile_it)
-
-        def compiled() -> Any:
-            nonlocal future
-            if future.cancel():  # No thread has got to it, and this one would only wait.
-                future = Future()
-                try:
-                    future.set_result(compile_it())
-                except Exception as error:
-                    future.set_exception(error)
-            return future.result()
-
-        return compiled
+        return self._pool.submit(lowered.compile).result
 
 
 @contextmanager
 def compiling_ahead(threads: int | None) -> Iterator[Compiler | None]:
-    """`threads` counts the caller's own, and is by default one for each core."""
-    if (others := (threads or len(os.sched_getaffinity(0))) - 1) < 1:
+    """By default with a thread for each core. With only one, nothing is compiled ahead."""
+    if (threads := threads or len(os.sched_getaffinity(0))) == 1:
         yield None
         return
-    pool = ThreadPoolExecutor(others)
+    pool = ThreadPoolExecutor(threads)
     try:
         yield Compiler(pool)
     finally:

@@ -21,13 +21,13 @@ from opdiff.model.recorded import Recorded
 from opdiff.model.records import Draft
 from opdiff.model.scripts import scripts_of
 from opdiff.model.source import ModelSource
-from opdiff.model.spill import spilling
+from opdiff.model.spill import spilling, stowed
 from opdiff.model.traced import Traced
 from opdiff.report.schema import Row, to_table
 from opdiff.runners.jax_runner import JaxRunner
 from opdiff.runners.options import own_options
 from opdiff.settings import Limits, Mode, Settings, Tolerance
-from opdiff.store import Excerpt, Outcome
+from opdiff.store import Excerpt, Outcome, Record
 from opdiff.worker.config import WorkerConfig
 from opdiff.worker.context import Context
 from opdiff.worker.task import Result, Task
@@ -79,6 +79,10 @@ class CaptureTask(Task[Captured]):
             finish,
         )
 
+    def records(self) -> list[Record]:
+        """It reads its own once it can move their arrays to disk."""
+        return []
+
     def run(self, context: Context) -> pa.Table:
         rows: list[Row] = []
         count = itertools.count(1)
@@ -123,8 +127,9 @@ class CaptureTask(Task[Captured]):
                 compiler=compiler,
                 runs_export=self.stores_outputs and runner.path == "jit",
             )
-            if context.records:
-                recapture(capture, self._traced(), Recorded(context.records.values()))
+            if self.stored.entries:
+                recorded = Recorded(self.stored.records(stowed))
+                recapture(capture, self._traced(), recorded)
                 return []
             examination = Examination(capture, self._traced(), self.checks_derivative)
             examination.run()

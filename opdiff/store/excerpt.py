@@ -1,6 +1,6 @@
 """The stored cases of one batch, on their way to a worker."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -38,5 +38,9 @@ class Excerpt:
         with Dump(self.path, self.handle) as dump:
             return replace(self, blobs={number: dump.blob(number) for number in numbers})
 
-    def records(self) -> list[Record]:
-        return records_of(self.entries, (self.loaded().blobs or {}).__getitem__, self.path)
+    def records(self, keep: Callable[[Array], Array] = lambda data: data) -> list[Record]:
+        """`keep` is given the bytes of each array as they are read, and may move them."""
+        if self.blobs is not None or not self.entries:
+            return records_of(self.entries, (self.blobs or {}).__getitem__, self.path, keep)
+        with Dump(self.path, self.handle) as dump:
+            return records_of(self.entries, dump.blob, self.path, keep)

@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -122,30 +122,42 @@ class Dump(Hdf5File):
             raise self.damage(f"the array at byte {offset} of its heap does not match its checksum")
 
     def records(self, entries: Iterable[Entry]) -> list[Record]:
-        return records_of(entries, cache(self.blob), self.path)
+        return records_of(entries, self.blob, self.path)
 
 
-def records_of(entries: Iterable[Entry], blob: Callable[[int], Array], path: Path) -> list[Record]:
+class _Arrays:
+    """The arrays that have been read. One that is only the base of another is not kept."""
+
+    def __init__(self, blob: Callable[[int], Array], path: Path, keep: Callable[[Array], Array]) -> None:
+        self._blob, self._path, self._keep = blob, path, keep
+        self._kept: dict[ArrayRef | int, Array] = {}
+
+    def of(self, ref: ArrayRef, is_base: bool = False) -> Array:
+        key = replace(ref, shape=(math.prod(ref.shape),)) if ref.is_packed else ref.blob
+        if (data := self._kept.get(key)) is None:
+            data = self._unpacked(ref) if ref.is_packed else self._blob(ref.blob)
+            if not is_base:
+                data = self._kept[key] = self._keep(data)
+        values = data.view(DTYPES[ref.dtype].numpy).reshape(ref.shape)
+        values.flags.writeable = False
+        return values
+
+    def _unpacked(self, ref: ArrayRef) -> Array:
+        base = self.of(ref.base, is_base=True).transpose(ref.axes) if ref.base else None
+        try:
+            return packing.unpacked(self._blob(ref.blob), ref.size, base)
+        except (OSError, ValueError) as error:
+            raise Unreadable(self._path, f"is damaged ({first_line(error)}). Record it again") from error
+
+
+def records_of(
+    entries: Iterable[Entry],
+    blob: Callable[[int], Array],
+    path: Path,
+    keep: Callable[[Array], Array] = lambda data: data,
+) -> list[Record]:
     """Records that share an array share one copy of it, which is read-only. `path` is that of their dump."""
-    unpacked: dict[ArrayRef, Array] = {}
-
-    def made(ref: ArrayRef, keeps: bool = False) -> Array:
-        """An array that is only the base of another is not kept."""
-        flat = replace(ref, shape=(math.prod(ref.shape),))
-        if not ref.is_packed:
-            data = blob(ref.blob)
-        elif flat in unpacked:
-            data = unpacked[flat]
-        else:
-            base = made(ref.base).transpose(ref.axes) if ref.base else None
-            try:
-                data = packing.unpacked(blob(ref.blob), ref.size, base)
-            except (OSError, ValueError) as error:
-                raise Unreadable(path, f"is damaged ({first_line(error)}). Record it again") from error
-            unpacked.update({flat: data} if keeps else {})
-        return np.frombuffer(data.data.toreadonly(), DTYPES[ref.dtype].numpy).reshape(ref.shape)
-
-    array = cache(partial(made, keeps=True))
+    array = cache(_Arrays(blob, path, keep).of)
 
     def arrays(refs: Iterable[ArrayRef]) -> tuple[Array, ...]:
         return tuple(map(array, refs))

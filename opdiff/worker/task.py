@@ -11,7 +11,7 @@ import pyarrow as pa
 from opdiff.cases import Case
 from opdiff.errors import Refusal
 from opdiff.report.schema import to_bytes, to_table
-from opdiff.store import Excerpt, Outcome, ShardWriter
+from opdiff.store import Excerpt, Outcome, Record, ShardWriter
 from opdiff.worker.config import WorkerConfig
 from opdiff.worker.context import Context
 from opdiff.worker.process import worker_for
@@ -39,6 +39,10 @@ class Task(ABC, Generic[Answer]):
     stored: Excerpt
     """The cases' arrays, if they come from a dump."""
     writes_shard: ClassVar[bool] = False
+
+    def records(self) -> list[Record]:
+        """In the worker, for its context."""
+        return self.stored.records()
 
     @abstractmethod
     def run(self, context: Context) -> pa.Table:
@@ -72,7 +76,7 @@ class Attempt:
                     task.worker, node
                 )  # If this fails after a crash, the task is tried again.
                 try:
-                    records = {record.case: record for record in task.stored.records()}
+                    records = {record.case: record for record in task.records()}
                     table = task.run(
                         Context(
                             worker, records, writer, watch, task.timeout, self.failed_calls, self.is_retry

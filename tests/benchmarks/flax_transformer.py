@@ -5,6 +5,7 @@ import jax
 import numpy as np
 
 VOCABULARY, WIDTH, HEADS, LAYERS, BATCH, TOKENS = 1000, 128, 4, 4, 2, 32
+IDS = np.random.default_rng(0).integers(0, VOCABULARY, (BATCH, TOKENS), np.int32)
 
 
 class Block(nn.Module):
@@ -26,6 +27,18 @@ class Transformer(nn.Module):
         return nn.Dense(VOCABULARY)(nn.LayerNorm()(x))
 
 
-def forward():
-    model, tokens = Transformer(), np.random.default_rng(0).integers(0, VOCABULARY, (BATCH, TOKENS), np.int32)
-    return model.apply, (model.init(jax.random.key(0), tokens), tokens)
+def initialised():
+    """`init` runs op by op, and compiles about as much as opdiff does."""
+    model = Transformer()
+    return model.apply, (model.init(jax.random.key(0), IDS), IDS)
+
+
+def loaded():
+    """With NumPy's arrays, as a checkpoint gives them."""
+    model, normal = Transformer(), np.random.default_rng(1).standard_normal
+
+    def weight(path, like):
+        return normal(like.shape, np.float32) / 20 + (path[-1].key == "scale")
+
+    shapes = jax.eval_shape(model.init, jax.random.key(0), IDS)
+    return model.apply, (jax.tree.map_with_path(weight, shapes), IDS)

@@ -3,6 +3,7 @@
 DISTILGPT2 names the file model.safetensors of distilbert/distilgpt2.
 """
 
+import compileall
 import csv
 import math
 import os
@@ -21,7 +22,7 @@ EXAMPLES = {
     "the example model": ("mode=accuracy", "model=opdiff.examples.transformer:one_pass_variance"),
     "the example port": ("model=opdiff.examples.port:make", "baseline.model=opdiff.examples.original:make"),
 }
-FLAX = f"model={HERE}/flax_transformer.py:forward"
+FLAX = {"loaded": "with loaded weights", "initialised": "with its own `init`"}
 GPT2 = f"model={HERE}/distilgpt2.py:float32", f"baseline.model={HERE}/distilgpt2_original.py:float32"
 DECODER = f"model={HERE}/decoder/port.py:make", f"baseline.model={HERE}/decoder/original.py:make"
 CHECK, RECORD, REPLAY, PORT = "check", "record", "replay", "against PyTorch"
@@ -30,6 +31,15 @@ CHECK, RECORD, REPLAY, PORT = "check", "record", "replay", "against PyTorch"
 def run(folder: Path, *arguments: str, source: Path = HERE.parent.parent) -> Measurement:
     """With the cache in `folder`, which is empty the first time."""
     return measure(["env", f"PYTHONPATH={source}", *OPDIFF, *arguments, "out=.", "cache_dir=cache"], folder)
+
+
+def installed(released: Path, folder: Path) -> Path:
+    """The release keeps `conf` beside its package, and would otherwise read that of an editable install."""
+    shutil.copytree(released / "opdiff", folder / "opdiff")
+    if not (folder / "opdiff/conf").exists():
+        shutil.copytree(released / "conf", folder / "opdiff/conf")
+    compileall.compile_dir(folder, quiet=1)
+    return folder
 
 
 def require(folder: Path, *statuses: str) -> None:
@@ -77,15 +87,18 @@ def against_weights(work: str, size: int, weights: int, most: float) -> Line:
 
 
 def lines(folder: Path, script_seconds: float, released: Path) -> Iterator[Line]:
+    released = installed(released, folder / "release")
     for name, arguments in EXAMPLES.items():
         cold, warm = (run(folder / name, *arguments).seconds for _ in range(2))
         figures = f"{warm:.1f} s ({cold:.1f} s the first time) against the script's {script_seconds:.1f} s"
         yield Line(f"{name}, again", figures, warm / script_seconds, at_most=2)
 
-    now = run(folder / "flax", "mode=accuracy", FLAX)
-    require(folder / "flax", "exact", "close")
-    then = run(folder / "released flax", "mode=accuracy", FLAX, source=released)
-    yield against_release("a small Flax transformer, check", now, then)
+    for function, how in FLAX.items():
+        arguments = "mode=accuracy", f"model={HERE}/flax_transformer.py:{function}"
+        now = run(folder / function, *arguments)
+        require(folder / function, "exact", "close")
+        then = run(folder / f"released {function}", *arguments, source=released)
+        yield against_release(f"a small Flax transformer {how}, check", now, then)
 
     small, parameters = four_ways(folder / "distilgpt2", *GPT2), distilgpt2_parameters()
     then = run(folder / "released distilgpt2", "mode=jax-only", GPT2[0], source=released)
