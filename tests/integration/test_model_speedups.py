@@ -65,8 +65,8 @@ def test_the_cache_serves_the_same_model_and_no_other(opdiff, tmp_path, cache_mi
     for changes, result in [({"factor": 4}, 13), ({"held": 2}, 8), ({"used": "y"}, 11), ({"weight": 4}, 9)]:
         *_, (_, exported, live, _) = recorded(**changes).values()
         assert exported == live == [np.full(3, result, "f").tobytes()]
-    (file,) = (tmp_path / "cache").glob("*/*")
-    file.write_bytes(file.read_bytes()[:-9] + bytes(9))
+    for file in (tmp_path / "cache").glob("*/*"):
+        file.write_bytes(file.read_bytes()[:-9] + bytes(9))
     assert recorded() == cold and cache_misses
 
 
