@@ -23,7 +23,7 @@ class Content(StrEnum):
 def cache_folder(root: str, content: Content, identity: Mapping[str, str]) -> Path:
     """`identity` has what all of its entries depend on, such as the CPU and the versions."""
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    return Path(root).expanduser() / f"{content}-{digest[:16]}"
+    return Path(os.path.expanduser(root)) / f"{content}-{digest[:16]}"
 
 
 def entry_path(folder: Path, key: str) -> Path:
@@ -54,7 +54,7 @@ class _Entry(NamedTuple):
 
 def prune(root: str, limit: int) -> None:
     """Remove the entries that were used longest ago, until the rest fit in `limit` bytes of disk."""
-    top = Path(root).expanduser()
+    top = Path(os.path.expanduser(root))
     folders = [folder for content in Content for folder in top.glob(f"{content}-*")]
     if not folders or _total_size(folders, top / _SIZES) <= limit:
         return

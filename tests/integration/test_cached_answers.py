@@ -106,3 +106,8 @@ def test_an_index_does_not_outlive_what_it_depends_on(opdiff, monkeypatch, tmp_p
     version = importlib.metadata.version
     monkeypatch.setattr(importlib.metadata, "version", lambda name: version(name) + "1" * (name == "jax"))
     assert is_made()
+
+
+@pytest.mark.parametrize("folder", ["/dev/null/cache", "~no_such_user/cache"])
+def test_an_odd_cache_folder_does_not_fail_the_run(opdiff, folder):
+    assert [row["status"] for row in opdiff(ONE[0], f"cache_dir={folder}").rows] == ["close"]
