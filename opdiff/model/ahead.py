@@ -6,6 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
+_MOST_THREADS = 8
+"""One thread lowers the programs, and keeps no more than these busy."""
+
 
 class Compiler:
     """XLA compiles outside the interpreter's lock, and gives the same program on any thread."""
@@ -21,7 +24,7 @@ class Compiler:
 @contextmanager
 def compiling_ahead(threads: int | None) -> Iterator[Compiler | None]:
     """By default with a thread for each core. With only one, nothing is compiled ahead."""
-    if (threads := threads or len(os.sched_getaffinity(0))) == 1:
+    if (threads := threads or min(len(os.sched_getaffinity(0)), _MOST_THREADS)) == 1:
         yield None
         return
     pool = ThreadPoolExecutor(threads)

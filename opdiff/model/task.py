@@ -48,6 +48,13 @@ def running_users_code(context: Context, source: ModelSource) -> Iterator[None]:
         yield
 
 
+def _compile_threads(settings: Settings) -> int | None:
+    """On a CPU each worker has one, and a capture has the place of all workers."""
+    backend = settings.subject.backend
+    is_one_each = backend.platform == "cpu" and backend.compile_threads == 1
+    return settings.cluster.workers if is_one_each else backend.compile_threads
+
+
 @dataclass(frozen=True)
 class CaptureTask(Task[Captured]):
     """Its one case stands for the model. With `stored` cases, it holds the model to those."""
@@ -57,6 +64,7 @@ class CaptureTask(Task[Captured]):
     limits: Limits
     checks_derivative: bool
     writes_scripts: bool
+    compile_threads: int | None
     stores_outputs: bool
     finish: Callable[[Context, Draft], Row] | None
     """Judges and stores a case as soon as it is captured. None if the job has a second runner for it."""
@@ -69,15 +77,8 @@ class CaptureTask(Task[Captured]):
         source = ModelSource.named(settings.model)
         writes_scripts = settings.investigate > 0 and settings.mode is not Mode.JAX_ONLY
         own = source, settings.tolerance, settings.limits, settings.checks_derivative, writes_scripts
-        return cls(
-            worker,
-            settings.timeout,
-            (WHOLE_CASE,),
-            stored,
-            *own,
-            settings.dump and finish is not None,
-            finish,
-        )
+        threads, stores_outputs = _compile_threads(settings), settings.dump and finish is not None
+        return cls(worker, settings.timeout, (WHOLE_CASE,), stored, *own, threads, stores_outputs, finish)
 
     def records(self) -> list[Record]:
         """It reads its own once it can move their arrays to disk."""
@@ -111,7 +112,7 @@ class CaptureTask(Task[Captured]):
         """Gives the scripts of its findings. They name the user's file, and so stay out of the dump."""
         runner = self.worker.runner
         # A retry compiles without threads, so that a crash can be traced to one case.
-        threads = 1 if context.is_retry or context.failed_calls else runner.backend.compile_threads
+        threads = 1 if context.is_retry or context.failed_calls else self.compile_threads
         with (
             running_users_code(context, self.source),
             spilling(context.shard.folder),

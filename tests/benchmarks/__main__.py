@@ -18,7 +18,7 @@ PARTS = ("start", "sweeps", "exhaustive", "models")
 
 def released_source(folder):
     archive = folder / "released.tar"
-    subprocess.run(["git", "archive", "--output", archive, RELEASE, "opdiff"], cwd=ROOT, check=True)
+    subprocess.run(["git", "archive", "--output", archive, RELEASE, "opdiff", "conf"], cwd=ROOT, check=True)
     shutil.unpack_archive(archive, folder / "released")
     compileall.compile_dir(folder / "released", quiet=1)
     return folder / "released"

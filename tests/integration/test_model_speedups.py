@@ -80,9 +80,9 @@ def test_threads_and_spilling_change_no_bit_and_a_replay_gives_those_of_the_dump
         "    return jax.grad(lambda w: (w[np.int32([5, 5])] @ w.T).sum()), (table,)\n"
     )
     record = "mode=record", "model=net.py:make"
-    plain = stored(opdiff(*record, "backend.compile_threads=1"))
+    plain = stored(opdiff(*record, "cluster.workers=1"))
     monkeypatch.setattr("opdiff.model.spill._MOST_IN_MEMORY", 0)
-    assert stored(opdiff(*record, "backend.compile_threads=3")) == plain
+    assert stored(opdiff(*record, "cluster.workers=3")) == plain
     assert {row["status"] for row in opdiff("mode=replay", "trust_programs=true").rows} == {"exact"}
 
 
