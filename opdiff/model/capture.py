@@ -53,6 +53,10 @@ class Capture:
         if self.compiler is None:
             return
         self.programs.compile_ahead(traced.jaxpr, self.compiler)
+        # Beside large outputs, such as a gradient's, the walk needs the memory.
+        outputs = records.storable(traced, jax.tree.leaves(traced.staged.out_info))
+        if sum(one.size * one.dtype.itemsize for one in outputs) > _LARGE_BYTES:
+            return
         with suppress(Exception):
             if not traced.holds_weights:
                 self._whole = self.compiler.ahead(traced.staged.lower())

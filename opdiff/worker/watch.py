@@ -93,7 +93,10 @@ class Watch:
     def tell(self, progress: str) -> None:
         """For a driver on this machine, which shows it during a long task."""
         if self._stem:
-            self._stem.with_suffix(_PROGRESS).write_text(progress)
+            # Over the last one, so that a reader never finds the file empty.
+            file = os.open(self._stem.with_suffix(_PROGRESS), os.O_WRONLY | os.O_CREAT, 0o600)
+            with open(file, "w") as opened:
+                opened.write(progress.ljust(_MARK_BYTES))
 
     def mark(self, case_id: str, stage: str) -> None:
         """Say what runs now, within the time that `running` has set."""
@@ -124,7 +127,7 @@ def _point(targets: dict[int, int]) -> None:
 def progress_in(folder: Path) -> str:
     """What the latest task with its files there has told."""
     with suppress(OSError, ValueError):
-        return max(folder.glob(f"*{_PROGRESS}"), key=os.path.getmtime).read_text()
+        return max(folder.glob(f"*{_PROGRESS}"), key=os.path.getmtime).read_text().strip()
     return ""
 
 
