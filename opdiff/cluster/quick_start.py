@@ -3,6 +3,7 @@
 This replaces private names. One that is missing is left alone, and Ray is then only slower.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pkgutil import resolve_name
@@ -18,7 +19,7 @@ _NO_DASHBOARD_AGENT = (
     "--metrics-agent-port=-1",
     "--metrics_export_port=-1",
 )
-_NODE_START_MILLISECONDS = 15_000
+_NODE_START_SECONDS = 15
 
 
 def _left_out(_: Function) -> Function:
@@ -43,13 +44,14 @@ def _with_our_stub(start_raylet: Function) -> Function:
 
 
 def _then_waiting(start_raylet: Function) -> Function:
-    """Ray looks only once a second whether the node is up. It is up as soon as its agent has a port."""
+    """Ray looks only once a second whether the node is up."""
 
     def start(node: Any, *arguments: Any, **options: Any) -> None:
         start_raylet(node, *arguments, **options)
         with suppress(Exception):  # Ray's own wait follows, and reports a node that does not start.
-            wait = resolve_name("ray._raylet:wait_for_persisted_port")
-            wait(node._session_dir, node._node_id, "runtime_env_agent_port", _NODE_START_MILLISECONDS)
+            deadline = time.monotonic() + _NODE_START_SECONDS
+            while not node.get_gcs_client().get_all_node_info() and time.monotonic() < deadline:
+                time.sleep(0.02)
 
     return start
 

@@ -9,6 +9,7 @@ import runpy
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
 import opdiff as api
@@ -104,3 +105,13 @@ def test_a_model_s_dump_of_format_1_opens(opdiff):
         ("model", ""),
     ]
     assert all(row["status"] == "exact" or "cannot be loaded" in row["notes"] for row in rows)
+
+
+def test_the_first_dump_with_packed_arrays_gives_their_bits():
+    weights = np.zeros((512, 512), np.float32)
+    weights[::64] = np.arange(4096).reshape(8, 512)
+    with api.open_dump(DATA / "format_3") as cases:
+        transposed, doubled, whole = cases.values()
+        assert transposed.inputs[0].tobytes() == weights.tobytes()
+        assert transposed.outputs[0].tobytes() == weights.T.tobytes()
+        assert doubled.outputs[0].tobytes() == whole.outputs[0].tobytes() == (weights.T * 2).tobytes()
