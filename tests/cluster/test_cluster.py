@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.e2e.fake_cluster import FakeCluster
+from tests.cluster.fake_cluster import FakeCluster
 from tests.runs import PLANTED, ROOT, Command, dump_arrays, snapshot, wait_until
 
 ON_CPU = "backend.platform=cpu"
