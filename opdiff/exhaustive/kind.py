@@ -11,12 +11,13 @@ import pyarrow as pa
 from opdiff.cases import NO_TRANSFORM, Array, Case, Values
 from opdiff.cases.ranges import DEVICE_BLOCK, HOST_BLOCK, RANGES, Range, ranges_of
 from opdiff.exhaustive.sweep import NOTHING_DEFINED, RangeSweep
+from opdiff.index.resolve import NothingSelected
 from opdiff.judge import Fault, Status, Verdict
 from opdiff.judge.combine import combine
 from opdiff.judge.profile import ErrorProfile
 from opdiff.kinds.catalogue import CatalogueCase
 from opdiff.kinds.program_case import Arrays
-from opdiff.kinds.selection import NothingSelected, check_names, chosen_ops, chosen_variants
+from opdiff.kinds.selection import check_names, chosen_ops, chosen_variants
 from opdiff.kinds.sides import Side
 from opdiff.names import fold, matches
 from opdiff.ops.catalogue import catalogue
