@@ -19,11 +19,12 @@ def portable_log(values: Array | float) -> Array:
     """The logarithm of positive values to about 1e-15, with the same bits everywhere."""
     mantissa, exponent = np.frexp(values)
     low = mantissa < math.sqrt(0.5)
-    mantissa, exponent = np.where(low, 2 * mantissa, mantissa), exponent - low
+    mantissa, exponent = mantissa * (1.0 + low), exponent - low
     ratio = (mantissa - 1) / (mantissa + 1)
-    series = np.zeros_like(ratio)
+    square, series = ratio * ratio, np.zeros_like(ratio)
     for power in range(19, 0, -2):
-        series = series * (ratio * ratio) + 1 / power
+        series *= square
+        series += 1 / power
     return np.asarray(2 * ratio * series + exponent * LN2)
 
 
@@ -62,7 +63,8 @@ class Stream:
         while values.size < count:
             pairs = self.uniform((2, count * 2 // 3 + 16), -1.0, 1.0)
             radius = pairs[0] * pairs[0] + pairs[1] * pairs[1]
-            inside = (radius > 0) & (radius < 1)
-            scale = np.sqrt(-2 * portable_log(radius[inside]) / radius[inside])
-            values = np.concatenate([values, (pairs[:, inside] * scale).ravel()])
+            inside = np.flatnonzero((radius > 0) & (radius < 1))
+            pairs, radius = pairs.take(inside, axis=1), radius[inside]
+            scale = np.sqrt(-2 * portable_log(radius) / radius)
+            values = np.concatenate([values, (pairs * scale).ravel()])
         return values[:count].reshape(dims)

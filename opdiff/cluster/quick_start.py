@@ -39,21 +39,17 @@ def _with_our_stub(start_raylet: Function) -> Function:
         with suppress(AttributeError):
             node._ray_params.setup_worker_path = setup_worker.__file__
         start_raylet(node, *arguments, **options)
+        _wait_for(node)
 
     return start
 
 
-def _then_waiting(start_raylet: Function) -> Function:
+def _wait_for(node: Any) -> None:
     """Ray looks only once a second whether the node is up."""
-
-    def start(node: Any, *arguments: Any, **options: Any) -> None:
-        start_raylet(node, *arguments, **options)
-        with suppress(Exception):  # Ray's own wait follows, and reports a node that does not start.
-            deadline = time.monotonic() + _NODE_START_SECONDS
-            while not node.get_gcs_client().get_all_node_info() and time.monotonic() < deadline:
-                time.sleep(0.02)
-
-    return start
+    with suppress(Exception):  # Ray's own wait follows, and reports a node that does not start.
+        deadline = time.monotonic() + _NODE_START_SECONDS
+        while not node.get_gcs_client().get_all_node_info() and time.monotonic() < deadline:
+            time.sleep(0.02)
 
 
 _REPLACEMENTS: tuple[tuple[str, str, Callable[[Function], Function]], ...] = (
@@ -61,7 +57,6 @@ _REPLACEMENTS: tuple[tuple[str, str, Callable[[Function], Function]], ...] = (
     ("ray._private.node:Node", "start_monitor", _left_out),
     ("ray._private.node:Node", "start_log_monitor", _left_out),
     ("ray._private.node:Node", "start_raylet", _with_our_stub),
-    ("ray._private.node:Node", "start_raylet", _then_waiting),
     ("ray._private.services", "start_ray_process", _without_dashboard_agent),
     # It imports the dashboard's libraries, only to choose the flags of that agent.
     ("ray._private.utils", "get_dashboard_dependency_error", lambda _: ImportError),

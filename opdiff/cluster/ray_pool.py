@@ -249,14 +249,13 @@ class RayPool(Pool):
         return ray.get(examine, timeout=_FILE_TASK_SECONDS)
 
     def _fetch(self, node: str, result: Result) -> Result:
-        if result.shard is None:
+        if result.shard is None or self._shares_disk:
             return result
         arrived = self.inbox / result.shard.name
-        if not self._shares_disk:
-            stream = on_node(node, remote.stream, self._variables, _generator_backpressure_num_objects=4)
-            with arrived.open("wb") as file:
-                for piece in stream.remote(result.shard):
-                    file.write(ray.get(piece))
+        stream = on_node(node, remote.stream, self._variables, _generator_backpressure_num_objects=4)
+        with arrived.open("wb") as file:
+            for piece in stream.remote(result.shard):
+                file.write(ray.get(piece))
         with Dump(arrived) as shard:
             shard.verify()
             shard.section("index")

@@ -5,8 +5,8 @@ from itertools import groupby
 
 from opdiff.cases import Case
 
-# A few seconds of compiling: long beside the cost of a task, and little to lose in a crash.
-_MOST_PROGRAMS = 48
+# Long beside the cost of a task even if the programs are cached, and under ten seconds to lose in a crash.
+_MOST_PROGRAMS = 96
 _MOST_CASES = 1024
 _MOST_BYTES = 24 << 20
 

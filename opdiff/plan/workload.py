@@ -112,7 +112,7 @@ def open_workload(job: Job, captured: Captured | None = None) -> Iterator[Worklo
         with dump.reading():
             for case, kind in kinds.items():
                 kind.check_stored(entries[case], settings)
-        if not captured:  # A pool checks the shards that it hands over.
+        if not captured:  # A pool checks a shard that has travelled.
             dump.verify()
         yield Workload(settings, kinds, empty, dump, entries, dump.provenance, captured)
 

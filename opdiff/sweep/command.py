@@ -33,7 +33,7 @@ from opdiff.store.reader import DUMP_NAME
 from opdiff.sweep.folders import check_writable, claimed
 from opdiff.sweep.journal import FOLDER_NAME
 from opdiff.sweep.known_entries import accept, check_acceptable, entries_of
-from opdiff.sweep.run import JobRun
+from opdiff.sweep.run import JobRun, JudgedRun
 from opdiff.sweep.stored_report import stored_reviews
 from opdiff.terminal import Terminal
 from opdiff.worker.process import require
@@ -115,7 +115,9 @@ class _Command:
             self._fail(job, refusal)
         if settings.mode is Mode.LOWERING:
             return LoweringRun(job, workload, known, self._terminal)
-        return JobRun(job, workload, known, self._terminal, pool)
+        if pool:
+            return JudgedRun(job, workload, known, self._terminal, pool)
+        return JobRun(job, workload, known, self._terminal)
 
     def _workload(self, job: Job, stack: ExitStack) -> tuple[Workload, Pool | None]:
         """With the pool of a capture that has judged its cases, which the job goes on with."""
@@ -136,9 +138,10 @@ class _Command:
         pool.start()
         with self._terminal.activity("capturing the model", partial(progress_in, inbox)):
             (captured,) = pool.run([task])
-        if captured.rows is None:  # The job's own workers need the device and the memory.
-            held.close()
-        return stack.enter_context(open_workload(job, captured)), None if captured.rows is None else pool
+        if captured.rows is not None:
+            return stack.enter_context(open_workload(job, captured)), pool
+        held.close()  # The job's own workers need the device and the memory.
+        return stack.enter_context(open_workload(job, captured)), None
 
     def _connect(self) -> OpenPool:
         """Start or join Ray. This waits until a job has passed every check that needs no cluster."""

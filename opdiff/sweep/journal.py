@@ -58,22 +58,18 @@ class Journal:
                 one in planned and one not in done for one in ids
             ):
                 done.update(ids)
-                self._note(path, table, machine)
+                self.adopt(path, table, machine)
             else:
                 path.unlink()
         return done
 
-    def keep(self, shard: Path, table: pa.Table, position: int) -> None:
+    def keep(self, shard: Path, table: pa.Table, machine: Mapping[str, str], position: int) -> None:
         """`position` is that of the batch's first case in the plan, which puts the shards in order."""
         self.folder.joinpath(self._merged_mark).unlink(missing_ok=True)
-        self.adopt(shard.replace(self.folder / f"{self._software}-{position:09d}.h5"), table)
+        self.adopt(shard.replace(self.folder / f"{self._software}-{position:09d}.h5"), table, machine)
 
-    def adopt(self, shard: Path, table: pa.Table) -> None:
+    def adopt(self, shard: Path, table: pa.Table, machine: Mapping[str, str]) -> None:
         """Where it lies. One outside the folder serves this run alone."""
-        with Dump(shard) as opened:
-            self._note(shard, table, opened.provenance["hardware"])
-
-    def _note(self, shard: Path, table: pa.Table, machine: Mapping[str, str]) -> None:
         self.shards.append(shard)
         self.tables.append(table)
         if machine not in self.machines:

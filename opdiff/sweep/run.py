@@ -1,7 +1,7 @@
 """One job, from its workload to its results and dump."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,20 +30,11 @@ from opdiff.terminal import Terminal
 
 
 class JobRun:
-    def __init__(
-        self,
-        job: Job,
-        workload: Workload,
-        known: Sequence[Known],
-        terminal: Terminal,
-        pool: Pool | None = None,
-    ) -> None:
-        """`pool` is the open one in which the workload was captured and judged."""
-        self._pool = pool
+    def __init__(self, job: Job, workload: Workload, known: Sequence[Known], terminal: Terminal) -> None:
         self._job, self._workload, self._known, self._terminal = job, workload, known, terminal
         self._settings = job.settings
         self._requests = requests_of(job.settings)
-        if len(workload.kinds) == 1 or pool:  # Further workers would only take time and memory.
+        if self._needs_one_worker():
             self._requests = {
                 replace(one, most_workers=1): request for one, request in self._requests.items()
             }
@@ -74,11 +65,7 @@ class JobRun:
             self.journal.discard()
         self.journal.open_inbox()
         try:
-            with (
-                nullcontext(self._pool)
-                if self._pool
-                else open_pool(self._workers, self.journal.inbox) as pool
-            ):
+            with self._pool(open_pool) as pool:
                 provenance = self._start(pool)
                 skipped = skipped_rows(self._settings, self._workload, self._known, provenance)
                 planned = self._position.keys() - {row["case_id"] for row in skipped}
@@ -115,6 +102,13 @@ class JobRun:
             self.journal.close_inbox()
         return result
 
+    def _needs_one_worker(self) -> bool:
+        """Further workers would only take time and memory."""
+        return len(self._workload.kinds) == 1
+
+    def _pool(self, open_pool: OpenPool) -> AbstractContextManager[Pool]:
+        return open_pool(self._workers, self.journal.inbox)
+
     def _has_stored_cases(self, planned: Collection[str]) -> bool:
         return any(kind.stores_arrays and case.id in planned for case, kind in self._workload.kinds.items())
 
@@ -131,11 +125,6 @@ class JobRun:
         return provenance
 
     def _work(self, pool: Pool, cases: Sequence[Case], advance: Callable[[int], None]) -> None:
-        if (captured := self._workload.captured) and captured.rows is not None:
-            ids = pa.array([case.id for case in cases], pa.string())
-            self.journal.adopt(captured.dump, captured.rows.filter(pc.is_in(captured.rows["case_id"], ids)))
-            advance(len(cases))
-            return
         first, last = self._workers[0], self._workers[-1]
         unfinished = 0
         for kind, some in self._workload.batches(cases, max(map(pool.size, self._workers))):
@@ -154,7 +143,7 @@ class JobRun:
                     )
                 )
                 continue
-            self.journal.keep(result.shard, result.table, self._position[task.cases[0].id])
+            self.journal.keep(result.shard, result.table, result.hardware, self._position[task.cases[0].id])
             if task.cases[0] in baselines:
                 baselines.pop(task.cases[0]).unlink()
             unfinished -= 1
@@ -164,3 +153,27 @@ class JobRun:
         table = pa.concat_tables([*self.journal.tables, to_table(skipped)])
         self.journal.tables.clear()
         return table.take(pc.index_in(pa.array(list(self._position)), table["case_id"].combine_chunks()))
+
+
+class JudgedRun(JobRun):
+    """A job whose cases were judged as they were captured. It goes on in the pool that did so."""
+
+    def __init__(
+        self, job: Job, workload: Workload, known: Sequence[Known], terminal: Terminal, pool: Pool
+    ) -> None:
+        super().__init__(job, workload, known, terminal)
+        self._capturing_pool = pool
+
+    def _needs_one_worker(self) -> bool:
+        return True
+
+    def _pool(self, open_pool: OpenPool) -> AbstractContextManager[Pool]:
+        return nullcontext(self._capturing_pool)
+
+    def _work(self, pool: Pool, cases: Sequence[Case], advance: Callable[[int], None]) -> None:
+        captured, dump = self._workload.captured, self._workload.dump
+        assert dump and captured and captured.rows is not None
+        ids = pa.array([case.id for case in cases], pa.string())
+        rows = captured.rows.filter(pc.is_in(captured.rows["case_id"], ids))
+        self.journal.adopt(captured.dump, rows, dump.provenance["hardware"])
+        advance(len(cases))

@@ -25,6 +25,8 @@ class Result:
     table: pa.Table
     shard: Path | None
     log: str
+    hardware: Mapping[str, str]
+    """Of the worker that ran the task."""
     refusal: str = ""
     """Why the task could not be done, if it could not."""
 
@@ -87,4 +89,4 @@ class Attempt:
                 worker.forget_programs()
             if task.writes_shard and not refusal:
                 writer.write(shard := stem.with_suffix(".h5"), asdict(worker.profile), to_bytes(table))
-        return Result(table, shard, take_evidence(stem).log, refusal)
+        return Result(table, shard, take_evidence(stem).log, worker.profile.hardware, refusal)
