@@ -84,7 +84,8 @@ def unary(name: str, jax: Function | None, *, domain: Domain = REAL, edges: Edge
         for key in ("torch", "truth", "exact")
         if callable(function := getattr(op, key))
     }
-    return replace(op, jax=_with_accuracy(jax), variants=(*op.variants, highest), **others)
+    variants = (*op.variants, highest)
+    return replace(op, jax=_with_accuracy(jax), variants=variants, monotonic=bool(op.monotonic), **others)
 
 
 def binary(name: str, jax: Function | None, *, left: Values = ANY, right: Values = ANY, **fields: Any) -> Op:

@@ -79,8 +79,11 @@ class Op:
     """The dtypes of `quick`: float32 and bfloat16, or else the most common one that the op takes."""
     pointwise: bool = False
     """Each element of the one output depends on one element of each operand."""
-    monotonic: bool = False
-    """In no binade does its truth both rise and fall, or have a number between two NaNs. For a unary op."""
+    monotonic: bool | Function = False
+    """In no binade does its truth both rise and fall, or have a number between two NaNs. For a unary op.
+
+    True is kept as the truth that it was said of, so that a copy with another truth does not inherit it.
+    """
     exact: str | Function | None = None
     """For a pointwise op: a name under `gmpy2`, or `exact(*scalars)` on MPFR or MPC values."""
     observe: Function | None = None
@@ -108,6 +111,8 @@ class Op:
     def __post_init__(self) -> None:
         for name, problem in self._problems():
             raise MalformedOp(f'op "{self.name}", field "{name}": {problem}')
+        is_claimed = self.truth is not None and (self.monotonic is True or self.monotonic is self.truth)
+        object.__setattr__(self, "monotonic", self.truth if is_claimed else False)
 
     def _problems(self) -> Iterator[tuple[str, str]]:
         for name in ("name", "category"):

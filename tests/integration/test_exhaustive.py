@@ -17,6 +17,7 @@ from opdiff.judge.case import judge
 from opdiff.judge.profile import ErrorProfile
 from opdiff.judge.truth import as_truths
 from opdiff.ops.catalogue import BUILT_IN
+from opdiff.ops.families import activation, rounding
 from opdiff.report.published import published
 from opdiff.store import Outcome
 from tests.benchmarks.calibrate import on_mpfr
@@ -188,7 +189,7 @@ def test_a_whole_block_of_the_wrong_non_finite_value_is_found(region, wrong):
 
 def test_a_constant_truth_is_not_computed_for_each_input_but_the_kernel_is():
     truths, calls = [], []
-    op = replace(BUILT_IN["exp"], truth=lambda x: truths.append(x.size) or np.exp(x))
+    op = replace(BUILT_IN["exp"], truth=lambda x: truths.append(x.size) or np.exp(x), monotonic=True)
     case = Range("exp", "default", "float32", str(HOST_BLOCK), "exhaustive", part=0x60)
 
     def kernel(x):
@@ -206,6 +207,17 @@ def test_equal_ends_alone_do_not_make_a_truth_constant(monotonic, width):
     op = replace(BUILT_IN["sign"], truth=lambda x: 1.0 + (abs(x - 1.25) <= width), exact=lambda x: 2)
     op = replace(op, monotonic=monotonic)
     assert assert_screen_changes_nothing(op, block_at(op, 1.25), [np.ones_like]).faults
+
+
+def test_a_copy_of_an_op_is_monotonic_only_with_the_same_truth():
+    op = replace(BUILT_IN["sign"], truth=lambda x: 1.0 + (x == 1.25), exact=lambda x: 2)
+    assert assert_screen_changes_nothing(op, block_at(op, 1.25), [np.ones_like]).faults
+    assert replace(BUILT_IN["exp"], name="my_exp", jax=lax.expm1).monotonic
+
+
+@pytest.mark.parametrize("family", [activation, rounding])
+def test_a_new_op_of_a_family_is_not_monotonic_unless_it_says_so(family):
+    assert not family.unary("mine", lax.sin, torch=None, truth=np.sin, exact="sin").monotonic
 
 
 @pytest.mark.parametrize("name", [op.name for op in BUILT_IN.values() if op.monotonic])

@@ -11,7 +11,8 @@ from scipy import special
 from opdiff.cases import UNIT, Array
 from opdiff.ops import complex_truth, pointwise, thresholds
 
-unary = partial(pointwise.unary, category="activation", monotonic=True)
+unary = partial(pointwise.unary, category="activation")
+_monotonic = partial(unary, monotonic=True)
 
 
 def _logistic(x: Array) -> Array:
@@ -43,14 +44,14 @@ def _exact_erf_inv(y: Any) -> Any:
 
 
 OPS = (
-    unary(
+    _monotonic(
         "erf", lax.erf, torch="erf", truth=special.erf, exact="erf", edges=thresholds.gaussian, bounds=(-1, 1)
     ),
-    unary(
+    _monotonic(
         "erfc", lax.erfc, torch="erfc", truth=_erfc, exact="erfc", edges=thresholds.gaussian, bounds=(0, 2)
     ),
-    unary("erf_inv", lax.erf_inv, torch="erfinv", truth=_erf_inv, exact=_exact_erf_inv, domain=UNIT),
-    unary(
+    _monotonic("erf_inv", lax.erf_inv, torch="erfinv", truth=_erf_inv, exact=_exact_erf_inv, domain=UNIT),
+    _monotonic(
         "logistic",
         lax.logistic,
         category="normalization",

@@ -12,9 +12,8 @@ from opdiff.ops import pointwise, thresholds
 from opdiff.ops.record import Variant
 from opdiff.ops.shapes import UNARY, Shapes
 
-unary = partial(
-    pointwise.unary, category="rounding", rule=Rule.EXACT, edges=thresholds.halves, monotonic=True
-)
+unary = partial(pointwise.unary, category="rounding", rule=Rule.EXACT, edges=thresholds.halves)
+_monotonic = partial(unary, monotonic=True)
 _TO_EVEN = "TO_NEAREST_EVEN"
 
 
@@ -29,9 +28,9 @@ def _round(x: Array, method: str) -> Array:
 
 
 OPS = (
-    unary("floor", lax.floor, torch="floor", truth=np.floor, exact="floor"),
-    unary("ceil", lax.ceil, torch="ceil", truth=np.ceil, exact="ceil"),
-    unary(
+    _monotonic("floor", lax.floor, torch="floor", truth=np.floor, exact="floor"),
+    _monotonic("ceil", lax.ceil, torch="ceil", truth=np.ceil, exact="ceil"),
+    _monotonic(
         "round",
         lambda x, method: lax.round(x, lax.RoundingMethod[method]),
         torch=lambda torch, x, method: torch.round(x) if method == _TO_EVEN else _away_from_zero(torch, x),
@@ -41,5 +40,5 @@ OPS = (
             Variant("away_from_zero", {"method": "AWAY_FROM_ZERO"}, shapes=Shapes(UNARY.quick), quick=True),
         ),
     ),
-    unary("is_finite", lax.is_finite, torch="isfinite", truth=np.isfinite, edges=thresholds.extremes),
+    _monotonic("is_finite", lax.is_finite, torch="isfinite", truth=np.isfinite, edges=thresholds.extremes),
 )
