@@ -1,15 +1,18 @@
 """Evidence that outlives a worker: which case and stage it was running, and how it ended."""
 
+import ctypes
 import faulthandler
 import os
 import re
 import signal
+import struct
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from opdiff.errors import Poisoned
 from opdiff.judge import Status
@@ -50,10 +53,7 @@ class Watch:
             )
             self._open.enter_context(redirected_output(log.fileno()))
             self._open.callback(faulthandler.disable)
-            # No Python code can end a native call that hangs. This signal writes the stack, and then kills.
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            faulthandler.register(signal.SIGALRM, timeout_trace, chain=True)
-            self._open.callback(faulthandler.unregister, signal.SIGALRM)
+            self._kill_after = self._open.enter_context(_killing_timer(timeout_trace))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -74,7 +74,7 @@ class Watch:
             self._trace.write(f"{_POISONED}{error}".encode())
             os._exit(1)  # Only a new process gets a working device.
         finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            self._kill_after(0)
             self.mark("", "")
             self._running.pop()
             if self._running:
@@ -88,7 +88,7 @@ class Watch:
         # Anew each time, because gmpy2 replaces the handler of SIGFPE with one that aborts.
         faulthandler.disable()
         faulthandler.enable(self._trace)
-        signal.setitimer(signal.ITIMER_REAL, timeout)
+        self._kill_after(timeout)
 
     def tell(self, progress: str) -> None:
         """For a driver on this machine, which shows it during a long task."""
@@ -102,6 +102,37 @@ class Watch:
         """Say what runs now, within the time that `running` has set."""
         if self._stem:
             os.pwrite(self._mark_file.fileno(), f"{stage} {case_id}".encode().ljust(_MARK_BYTES), 0)
+
+
+@contextmanager
+def _killing_timer(trace: IO[bytes]) -> Iterator[Callable[[float], None]]:
+    """Gives a function that sets the seconds until the stack is written and the process ends. 0 is never.
+
+    No Python code can end a native call that hangs, but a signal can. It is not `SIGALRM`, since a process
+    has only one alarm, and the user's code may set, cancel or handle that.
+    """
+    number = signal.SIGRTMIN + 5
+    library, timer = ctypes.CDLL("librt.so.1", use_errno=True), ctypes.c_void_p()
+
+    def check(answer: int) -> None:
+        if answer:
+            raise OSError(error := ctypes.get_errno(), f"a timeout cannot be set: {os.strerror(error)}")
+
+    def kill_after(seconds: float) -> None:
+        itimerspec = struct.pack("4l", 0, 0, *divmod(round(seconds * 1e9), 10**9))
+        check(library.timer_settime(timer, 0, itimerspec, None))
+
+    sigevent = struct.pack("Pi", 0, number).ljust(64, b"\0")
+    check(library.timer_create(time.CLOCK_MONOTONIC, sigevent, ctypes.byref(timer)))
+    # A process inherits the signals that its parent ignores or blocks.
+    signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    faulthandler.register(number, trace, chain=True)
+    try:
+        yield kill_after
+    finally:
+        library.timer_delete(timer)
+        faulthandler.unregister(number)
 
 
 @contextmanager
