@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _DIGEST_BYTES = 32
+_NAME_DIGITS = 16
 _SIZES = "opdiff-sizes"
 
 
@@ -23,7 +24,7 @@ class Content(StrEnum):
 def cache_folder(root: str, content: Content, identity: Mapping[str, str]) -> Path:
     """`identity` has what all of its entries depend on, such as the CPU and the versions."""
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    return Path(os.path.expanduser(root)) / f"{content}-{digest[:16]}"
+    return Path(os.path.expanduser(root)) / f"{content}-{digest[:_NAME_DIGITS]}"
 
 
 def entry_path(folder: Path, key: str) -> Path:
@@ -42,8 +43,12 @@ def write_checked(path: Path, data: bytes) -> None:
     """Another process sees all of it or none."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{uuid.uuid4().hex}-cache")
-    draft.write_bytes(hashlib.sha256(data).digest() + data)
-    draft.replace(path)
+    try:
+        draft.write_bytes(hashlib.sha256(data).digest() + data)
+        draft.replace(path)
+    except BaseException:
+        draft.unlink(missing_ok=True)  # It would hold the last of a full disk, which the reports need.
+        raise
 
 
 class _Entry(NamedTuple):
@@ -54,14 +59,16 @@ class _Entry(NamedTuple):
 
 def prune(root: str, limit: int) -> None:
     """Remove the entries that were used longest ago, until the rest fit in `limit` bytes of disk."""
-    top = Path(os.path.expanduser(root))
-    folders = [folder for content in Content for folder in top.glob(f"{content}-*")]
+    top, folders = Path(os.path.expanduser(root)), []
+    with suppress(OSError):  # A cache that is read-only, or another user's, must not fail the run.
+        folders = [one for content in Content for one in top.glob(f"{content}-{'[0-9a-f]' * _NAME_DIGITS}")]
     if not folders or _total_size(folders, top / _SIZES) <= limit:
         return
     for entry in sorted((entry for folder in folders for entry in _entries(folder)), reverse=True):
         limit -= entry.size
         if limit < 0:
-            Path(entry.path).unlink(missing_ok=True)
+            with suppress(OSError):
+                Path(entry.path).unlink()
 
 
 def _total_size(folders: list[Path], memo: Path) -> int:
@@ -70,7 +77,7 @@ def _total_size(folders: list[Path], memo: Path) -> int:
     with suppress(OSError, ValueError):
         known = json.loads(read_checked(memo))
     for folder in folders:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             state = f"{folder.name} {folder.stat().st_mtime_ns}"
             sizes[state] = known[state] if state in known else sum(entry.size for entry in _entries(folder))
     if sizes != known:
