@@ -13,7 +13,7 @@ def digest_of(sources: Iterable[Path]) -> str:
 
 
 @cache
-def source_digest(*packages: str) -> str:
+def _source_digest(*packages: str) -> str:
     """Of these packages of opdiff, or of all."""
     root = Path(opdiff.__file__).parent
     return digest_of(sorted(path for package in packages or [""] for path in (root / package).rglob("*.py")))
@@ -21,4 +21,9 @@ def source_digest(*packages: str) -> str:
 
 def build() -> str:
     """The version and a digest of the source, because two commits can share a version number."""
-    return f"{opdiff.__version__}+{source_digest()}"
+    return f"{opdiff.__version__}+{_source_digest()}"
+
+
+def programs_digest() -> str:
+    """Of the part of the source that makes the programs of built-in ops."""
+    return _source_digest("cases", "ops", "runners")

@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
 from opdiff.cases import Array
-from opdiff.identity import source_digest
+from opdiff.identity import programs_digest
 from opdiff.runners import jax_export, options
 from opdiff.runners.base import Runner, each_draw
 from opdiff.runners.executables import Executables
@@ -85,7 +85,7 @@ class JaxRunner(Runner):
         key = (self._path, program.key, *((one.shape, one.dtype.name) for one in operands))
         if key not in self._programs:
             self._programs[key] = self._executables.compiled(
-                lower, (source_digest("cases", "ops", "runners"), key) if program.cacheable_by_key else None
+                lower, (programs_digest(), key) if program.cacheable_by_key else None
             )
         return self._programs[key]
 

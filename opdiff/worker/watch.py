@@ -1,21 +1,18 @@
 """Evidence that outlives a worker: which case and stage it was running, and how it ended."""
 
-import ctypes
 import faulthandler
 import os
 import re
-import signal
-import struct
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 from opdiff.errors import Poisoned
 from opdiff.judge import Status
+from opdiff.worker.timer import killing_timer
 
 _MARK_BYTES = 1024
 _LOG_BYTES = 1 << 16
@@ -53,7 +50,7 @@ class Watch:
             )
             self._open.enter_context(redirected_output(log.fileno()))
             self._open.callback(faulthandler.disable)
-            self._kill_after = self._open.enter_context(_killing_timer(timeout_trace))
+            self._kill_after = self._open.enter_context(killing_timer(timeout_trace))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -102,37 +99,6 @@ class Watch:
         """Say what runs now, within the time that `running` has set."""
         if self._stem:
             os.pwrite(self._mark_file.fileno(), f"{stage} {case_id}".encode().ljust(_MARK_BYTES), 0)
-
-
-@contextmanager
-def _killing_timer(trace: IO[bytes]) -> Iterator[Callable[[float], None]]:
-    """Gives a function that sets the seconds until the stack is written and the process ends. 0 is never.
-
-    No Python code can end a native call that hangs, but a signal can. It is not `SIGALRM`, since a process
-    has only one alarm, and the user's code may set, cancel or handle that.
-    """
-    number = signal.SIGRTMIN + 5
-    library, timer = ctypes.CDLL("librt.so.1", use_errno=True), ctypes.c_void_p()
-
-    def check(answer: int) -> None:
-        if answer:
-            raise OSError(error := ctypes.get_errno(), f"a timeout cannot be set: {os.strerror(error)}")
-
-    def kill_after(seconds: float) -> None:
-        itimerspec = struct.pack("4l", 0, 0, *divmod(round(seconds * 1e9), 10**9))
-        check(library.timer_settime(timer, 0, itimerspec, None))
-
-    sigevent = struct.pack("Pi", 0, number).ljust(64, b"\0")
-    check(library.timer_create(time.CLOCK_MONOTONIC, sigevent, ctypes.byref(timer)))
-    # A process inherits the signals that its parent ignores or blocks.
-    signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-    faulthandler.register(number, trace, chain=True)
-    try:
-        yield kill_after
-    finally:
-        library.timer_delete(timer)
-        faulthandler.unregister(number)
 
 
 @contextmanager

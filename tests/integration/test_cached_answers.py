@@ -1,8 +1,10 @@
 """Verdicts and the catalogue's index in `cache_dir`: the same answers, and never stale ones."""
 
 import importlib.metadata
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -106,6 +108,27 @@ def test_an_index_does_not_outlive_what_it_depends_on(opdiff, monkeypatch, tmp_p
     version = importlib.metadata.version
     monkeypatch.setattr(importlib.metadata, "version", lambda name: version(name) + "1" * (name == "jax"))
     assert is_made()
+
+
+def test_a_jax_that_hides_the_installed_one_does_not_get_its_index(opdiff, tmp_path):
+    assert opdiff("mode=list", "cache_dir=cache").code == 0
+    (tmp_path / "jax.py").write_text("raise ValueError('the checkout')")
+    command = [sys.executable, "-m", "opdiff", "mode=list", "cache_dir=cache"]
+    assert "the checkout" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+def test_a_fork_keeps_the_cache_keys_of_the_code_that_it_runs(tmp_path):
+    shutil.copytree(
+        Path(indexing.__file__).parents[1], tmp_path / "opdiff", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    keys = "from opdiff.identity import *; print(build(), programs_digest())"
+    preload = "from opdiff.cluster.forking.server import preload; preload([])"
+    edit = "open('opdiff/ops/new.py', 'w').write('#')"
+    before, forked, after = (
+        subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).split()
+        for code in (keys, f"{preload}; {edit}; {keys}", keys)
+    )
+    assert forked == before and not set(after) & set(before)
 
 
 @pytest.mark.parametrize("folder", ["/dev/null/cache", "~no_such_user/cache"])

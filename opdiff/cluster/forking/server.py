@@ -16,10 +16,14 @@ from pathlib import Path
 
 import psutil
 
+from opdiff.identity import build, programs_digest
 from opdiff.loading import uncollected
 
 
 def preload(modules: list[str]) -> None:
+    # A fork runs the code that is imported here, so its cache keys must not follow a later edit.
+    build()
+    programs_digest()
     with uncollected():
         from opdiff.runners import options
 
