@@ -23,6 +23,9 @@ from opdiff.model.tiles import is_large, tiles
 from opdiff.model.wide import in_float64, widened
 from opdiff.runners.jax_export import export_or_reason, is_program
 
+_CONTEXT = ("threefry_partitionable", "compute_type", "xla_metadata")
+"""What a `with` around a line can change in its program, although the parameters stay the same."""
+
 
 def _plain(value: Any) -> Any:
     """A parameter as JSON. What has no such form is only named."""
@@ -45,7 +48,9 @@ def stored_form(value: Any) -> Array:
 
 def program_key(equation: Any, operands: Sequence[Any]) -> Any:
     """Equations with the same key can share one compilation."""
-    key = (equation.primitive, *equation.params.items(), *((one.shape, one.dtype) for one in operands))
+    context = repr([getattr(equation.ctx, name, None) for name in _CONTEXT])
+    types = ((one.shape, one.dtype) for one in operands)
+    key = (equation.primitive, context, *equation.params.items(), *types)
     try:
         hash(key)
     except TypeError:
@@ -61,7 +66,7 @@ def _on_values(equation: Any, *operands: Any) -> list[Any]:
 
 
 class EquationProgram:
-    """What all equations with one primitive, parameters and operand types share."""
+    """What all equations with one primitive, context, parameters and operand types share."""
 
     def __init__(self, equation: Any, operands: Sequence[Any]) -> None:
         """Of operands that are no random keys, it needs only the shapes and dtypes."""

@@ -118,3 +118,15 @@ def test_a_filter_narrows_the_rows_and_the_dump(opdiff, tmp_path):
     (tmp_path / "net.py").write_text(SOURCE.format(**PLAIN))
     run = opdiff("mode=record", "model=net.py:make", "ops=add")
     assert [row["case_id"] for row in run.rows] == list(stored(run)) and len(run.rows) == 1
+
+
+def test_equations_that_differ_only_in_their_context_share_no_program(opdiff, tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import jax\n"
+        "def drawn(key, partitionable):\n"
+        "    with jax.threefry_partitionable(partitionable):\n"
+        "        return jax.random.bits(key, (6,)).astype('f')\n"
+        "def make():\n"
+        "    return (lambda key: (drawn(key, False), drawn(key, True))), (jax.random.key(0),)\n"
+    )
+    assert not opdiff("mode=accuracy", "model=net.py:make").findings
