@@ -12,7 +12,7 @@ import numpy as np
 
 from opdiff.cases import Array
 from opdiff.errors import Refusal
-from opdiff.model import jaxprs, records
+from opdiff.model import records
 from opdiff.model.ahead import Compiler
 from opdiff.model.equation import Programs, stored_form
 from opdiff.model.facts import Facts
@@ -111,7 +111,7 @@ class Capture:
         names = records.storable(traced, traced.output_names)
         facts = replace(facts, x64=jax.config.values["jax_enable_x64"], output_names=names)
         inputs = list(map(stored_form, traced.operands()))
-        is_pure = not (has_effects(traced.jaxpr) or records.calls_back(jaxprs.nested(traced.jaxpr)))
+        is_pure = not (has_effects(traced.jaxpr) or records.calls_back(traced.jaxpr.eqns))
         return Draft(
             records.record(facts, "default", inputs, outputs, shadows),
             partial(self._exported, traced),

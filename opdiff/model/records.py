@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
 from opdiff.cases import DTYPES, WHOLE_MODEL, Array, Case
 from opdiff.cases.case import shape_label
@@ -58,7 +58,12 @@ class Draft:
 
 
 def calls_back(equations: Iterable[Any]) -> bool:
-    return any(one.primitive.name in _CALLBACKS for one in equations)
+    """At any depth, as in the solver of a `custom_linear_solve` or the body of a `shard_map`."""
+    return any(
+        one.primitive.name in _CALLBACKS
+        or any(calls_back(body.eqns) for body in jaxprs_in_params(one.params))
+        for one in equations
+    )
 
 
 def facts_of(step: Step) -> Facts:

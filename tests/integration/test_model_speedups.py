@@ -130,3 +130,23 @@ def test_equations_that_differ_only_in_their_context_share_no_program(opdiff, tm
         "    return (lambda key: (drawn(key, False), drawn(key, True))), (jax.random.key(0),)\n"
     )
     assert not opdiff("mode=accuracy", "model=net.py:make").findings
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "jax.lax.custom_linear_solve(lambda v: v, x, lambda _, b: host(b))",
+        "jax.shard_map(host, mesh=jax.sharding.Mesh(jax.devices()[:1], 'a'), in_specs=P(), out_specs=P())(x)",
+    ],
+)
+def test_a_callback_inside_another_equation_is_not_taken_for_an_unstable_kernel(opdiff, tmp_path, call):
+    (tmp_path / "net.py").write_text(
+        "import itertools, jax, numpy as np\n"
+        "P, calls = jax.sharding.PartitionSpec, itertools.count()\n"
+        "def drifting(x):\n"
+        "    return (np.asarray(x) + next(calls) * 2e-7).astype('f')\n"
+        "def host(x):\n"
+        "    return jax.pure_callback(drifting, jax.ShapeDtypeStruct(x.shape, x.dtype), x)\n"
+        f"def make():\n    return (lambda x: {call}), (np.ones(3, 'f'),)\n"
+    )
+    assert "unstable" not in {cause for _, cause, _ in opdiff("mode=accuracy", "model=net.py:make").verdicts}
