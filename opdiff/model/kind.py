@@ -17,6 +17,7 @@ from opdiff.kinds.program_case import Arrays, ProgramCase
 from opdiff.kinds.selection import check_size
 from opdiff.kinds.sides import Side, instabilities
 from opdiff.model.facts import Facts
+from opdiff.model.options import set_to
 from opdiff.model.records import Draft, Rerun, as_draws
 from opdiff.model.stored import StoredEquation
 from opdiff.model.task import CaptureTask
@@ -101,6 +102,9 @@ class EquationCase(ProgramCase):
         return self.stored.inputs
 
     def run_side(self, side: Side, inputs: Arrays) -> Outcome:
+        if self.draft and self.draft.export_options:
+            with set_to(self.draft.export_options):
+                return super().run_side(side, inputs)
         if self.draft and side.runner.spec.path == "jit":
             with suppress(Exception):  # The runner then says what is wrong.
                 outputs = self.context.guarded(self.case, side.role, self.draft.shortcut)

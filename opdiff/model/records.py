@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from opdiff.model.causes.run import Found
 from opdiff.model.equation import is_storable, stored_form
 from opdiff.model.facts import PRINTS, Facts
 from opdiff.model.formula import norm_apart
+from opdiff.model.options import Options
 from opdiff.model.outputs import from_float64
 from opdiff.model.spill import stowed
 from opdiff.model.traced import Traced
@@ -43,6 +44,8 @@ class Draft:
     """Gives the outputs of the user's own program once more. None if that may rightly give others."""
     shortcut: Callable[[], Sequence[Array] | None] = lambda: None
     """Gives the outputs of its export under `jit`, if that is faster than loading and compiling it."""
+    export_options: Options = field(default_factory=dict)
+    """The worker's own values of the options that the model has changed."""
 
     def exported(self) -> Record:
         if self.export is None:

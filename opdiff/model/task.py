@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -16,6 +16,7 @@ from opdiff.kinds.kind import Captured
 from opdiff.model.ahead import compiling_ahead
 from opdiff.model.capture import Capture
 from opdiff.model.examination import Examination
+from opdiff.model.options import changed_since
 from opdiff.model.recapture import recapture
 from opdiff.model.recorded import Recorded
 from opdiff.model.records import Draft
@@ -111,31 +112,27 @@ class CaptureTask(Task[Captured]):
     def _capture(self, context: Context, add: Callable[[Draft], None]) -> list[Row]:
         """Gives the scripts of its findings. They name the user's file, and so stay out of the dump."""
         runner = self.worker.runner
-        # A retry compiles without threads, so that a crash can be traced to one case.
-        threads = 1 if context.is_retry or context.failed_calls else self.compile_threads
-        with (
-            running_users_code(context, self.source),
-            spilling(context.shard.folder),
-            compiling_ahead(threads) as compiler,
-        ):
+        with running_users_code(context, self.source), spilling(context.shard.folder), ExitStack() as stack:
+            recorded = Recorded(self.stored.records(stowed)) if self.stored.entries else None
+            before = dict(jax.config.values)
+            traced = Traced.of(self.source, *self.source.load_aligned())
+            options = changed_since(before)
+            # Without threads, a crash can be traced to one case, and options can change between two programs.
+            threads = 1 if context.is_retry or context.failed_calls or options else self.compile_threads
             capture = Capture(
                 self.source,
                 self.tolerance,
                 self.limits,
-                add,
+                lambda draft: add(replace(draft, export_options=options)),
                 is_eager=runner.path == "eager",
                 forget_programs=context.worker.forget_programs,
-                compiler=compiler,
+                compiler=stack.enter_context(compiling_ahead(threads)),
                 runs_export=self.stores_outputs and runner.path == "jit",
             )
-            if self.stored.entries:
-                recorded = Recorded(self.stored.records(stowed))
-                recapture(capture, self._traced(), recorded)
+            if recorded:
+                recapture(capture, traced, recorded)
                 return []
-            examination = Examination(capture, self._traced(), self.checks_derivative)
+            examination = Examination(capture, traced, self.checks_derivative)
             examination.run()
             seen_with = f"jax {jax.__version__} on {context.worker.sites[0].device}"
             return scripts_of(examination.showings if self.writes_scripts else (), self.source, seen_with)
-
-    def _traced(self) -> Traced:
-        return Traced.of(self.source, *self.source.load_aligned())

@@ -150,3 +150,15 @@ def test_a_callback_inside_another_equation_is_not_taken_for_an_unstable_kernel(
         f"def make():\n    return (lambda x: {call}), (np.ones(3, 'f'),)\n"
     )
     assert "unstable" not in {cause for _, cause, _ in opdiff("mode=accuracy", "model=net.py:make").verdicts}
+
+
+def test_an_option_that_the_model_sets_for_the_compiler_does_not_reach_its_exports(opdiff, tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import jax, numpy as np\n"
+        "def make():\n"
+        "    jax.config.update('jax_disable_most_optimizations', True)\n"
+        "    x, y = np.random.default_rng(0).standard_normal((2, 4000), 'f')\n"
+        "    return (lambda x, y: jax.numpy.tanh(x * y + x) / 3 + (x * y).sum()), (x, y)\n"
+    )
+    assert opdiff("mode=record", "model=net.py:make", "cluster.workers=2").code == 0
+    assert {row["status"] for row in opdiff("mode=replay", "trust_programs=true").rows} == {"exact"}
