@@ -1,5 +1,6 @@
 """Loading the user's function, and finding the user's lines in a traceback."""
 
+import errno
 import importlib
 import inspect
 import os
@@ -20,7 +21,7 @@ import numpy as np
 import opdiff
 from opdiff.cases import DTYPES
 from opdiff.cases.memory import aligned_copy
-from opdiff.errors import Refusal, first_line
+from opdiff.errors import Poisoned, Refusal, first_line
 from opdiff.loading import import_first_from, is_installed
 from opdiff.model import jaxprs
 from opdiff.runners.device_errors import raise_if_out_of_memory
@@ -29,6 +30,7 @@ from opdiff.runners.options import reset_options
 _OURS = Path(opdiff.__file__).parent
 _JAX = f"{Path(jax.__file__).parent}{os.sep}"
 _EXAMPLES, _STANDARD = f"{_OURS / 'examples'}{os.sep}", sysconfig.get_path("stdlib")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,9 @@ class ModelSource:
             yield
         except (Exception, SystemExit) as error:
             raise_if_out_of_memory(error)
+            # Equations are judged and stored as the model runs. These are no fault of the model's.
+            if isinstance(error, Poisoned) or (isinstance(error, OSError) and error.errno in _NO_ROOM):
+                raise
             # opdiff's tracer lies between the user's line and the op that raised.
             frames = [one for one in traceback.extract_tb(error.__traceback__) if not _is_ours(one.filename)]
             line = users_frame(

@@ -1,5 +1,6 @@
 """What makes a model's run faster or smaller changes none of its numbers."""
 
+import errno
 import sys
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from opdiff.errors import Poisoned
 from opdiff.runners import jax_export
 from opdiff.store import Dump
 
@@ -162,3 +164,14 @@ def test_an_option_that_the_model_sets_for_the_compiler_does_not_reach_its_expor
     )
     assert opdiff("mode=record", "model=net.py:make", "cluster.workers=2").code == 0
     assert {row["status"] for row in opdiff("mode=replay", "trust_programs=true").rows} == {"exact"}
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), Poisoned("lost")])
+def test_a_full_disk_or_a_lost_device_is_not_blamed_on_the_model(opdiff, tmp_path, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("opdiff.store.ShardWriter.add", fail)
+    (tmp_path / "net.py").write_text(SOURCE.format(**PLAIN))
+    run = opdiff("mode=record", "model=net.py:make")
+    assert run.code == 3 and "not finished" in run.err
