@@ -88,6 +88,7 @@ class CaptureTask(Task[Captured]):
     def run(self, context: Context) -> pa.Table:
         rows: list[Row] = []
         count = itertools.count(1)
+        context.shard.is_disposable = True  # The next run captures the model again.
 
         def add(draft: Draft) -> None:
             if self.finish:

@@ -8,7 +8,7 @@ from typing import Any
 
 from opdiff.store.index import encode
 from opdiff.store.reader import DUMP_NAME, Dump
-from opdiff.store.writer import Heap, as_dump, write_file
+from opdiff.store.writer import DISPOSABLE, Heap, as_dump, write_file
 
 PREVIOUS_NAME = "dump.previous.h5"
 _MOST_COPIED = 1 << 27
@@ -19,16 +19,17 @@ def merge(
 ) -> None:
     """Of all cases, or of those with these `ids`. Each distinct array is stored once.
 
-    Only the index is held in memory. A single large shard is not copied: it becomes the target.
+    Only the index is held in memory. A single large and disposable shard is not copied, but moved.
     """
     described = json.dumps(provenance).encode()
-    heap, index, version, is_whole = Heap(), bytearray(), 1, True
+    heap, index, version, can_move = Heap(), bytearray(), 1, len(shards) == 1
     fresh: dict[Path, list[int]] = {path: [] for path in shards}
     for path in shards:
         with Dump(path) as shard:
             every, blobs, numbers = list(shard.entries()), shard.blobs.tolist(), {}
+            can_move = can_move and DISPOSABLE in shard.provenance
         entries = [entry for entry in every if ids is None or entry.case.id in ids]
-        is_whole &= len(entries) == len(every)
+        can_move &= len(entries) == len(every)
         for blob in sorted({blob for entry in entries for blob in entry.blobs}):
             (_, size, digest), placed = blobs[blob], len(heap)
             numbers[blob] = heap.place(digest, size)
@@ -37,7 +38,7 @@ def merge(
         for entry in entries:
             index += encode(entry, numbers.__getitem__)
             version = max(version, entry.format_version)
-    if len(shards) == 1 and is_whole and heap.size > _MOST_COPIED:
+    if can_move and heap.size > _MOST_COPIED:
         as_dump(shards[0].replace(target), described)
     else:
         write_file(target, heap, _pieces(fresh), {"index": index, "provenance": described}, version)

@@ -18,6 +18,8 @@ from opdiff.store import packing
 from opdiff.store.index import BLOB, FORMAT, ArrayRef, Entry, encode
 from opdiff.store.record import Record
 
+DISPOSABLE = "disposable"
+"""A key of a shard's provenance."""
 _PIECE = 1 << 23
 _CHUNK = 1 << 21
 _MOST_IN_MEMORY = 1 << 25
@@ -153,6 +155,8 @@ class ShardWriter:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.is_disposable = False
+        """No stopped run goes on from the shard, so a merge may use it up."""
         self._heap, self._contents = Heap(), _Contents(folder)
         self._index, self._version = bytearray(), 1
         # Cases share their inputs, which need hashing once.
@@ -223,6 +227,7 @@ class ShardWriter:
         return blob
 
     def write(self, path: Path, provenance: Mapping[str, Any], results: bytes) -> None:
+        provenance = {**provenance, DISPOSABLE: True} if self.is_disposable else provenance
         sections = {
             "index": bytes(self._index),
             "provenance": json.dumps(provenance).encode(),

@@ -51,3 +51,15 @@ def test_shards_of_other_settings_or_flags_are_not_used(opdiff, stopped, monkeyp
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=false")
     again = opdiff(*SWEEP)
     assert "going on" not in again.err and dump_arrays(again.dump) == stopped[2]
+
+
+def test_a_run_that_stops_after_merging_its_one_large_shard_still_has_it(opdiff, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    command = "mode=jax-only", "cases=exp2/default/float32/4099/uniform"
+    monkeypatch.setattr("opdiff.store.merge._MOST_COPIED", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr("opdiff.sweep.run.install", interrupt)
+        assert opdiff(*command).code == 3
+    assert "going on from 1 finished" in opdiff(*command).err

@@ -16,8 +16,9 @@ from opdiff.store.merge import merge
 from opdiff.store.record import Equation
 
 
-def write(path, arrays):
+def write(path, arrays, is_disposable=False):
     with ShardWriter(path.parent) as shard:
+        shard.is_disposable = is_disposable
         for at, array in enumerate(arrays):
             case, outcome = Case(f"op{at}", "default", "bool", "5", "all"), Outcome(Status.RECORDED)
             record = Record(case, "model", "{}", 1, NOWHERE, (array[None],), outcome)
@@ -69,7 +70,9 @@ def test_a_large_shard_becomes_the_dump_without_its_results(tmp_path, monkeypatc
     monkeypatch.setattr("opdiff.store.writer._MOST_IN_MEMORY", 1 << 20)
     monkeypatch.setattr("opdiff.store.merge._MOST_COPIED", 1 << 20)
     arrays = relatives("float32")
-    merge([write(tmp_path / "shard.h5", arrays)], dump := tmp_path / "dump.h5", {"seed": 7})
+    merge(
+        [write(tmp_path / "shard.h5", arrays, is_disposable=True)], dump := tmp_path / "dump.h5", {"seed": 7}
+    )
     assert all(identical(*pair) for pair in zip(read(dump), arrays, strict=True))
     assert list(tmp_path.iterdir()) == [dump] and b"must not hold" not in dump.read_bytes()
     with Dump(dump) as opened:
