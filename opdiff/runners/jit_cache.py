@@ -67,8 +67,11 @@ def _unpacked(path: Path, folder: Path) -> list[str]:
     except (OSError, ValueError):
         return []
     for name, data in entries.items():
-        (folder / name).write_bytes(data)
-    return list(entries)
+        try:
+            (folder / name).write_bytes(data)
+        except OSError:  # On a full disk, it is compiled again.
+            (folder / name).unlink(missing_ok=True)
+    return [name for name in entries if (folder / name).exists()]
 
 
 def _pack(path: Path, files: list[Path]) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -175,3 +176,16 @@ def test_a_full_disk_or_a_lost_device_is_not_blamed_on_the_model(opdiff, tmp_pat
     (tmp_path / "net.py").write_text(SOURCE.format(**PLAIN))
     run = opdiff("mode=record", "model=net.py:make")
     assert run.code == 3 and "not finished" in run.err
+
+
+def test_cached_programs_that_do_not_fit_on_the_disk_are_compiled_again(opdiff, tmp_path, monkeypatch):
+    (tmp_path / "net.py").write_text(SOURCE.format(**PLAIN))
+    command = "mode=record", "model=net.py:make", "cache_dir=cache"
+    cold, write = stored(opdiff(*command)), Path.write_bytes
+
+    def write_half(path, data):
+        write(path, data[: len(data) // 2])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", write_half)
+    assert stored(opdiff(*command)) == cold
