@@ -2,6 +2,7 @@
 
 import errno
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import jax
@@ -9,9 +10,13 @@ import numpy as np
 import pytest
 from jax import lax
 
+from opdiff.cluster.retry import after_death
 from opdiff.errors import Poisoned
+from opdiff.model.equation import EquationProgram
 from opdiff.runners import jax_export
 from opdiff.store import Dump
+from opdiff.worker.task import Attempt
+from opdiff.worker.watch import Watch, take_evidence
 
 SOURCE = """import numpy as np
 from jax.extend.core import Primitive
@@ -103,8 +108,6 @@ def test_an_export_stands_for_a_program_only_if_they_are_the_same_text():
 
 
 def test_a_kernel_that_gives_other_bits_the_second_time_is_unstable(opdiff, tmp_path, monkeypatch):
-    from opdiff.model.equation import EquationProgram
-
     run, calls = EquationProgram.run, []
 
     def drifting(self, operands):
@@ -189,3 +192,30 @@ def test_cached_programs_that_do_not_fit_on_the_disk_are_compiled_again(opdiff, 
 
     monkeypatch.setattr(Path, "write_bytes", write_half)
     assert stored(opdiff(*command)) == cold
+
+
+def test_a_second_run_that_kills_its_worker_is_left_out_of_the_next_attempt(opdiff, tmp_path, monkeypatch):
+    runs, attempt = [], Attempt.run
+
+    def dying(self, operands, run=EquationProgram.run):
+        runs.append(self.primitive)
+        if runs == ["own", "own"]:
+            raise KeyboardInterrupt
+        return run(self, operands)
+
+    def retried(self, stem, node, watched):
+        calls = []
+        monkeypatch.setattr(Watch, "running", lambda _, *call: nullcontext(calls.append(call)))
+        with pytest.raises(KeyboardInterrupt):
+            attempt(self, stem, node, watched)
+        case_id, stage, _ = calls[-1]
+        stem.with_suffix(".mark").write_text(f"{stage} {case_id}")
+        stem.with_suffix(".trace").write_text("Fatal Python error: Segmentation fault")
+        return attempt(after_death(self, take_evidence(stem), 2), stem, node, watched)
+
+    monkeypatch.setattr(EquationProgram, "run", dying)
+    monkeypatch.setattr(
+        Attempt, "run", lambda self, *rest, watched: (attempt if runs else retried)(self, *rest, watched)
+    )
+    (tmp_path / "net.py").write_text(SOURCE.format(**PLAIN))
+    assert opdiff("mode=accuracy", "model=net.py:make").verdicts == {("own", "crash", "subject")}
