@@ -157,6 +157,7 @@ def records_of(
     keep: Callable[[Array], Array] = lambda data: data,
 ) -> list[Record]:
     """Records that share an array share one copy of it, which is read-only. `path` is that of their dump."""
+    # `_Arrays` shares the bytes. This shares the object too, by which a writer knows that it has hashed it.
     array = cache(_Arrays(blob, path, keep).of)
 
     def arrays(refs: Iterable[ArrayRef]) -> tuple[Array, ...]:
