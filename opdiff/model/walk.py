@@ -112,7 +112,13 @@ class Walk:
         if equation.outvars and all(is_storable(one.aval) for one in (*equation.invars, *equation.outvars)):
             step.values = self._compute(step, equation, operands)
         else:
-            step.values = list(map(Value, jaxprs.bind(equation, [one.real for one in operands])))
+            outputs = zip(
+                jaxprs.bind(equation, [one.real for one in operands]), equation.outvars, strict=True
+            )
+            # Such as a read of a reference. As a JAX array, it would not widen to float64.
+            step.values = [
+                _as_value(one, name.aval) if is_storable(name.aval) else Value(one) for one, name in outputs
+            ]
         if inside:  # Its faults are those of the lines in it.
             step.inside, step.faults, step.harm = [one.real for one in inside], [], 0.0
             pairs = zip(step.values, inside, strict=True)

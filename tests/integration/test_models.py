@@ -184,3 +184,19 @@ def test_a_model_needs_a_mode_that_can_judge_it(opdiff):
     opdiff("mode=accuracy", "model=net.py").refused("file.py:function")
     opdiff("mode=accuracy", "model=net.py:make").refused("cannot be read")
     opdiff("mode=accuracy", f"{EXAMPLE}:clean", "limits.model_bytes=99").refused("limits.model_bytes")
+
+
+def test_what_is_read_from_a_reference_is_judged_like_any_array(opdiff, tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import jax, numpy as np\n"
+        "def summed(x):\n"
+        "    held = jax.new_ref(x)\n"
+        "    first = held[...]\n"
+        "    held[...] = first * 3\n"
+        "    return first + held[...]\n"
+        "def make():\n"
+        "    return summed, (np.random.default_rng(0).standard_normal(64, 'f'),)\n"
+    )
+    run = opdiff("mode=accuracy", "model=net.py:make")
+    assert not run.findings
+    assert [row["all_close"] for row in run.rows if row["op_name"] in ("mul", "add")] == ["True"] * 2
