@@ -12,6 +12,8 @@ from opdiff.worker.watch import Death
 def after_death(attempt: Attempt, death: Death, retries: int) -> Attempt:
     """The next attempt, which skips the fatal call if the evidence names one."""
     call = (death.case_id, death.stage)
+    if call in attempt.failed_calls:  # Skipping it did not help, and would not the next time.
+        return after_loss(attempt, f"{death.case_id} {death.reason or 'ended its process'} again", retries)
     if death.case_id and death.status:
         limit = f" (timeout={attempt.task.timeout:g} s)" if death.status is Status.TIMEOUT else ""
         return _without(attempt, call, Outcome(death.status, reason=death.reason + limit))

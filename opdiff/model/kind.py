@@ -209,7 +209,6 @@ class LiveEquationCase(EquationCase):
                 raise_if_out_of_memory(error)
                 return failure(error, lacks_kernel=False)
 
-        # A stage is one word, or the driver cannot read it back after a crash.
         return self.context.guarded(self.case, "rerun", run)
 
     def row(self, verdict: Verdict) -> Row:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,11 @@ FOLDER_NAME = "unfinished"
 
 def fingerprint(*facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+
+
+def _identity(file: Path) -> str:
+    state = file.stat()
+    return f"{state.st_size} {state.st_mtime_ns}"
 
 
 class Journal:
@@ -79,13 +85,14 @@ class Journal:
     def _merged_mark(self) -> str:
         return f"{self._software}.merged"
 
-    @property
-    def merged(self) -> bool:
-        """Whether the dump is in place. Merging twice would push the old one out of `dump.previous.h5`."""
-        return (self.folder / self._merged_mark).exists()
+    def is_merged(self, dump: Path) -> bool:
+        """Whether `dump` is still this run's. Merging twice would push the old one out of its backup."""
+        with suppress(FileNotFoundError):
+            return (self.folder / self._merged_mark).read_text() == _identity(dump)
+        return False
 
-    def mark_merged(self) -> None:
-        (self.folder / self._merged_mark).touch()
+    def mark_merged(self, dump: Path) -> None:
+        (self.folder / self._merged_mark).write_text(_identity(dump))
 
     def discard(self) -> None:
         (self.folder / self._merged_mark).unlink(missing_ok=True)

@@ -48,7 +48,8 @@ class JobRun:
         self._position = {case.id: at for at, case in enumerate(workload.kinds)}
         # A dump without cases would only displace one that has some.
         self._writes_dump = job.settings.dump and True in stores_arrays
-        self.products = [f"dump: {job.dump_dir / DUMP_NAME}"] if self._writes_dump else []
+        self._dump = job.dump_dir / DUMP_NAME
+        self.products = [f"dump: {self._dump}"] if self._writes_dump else []
         self.journal = Journal(
             job.shard_dir,
             fingerprint(
@@ -84,10 +85,10 @@ class JobRun:
                 # With every case skipped, a dump would only displace one that has some.
                 if self._writes_dump and not self._has_stored_cases(planned):
                     self.products.clear()
-                elif self._writes_dump and not self.journal.merged:
+                elif self._writes_dump and not self.journal.is_merged(self._dump):
                     merge(sorted(self.journal.shards), self.journal.inbox / "merged.h5", provenance, planned)
                     install(self.journal.inbox / "merged.h5", self._job.dump_dir)
-                    self.journal.mark_merged()
+                    self.journal.mark_merged(self._dump)
                 table = self._workload.finish(self._in_plan_order(skipped))
                 table = pa.concat_tables([table, to_table(unmet_rows(self._job, self._workload))])
                 provenance |= {"named_ops": names} if (names := named_ops(self._job)) else {}

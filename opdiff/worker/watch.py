@@ -98,7 +98,7 @@ class Watch:
     def mark(self, case_id: str, stage: str) -> None:
         """Say what runs now, within the time that `running` has set."""
         if self._stem:
-            os.pwrite(self._mark_file.fileno(), f"{stage} {case_id}".encode().ljust(_MARK_BYTES), 0)
+            os.pwrite(self._mark_file.fileno(), f"{stage}\n{case_id}".encode().ljust(_MARK_BYTES), 0)
 
 
 @contextmanager
@@ -131,7 +131,7 @@ def progress_in(folder: Path) -> str:
 def take_evidence(stem: Path) -> Death:
     """Read and remove what a watch left. `case_id` is empty if no case was running."""
     mark, trace, timeout_trace, log = (_take(stem.with_suffix(suffix)) for suffix in _FILES)
-    stage, _, case_id = mark.strip().partition(" ")
+    stage, _, case_id = mark.strip().partition("\n")
     status, reason = None, ""
     if trace.startswith(_POISONED):
         status, reason = Status.CRASH, f"left its device unusable ({trace.removeprefix(_POISONED)})"

@@ -59,3 +59,11 @@ def test_kills_and_losses_blame_no_op_and_end_the_run_at_last(fail):
         assert not attempt.failed_calls
     with pytest.raises(Unfinished, match="failed 4 times"):
         fail(attempt, 3)
+
+
+def test_a_call_that_kills_its_worker_although_it_is_skipped_ends_the_run_at_last():
+    attempt = Attempt(JudgeTask(None, 1, (CASE,), None, None, None))
+    death = Death(CASE.id, "subject", Status.CRASH, "killed its process", "")
+    with pytest.raises(Unfinished, match="killed its process again"):
+        for _ in range(5):
+            attempt = after_death(attempt, death, retries=3)

@@ -18,6 +18,10 @@ def no_file_larger_than(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
 @pytest.fixture
 def stopped(opdiff):
     """A run whose shards fit on the disk, but whose dump does not."""
@@ -54,12 +58,23 @@ def test_shards_of_other_settings_or_flags_are_not_used(opdiff, stopped, monkeyp
 
 
 def test_a_run_that_stops_after_merging_its_one_large_shard_still_has_it(opdiff, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
     command = "mode=jax-only", "cases=exp2/default/float32/4099/uniform"
     monkeypatch.setattr("opdiff.store.merge._MOST_COPIED", 0)
     with monkeypatch.context() as patch:
         patch.setattr("opdiff.sweep.run.install", interrupt)
         assert opdiff(*command).code == 3
     assert "going on from 1 finished" in opdiff(*command).err
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_run_that_stops_after_its_merge_ends_with_its_own_dump(opdiff, monkeypatch, is_replaced):
+    other, own = "abs/default/float32/7/normal", "neg/default/float32/7/normal"
+    opdiff("mode=jax-only", f"cases={other}")
+    with monkeypatch.context() as patch:
+        patch.setattr("opdiff.sweep.run.investigate", interrupt)
+        assert opdiff("mode=jax-only", f"cases={own}").code == 3
+    if is_replaced:
+        opdiff("mode=jax-only", f"cases={other}")
+    dump = opdiff("mode=jax-only", f"cases={own}").dump
+    assert list(dump_arrays(dump)) == [own]
+    assert list(dump_arrays(dump.with_name("dump.previous.h5"))) == [other]

@@ -14,7 +14,7 @@ from pathlib import Path
 {before}
 from opdiff.worker.watch import Watch
 
-with Watch(Path(sys.argv[1])) as watch, watch.running("case", "subject", {timeout}):
+with Watch(Path(sys.argv[1])) as watch, watch.running("a case", "a stage", {timeout}):
     {call}
 """
 HANDLE = "signal.signal(signal.SIGALRM, lambda *_: None)"
@@ -37,7 +37,7 @@ def watched(tmp_path, before, call, timeout):
 )
 def test_a_hang_is_ended_whatever_the_process_does_with_alarms(tmp_path, before, call):
     code, death = watched(tmp_path, before, f"{call}; time.sleep(3)", 0.2)
-    assert code and (death.case_id, death.stage, death.status) == ("case", "subject", Status.TIMEOUT)
+    assert code and (death.case_id, death.stage, death.status) == ("a case", "a stage", Status.TIMEOUT)
     assert 'File "<string>"' in death.log
 
 
