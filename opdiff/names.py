@@ -4,7 +4,8 @@ import hashlib
 import re
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
-from fnmatch import fnmatchcase
+from fnmatch import translate
+from functools import lru_cache
 from itertools import pairwise
 
 from opdiff.errors import Refusal
@@ -30,8 +31,13 @@ def _fold_dashes(found: re.Match[str]) -> str:
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    folded = fold(name)
-    return any(fnmatchcase(folded, fold(pattern)) for pattern in patterns)
+    globs = tuple(patterns)
+    return bool(globs and _any_of(globs).match(fold(name)))
+
+
+@lru_cache(maxsize=1 << 15)  # A known file has globs of its own in each entry.
+def _any_of(globs: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(translate(fold(glob)) for glob in globs))
 
 
 def split_commas(text: str) -> list[str]:
