@@ -209,7 +209,7 @@ def test_a_second_run_that_kills_its_worker_is_left_out_of_the_next_attempt(opdi
         with pytest.raises(KeyboardInterrupt):
             attempt(self, stem, node, watched)
         case_id, stage, _ = calls[-1]
-        stem.with_suffix(".mark").write_text(f"{stage} {case_id}")
+        stem.with_suffix(".mark").write_text(f"{stage}\n{case_id}")
         stem.with_suffix(".trace").write_text("Fatal Python error: Segmentation fault")
         return attempt(after_death(self, take_evidence(stem), 2), stem, node, watched)
 
