@@ -6,6 +6,7 @@ from typing import Any
 
 from opdiff.cases import Array, dtype_of
 from opdiff.investigate.jax_code import exported_call, parameters, public_call, traced_calls
+from opdiff.runners import options
 from opdiff.runners.program import Program
 from opdiff.settings import PREVIEWS
 
@@ -50,6 +51,7 @@ def jax_calls(
 ) -> Iterator[list[str]]:
     """Ways to write the call, the most readable first. Any of them may fail to show the fault."""
     arguments = parameters(len(operands))
+    setup = [f"jax.config.update({key!r}, {value!r})" for key, value in options.for_path(path).items()]
 
     def call(function: str, at: int, staged: str = _PATHS[path]) -> str:
         return f"{name} = np.asarray(jax.tree.leaves({staged.format(f=function, arguments=arguments)})[{at}])"
@@ -60,10 +62,10 @@ def jax_calls(
         row = [one[0, ...] for one in operands] if program.rows_per_call else operands
         lines, function, at = _transform(program, "jax", output)
         for definition in chain(public_call(plain, len(operands)), traced_calls(plain.function(), row)):
-            yield [*definition, *lines, call(function, at)]
+            yield [*setup, *definition, *lines, call(function, at)]
     whole = program.function()
     for definition in chain([] if plain else traced_calls(whole, operands), exported_call(whole, operands)):
-        yield [*definition, call("f", output)]
+        yield [*setup, *definition, call("f", output)]
 
 
 def torch_calls(

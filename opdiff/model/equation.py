@@ -23,9 +23,6 @@ from opdiff.model.tiles import is_large, tiles
 from opdiff.model.wide import in_float64, widened
 from opdiff.runners.jax_export import export_or_reason, is_program
 
-_CONTEXT = ("threefry_partitionable", "compute_type", "xla_metadata")
-"""What a `with` around a line can change in its program, although the parameters stay the same."""
-
 
 def _plain(value: Any) -> Any:
     """A parameter as JSON. What has no such form is only named."""
@@ -48,7 +45,7 @@ def stored_form(value: Any) -> Array:
 
 def program_key(equation: Any, operands: Sequence[Any]) -> Any:
     """Equations with the same key can share one compilation."""
-    context = repr([getattr(equation.ctx, name, None) for name in _CONTEXT])
+    context = repr(equation.ctx)  # A `with` around a line can change its program, but not its parameters.
     types = ((one.shape, one.dtype) for one in operands)
     key = (equation.primitive, context, *equation.params.items(), *types)
     try:

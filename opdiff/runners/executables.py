@@ -16,6 +16,9 @@ from jax.experimental import serialize_executable
 
 from opdiff.cache import entry_path, read_checked, write_checked
 
+_CONSTANT_AS_ARGUMENT = "jax.const = true"
+"""JAX 0.12 keeps a large constant in the executable but not in the text, which then is no key."""
+
 
 @dataclass(frozen=True)
 class Executables:
@@ -27,6 +30,8 @@ class Executables:
         if self.folder is None:
             return lower().compile()
         lower = cache(lower)
+        if not name and _CONSTANT_AS_ARGUMENT in lower().as_text():
+            return lower().compile()
         key = repr((name or lower().as_text(), jax.config.values))
         path = entry_path(self.folder, key)
         with suppress(Exception):  # One that is missing or damaged is compiled again.

@@ -92,7 +92,8 @@ class JaxRunner(Runner):
     def _lower(self, program: Program, operands: Sequence[Array]) -> Any:
         function = program.function()
         if self._path == "constant":
-            return jax.jit(lambda: function(*map(jnp.asarray, operands))).lower()
+            with configured(options.for_path(self._path)):
+                return jax.jit(lambda: function(*map(jnp.asarray, operands))).lower()
         if chip := self.spec.previewed_chip:
             return jax.jit(previewed(function, chip)).lower(*operands)
         if self._path == "export":

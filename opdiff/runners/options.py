@@ -66,6 +66,12 @@ def recorded() -> dict[str, str]:
     return {**{name: os.environ.get(name, "") for name in _XLA_VARIABLES}, **options}
 
 
+def for_path(path: str) -> dict[str, Any]:
+    """JAX 0.12 passes a constant of over 1 kB as an argument, and `path=constant` would fold nothing."""
+    limit = "jax_embedded_constants_max_bytes"
+    return {limit: -1} if path == "constant" and limit in jax.config.values else {}
+
+
 def reset_options() -> None:
     """Again after any code of the user's has been imported, since that may set them too."""
     current = jax.config.values

@@ -3,7 +3,12 @@
 import jax
 import pytest
 
+from opdiff.cases import Case
+from opdiff.ops.catalogue import BUILT_IN
 from opdiff.runners.jax_export import serialise
+from opdiff.runners.jax_runner import JaxRunner
+from opdiff.runners.program import OpProgram
+from opdiff.settings import RunnerSpec
 from tests.runs import PLANTED
 
 ON_0_10 = pytest.mark.skipif(jax.__version__ != "0.10.2", reason="JAX 0.10.2 has this defect")
@@ -14,6 +19,12 @@ def test_folding_hides_the_fault_of_erf(opdiff):
     run = opdiff("path=constant", "baseline=jax", "ops=erf", "dtypes=f32", "inputs=edges")
     assert {(row["subject"], row["baseline"]) for row in run.rows} == {("jax:cpu:constant", "jax:cpu:jit")}
     assert run.verdicts == {("erf", "range", "baseline")}
+
+
+def test_the_constant_path_has_large_operands_in_its_program():
+    case = Case("exp", "default", "float32", "4099", "normal")
+    op, runner = BUILT_IN["exp"], JaxRunner(RunnerSpec(path="constant"))
+    assert "@main()" in runner.program_text(OpProgram(op, case), op.inputs(case, 0), optimised=False)
 
 
 def test_an_export_equals_the_native_run(opdiff):

@@ -8,6 +8,7 @@ import pytest
 
 from opdiff.cache import Content, cache_folder, prune
 from opdiff.ops.catalogue import BUILT_IN
+from opdiff.runners.executables import Executables
 from opdiff.store.reader import Dump
 from tests.runs import Command
 
@@ -99,3 +100,11 @@ def test_pruning_keeps_the_newest_programs_and_other_files(tmp_path):
     os.utime(folder, (2000, 2000))  # Within one tick of the clock, the folder would look unchanged.
     prune(str(tmp_path), 100_000)
     assert [path.name for path in folder.iterdir()] == ["newest-cache"]
+
+
+def test_programs_that_differ_only_in_a_large_constant_share_no_entry(tmp_path):
+    for table in np.arange(8192, dtype=np.float32).reshape(2, -1):
+        compiled = Executables(tmp_path).compiled(
+            lambda table=table: jax.jit(lambda x: x + table).lower(np.float32(0))
+        )
+        assert np.array_equal(compiled(np.float32(0)), table)
