@@ -8,6 +8,7 @@ from opdiff.cases import Array, dtype_of
 from opdiff.investigate.jax_code import exported_call, parameters, public_call, traced_calls
 from opdiff.runners import options
 from opdiff.runners.program import Program
+from opdiff.scripts.script import option_lines
 from opdiff.settings import PREVIEWS
 
 _SLOPES = {
@@ -51,7 +52,7 @@ def jax_calls(
 ) -> Iterator[list[str]]:
     """Ways to write the call, the most readable first. Any of them may fail to show the fault."""
     arguments = parameters(len(operands))
-    setup = [f"jax.config.update({key!r}, {value!r})" for key, value in options.for_path(path).items()]
+    setup = option_lines(options.for_path(path))
 
     def call(function: str, at: int, staged: str = _PATHS[path]) -> str:
         return f"{name} = np.asarray(jax.tree.leaves({staged.format(f=function, arguments=arguments)})[{at}])"

@@ -17,7 +17,6 @@ from opdiff.kinds.program_case import Arrays, ProgramCase
 from opdiff.kinds.selection import check_size
 from opdiff.kinds.sides import Side, instabilities
 from opdiff.model.facts import Facts
-from opdiff.model.options import set_to
 from opdiff.model.records import Draft, Rerun, as_draws
 from opdiff.model.stored import StoredEquation
 from opdiff.model.task import CaptureTask
@@ -27,7 +26,7 @@ from opdiff.report.schema import Row
 from opdiff.runners import jax_export
 from opdiff.runners.base import failure
 from opdiff.runners.device_errors import raise_if_out_of_memory, raise_if_poisoned
-from opdiff.runners.program import FunctionProgram, Program
+from opdiff.runners.program import FunctionProgram, Program, configured
 from opdiff.settings import Mode, Settings
 from opdiff.store import Entry, Excerpt, Outcome, Record, Site
 from opdiff.worker.context import Context
@@ -103,7 +102,7 @@ class EquationCase(ProgramCase):
 
     def run_side(self, side: Side, inputs: Arrays) -> Outcome:
         if self.draft and self.draft.export_options:
-            with set_to(self.draft.export_options):
+            with configured(self.draft.export_options):
                 return super().run_side(side, inputs)
         if self.draft and side.runner.spec.path == "jit":
             with suppress(Exception):  # The runner then says what is wrong.

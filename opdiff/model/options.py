@@ -1,7 +1,6 @@
 """JAX's options that a model has set. Its export must run without them, as it will in a replay."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -24,16 +23,3 @@ def changed_since(before: Options) -> Options:
         for name, value in before.items()
         if now[name] != value and name not in _IN_THE_EXPORT and "_cache" not in name
     }
-
-
-@contextmanager
-def set_to(options: Options) -> Iterator[None]:
-    """Unlike `configured`, it also takes JAX's flags, which are no attributes of its config."""
-    before = {name: jax.config.values[name] for name in options}
-    try:
-        for name, value in options.items():
-            jax.config.update(name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            jax.config.update(name, value)

@@ -30,15 +30,16 @@ class Executables:
         if self.folder is None:
             return lower().compile()
         lower = cache(lower)
-        if not name and _CONSTANT_AS_ARGUMENT in lower().as_text():
+        text = cache(lambda: lower().as_text())
+        if not name and _CONSTANT_AS_ARGUMENT in text():
             return lower().compile()
-        key = repr((name or lower().as_text(), jax.config.values))
+        key = repr((name or text(), jax.config.values))
         path = entry_path(self.folder, key)
         with suppress(Exception):  # One that is missing or damaged is compiled again.
             return _load(read_checked(path), lower)
         compiled = lower().compile()
         with suppress(Exception):  # Nor may a full disk, or a program with callbacks, fail the case.
-            _store(path, compiled, "custom_call" in lower().as_text())
+            _store(path, compiled, "custom_call" in text())
         return compiled
 
 

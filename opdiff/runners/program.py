@@ -178,9 +178,14 @@ class OpProgram(Program):
         return self._op.jax, self._variant.params
 
 
+def _option(name: str) -> Any:
+    """JAX's flags are no attributes of its config. `config.values` has all, but is built anew each time."""
+    return getattr(jax.config, name) if hasattr(jax.config, name) else jax.config.read(name)
+
+
 @contextmanager
 def configured(options: Mapping[str, Any]) -> Iterator[None]:
-    before = {name: getattr(jax.config, name) for name in options}
+    before = {name: _option(name) for name in options}
     try:
         for name, value in options.items():
             jax.config.update(name, value)

@@ -122,11 +122,15 @@ def exit_unless(condition: str, message: str) -> list[str]:
     return [f"if not ({condition}):", f'    raise SystemExit(f"{message}")']
 
 
+def option_lines(options: Mapping[str, Any]) -> list[str]:
+    return [f"jax.config.update({key!r}, {value!r})" for key, value in options.items()]
+
+
 def script(
     claim: str, seen_with: str, options: Mapping[str, Any], operands: Sequence[Array], lines: Sequence[str]
 ) -> str:
     """`claim` and `seen_with` may be any text."""
-    body = [f"jax.config.update({key!r}, {value!r})" for key, value in options.items()]
+    body = option_lines(options)
     body += [line for at, operand in enumerate(operands) for line in assignment(f"x{at}", operand)]
     code = _TEXT.sub("", "\n".join([*body, *lines]))
     imports = [statement for pattern, statement in _IMPORTS.items() if re.search(pattern, code)]
