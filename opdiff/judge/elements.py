@@ -8,7 +8,7 @@ import numpy as np
 from opdiff.cases import Array, DType
 from opdiff.cases.dtypes import join_parts
 from opdiff.judge.fault import Cause
-from opdiff.judge.truth import Rule, Truth, allowed_ulp, measured_at
+from opdiff.judge.truth import Rule, Truth, accumulator_of, allowed_ulp, measured_at, scale_of_few_terms
 from opdiff.settings import Tolerance
 
 PASS = 0
@@ -110,7 +110,12 @@ def _overflow_is_fair(truth: Truth, allowed: Array, dtype: DType) -> Array:
 
 def _any_order_overflows(truth: Truth, dtype: DType) -> Any:
     if truth.rule is Rule.SUM:
-        return truth.may_overflow | (truth.scale > dtype.largest)
+        is_too_large = truth.scale > accumulator_of(dtype).largest
+        if dtype.real.bits < 32:
+            is_too_large = is_too_large | (
+                np.fmax(scale_of_few_terms(truth), np.abs(truth.value)) > dtype.largest
+            )
+        return truth.may_overflow | is_too_large
     return truth.may_overflow
 
 

@@ -58,6 +58,8 @@ class Diagnosis(StrEnum):
     """The two programs compute different things."""
     DERIVATIVE = "derivative"
     INPUT = "input"
+    UNCHECKED = "unchecked"
+    """This part was asked for and not judged."""
 
 
 class Reach(StrEnum):

@@ -11,7 +11,7 @@ from opdiff.cases.dtypes import map_parts
 from opdiff.judge import reach
 from opdiff.judge.elements import CAUSE, CODE, PASS, Assessment, assess, nearest_to, undefined_in
 from opdiff.judge.fault import Blame, Cause, Fault, Reach, scalar
-from opdiff.judge.norm import hold_to_norm
+from opdiff.judge.norm import hold_to, limits_by_norm
 from opdiff.judge.oracle import Oracle, WholeOracle
 from opdiff.judge.question import Codes, Question
 from opdiff.judge.summation import Summation, explain_sum
@@ -73,6 +73,10 @@ class OutputJudge:
         self._assessments = [first]
         if len(sides) == 2:
             self._assessments.append(first if self._agree else self._examine(sides[1], None, oracle, truth))
+        self._limits = [
+            self._held_by_norm(assessment, side, truth)
+            for side, assessment in zip(sides[: 1 if self._agree else 2], self._assessments, strict=False)
+        ]
         self._mutual = self._between_sides()
         self.sampled = False
 
@@ -167,15 +171,24 @@ class OutputJudge:
         self._from_mpfr.update(zip(index.tolist(), zip(truth.value, truth.offset, strict=True), strict=True))
         self._undefined[index] |= truth.undefined
         self._on_mpfr[index] = True
-        for side, assessment in zip(self._sides[: 1 if self._agree else 2], self._assessments, strict=False):
-            assessment.put(index, self._examine(side, index, self._mpfr, truth))
+        for side, assessment, limits in zip(self._sides, self._assessments, self._limits, strict=False):
+            again = self._examine(side, index, self._mpfr, truth)
+            if limits is not None:
+                hold_to(limits[index], again, side.values[index], truth, side.dtype)
+            assessment.put(index, again)
+
+    def _held_by_norm(self, assessment: Assessment, side: Output, truth: Truth) -> Array | None:
+        """Fail the worst elements of each draw whose errors are too large together, and give their limits."""
+        draws = self._oracle.shape[0] if isinstance(self._oracle, WholeOracle) else 1
+        limits = limits_by_norm(assessment, side.values, truth, side.dtype, draws, self._tolerance)
+        if limits is not None:
+            hold_to(limits, assessment, side.values, truth, side.dtype)
+        return limits
 
     def _examine(self, side: Output, index: Array | None, oracle: Oracle, truth: Truth) -> Assessment:
         """Assess, then give a failure the cause that explains it, if a well-known one does."""
         values = side.values if index is None else side.values[index]
         assessment = assess(values, truth, side.dtype, self._tolerance)
-        if isinstance(oracle, WholeOracle):
-            hold_to_norm(assessment, values, truth, side.dtype, oracle.shape[0])
         failed = np.flatnonzero(assessment.code != PASS)
         if not failed.size:
             return assessment
@@ -243,6 +256,7 @@ class OutputJudge:
             return None
         other = replace(self._truth, value=baseline.values, offset=0.0, undefined=False, bounds=None)
         mutual = assess(subject.values, other, subject.dtype, self._tolerance)
+        self._held_by_norm(mutual, subject, other)
         if subject.dtype.is_inexact:
             # Overflow is excused against the truth, but between two results it is a difference.
             lone_nan = np.isnan(subject.values) != np.isnan(baseline.values)
@@ -328,7 +342,8 @@ class OutputJudge:
         return allowed * float(dtype.spacing(measured_at(truth, dtype))[0])
 
     def _summation(self, cause: Cause, blame: Blame) -> Summation:
-        if self._truth.rule is not Rule.SUM or cause is not Cause.ACCURACY or blame is Blame.NEITHER:
+        has_accumulator = self._truth.rule in (Rule.SUM, Rule.PRODUCT)
+        if not has_accumulator or cause is not Cause.ACCURACY or blame is Blame.NEITHER:
             return Summation()
         side = self._sides[-1 if blame is Blame.BASELINE else 0]
         return explain_sum(side.values, side.dtype, self._truth, ~self._undefined, self._oracle)

@@ -7,9 +7,10 @@ import numpy as np
 
 from opdiff.cases import Array, DType
 from opdiff.judge.oracle import Oracle
-from opdiff.judge.truth import Truth
+from opdiff.judge.truth import Rule, Truth, accumulator_of
 
 CUT_OPERANDS, SHORT_ACCUMULATOR = "cut operands", "short accumulator"
+NARROW_ACCUMULATOR = "narrow accumulator"
 _FIT = 8
 """An explanation must leave this many times less error than there was."""
 _FEWEST = 16
@@ -36,7 +37,11 @@ def explain_sum(values: Array, dtype: DType, truth: Truth, defined: Array, oracl
     usable = defined & np.isfinite(values) & np.isfinite(truth.value) & (truth.scale > 0)
     # Subnormals have fewer bits for another reason.
     usable &= (truth.scale > dtype.smallest_normal / dtype.roundoff) & np.isfinite(truth.scale)
-    return _Sum(values, dtype, truth, usable, oracle).explained()
+    sums = _Sum(values, dtype, truth, usable, oracle)
+    if dtype != accumulator_of(dtype):
+        fits = sums.fits_own_dtype()
+        return Summation(None, NARROW_ACCUMULATOR, {"dtype": dtype.name}) if fits else Summation()
+    return sums.explained() if truth.rule is Rule.SUM else Summation()
 
 
 class _Sum:
@@ -57,6 +62,25 @@ class _Sum:
         if facts := self._accumulator():
             return Summation(None, SHORT_ACCUMULATOR, facts)
         return Summation(estimate)
+
+    def fits_own_dtype(self) -> bool:
+        """Whether the errors are those of a sum or product that is carried in the narrow result's dtype."""
+        values, truth = self._values, self._truth
+        if not values.any() or np.max(truth.terms) <= 2:
+            return False
+        # A running sum of terms of one sign stalls once they fall below its spacing.
+        stalls = (truth.scale / truth.terms < self._dtype.spacing(values)) & (values * truth.value > 0)
+        stalls &= (np.abs(values) < np.abs(truth.value)) & (2 * np.abs(truth.value) > truth.scale)
+        if truth.rule is Rule.SUM and np.mean(stalls) > 0.5:
+            return True
+        if len(values) >= _FEWEST and self._is_one_factor(_FIT):
+            return False
+        if truth.rule is Rule.PRODUCT:  # Factors near 1 all round one way.
+            return _size(self._errors) <= _size(np.asarray(truth.terms)) * self._dtype.roundoff / 2
+        # Each step errs by a part of a rounding of its partial result, and independent errors add as squares.
+        partial = np.maximum(np.abs(truth.value) / truth.scale, 1 / np.sqrt(truth.terms))
+        running = _size(partial * np.sqrt(truth.terms)) * self._dtype.roundoff
+        return _size(self._errors) <= running * (1 if len(values) >= _FEWEST else 4)
 
     def _cut(self, bits: int, rounding: str = "rounded", which: int | None = None) -> Array:
         """The true sum, of operands of which one or all keep only so many bits."""
@@ -86,7 +110,7 @@ class _Sum:
                 yield from ((one, "truncated", which) for one in (bits, bits + 1, bits - 1) if one > 0)
 
     def _accumulator(self) -> dict[str, Any] | None:
-        if self._dtype.is_complex or np.max(self._truth.terms) < 2 or self._is_one_factor():
+        if self._dtype.is_complex or np.max(self._truth.terms) < 2 or self._is_one_factor(_FIT**3):
             return None
         errors, precision = self._errors, self._dtype.precision
         # A few wrong elements have another cause. With short operands, most sums may still be exact.
@@ -106,11 +130,11 @@ class _Sum:
         is_biased = bias > max(0.2, 3 / np.sqrt(len(errors)))
         return {"bits": bits, "rounding": _ROUNDINGS[bool(is_biased)], "is_measured": is_measured}
 
-    def _is_one_factor(self) -> bool:
-        """Whether the result is just a multiple of the truth."""
+    def _is_one_factor(self, fit: int) -> bool:
+        """Whether a multiple of the truth is `fit` times nearer to the result than the truth is."""
         ours, true = self._values / self._truth.scale, self._truth.value / self._truth.scale
         return bool(
-            true.any() and _FIT**3 * _size(ours - true * (ours @ true) / (true @ true)) < _size(self._errors)
+            true.any() and fit * _size(ours - true * (ours @ true) / (true @ true)) < _size(self._errors)
         )
 
     def _bits_of_noise(self) -> int:

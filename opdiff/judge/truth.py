@@ -6,12 +6,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from opdiff.cases import Array, DType
+from opdiff.cases import DTYPES, Array, DType
 from opdiff.settings import Tolerance
 
 COMPOSITE_ROUNDINGS = 8
-NORM_ROUNDINGS = 3
 _RESIDUAL_ROUNDINGS = 32
+NARROW_TERMS = 16
+"""A format under 32 bits may lose what any order of this many terms can. Longer sums need float32."""
+_MOST_TERMS = 2**16
+"""No sum may lose more than any order of this many terms can. Longer ones need blocks or pairs."""
+_MOST_RESIDUAL = 2.0**-5
+"""A solution that is a fifth short leaves more than this, unless its matrix is ill-conditioned."""
 PAIR_STEP, PAIR_FLOOR = 2.0 ** (53 - 49), 2.0**-126
 """Of a pair of float32: its step in ULP of float64, and the least value that it does not flush."""
 
@@ -66,7 +71,7 @@ class Truth:
     label: str = ""
     """What a finding calls this output, if not by its number."""
     norm_scale: Any = None
-    """In 16 bits, a draw's errors together are held to its norm. COMPOSITE: `scale` by default."""
+    """In 16 bits, a draw's errors together are held to its norm. By default it follows from `scale`."""
     pair_slack: Any = None
     """Only for a TPU's float64: how far the truth moves with the last bit of the operands."""
 
@@ -136,7 +141,33 @@ def allowed_ulp(truth: Truth, dtype: DType, spacing: Array, tolerance: Tolerance
         return {Rule.EXACT: 0.0, Rule.ROUNDED: 0.5}.get(truth.rule, tolerance.for_bits(dtype.real.bits))
     # In ULP from the start, since multiples of a large float64 overflow.
     size, scale = magnitudes(truth.value) / spacing, _finite_scale(truth) / spacing
-    terms = truth.terms
+    bound = _any_order(truth, accumulator_of(dtype), _MOST_TERMS, scale, size, spacing)
+    if is_narrow := dtype != accumulator_of(dtype):
+        few = scale_of_few_terms(truth) / spacing
+        bound = bound + _any_order(truth, dtype, NARROW_TERMS, few, size, spacing)
+    if truth.rule is Rule.RESIDUAL:
+        bound = np.minimum(bound, _MOST_RESIDUAL * scale)
+    if truth.rule is Rule.SUM and truth.operand_bits is not None and truth.operand_bits < dtype.precision:
+        bound = bound + 4 * 2.0**-truth.operand_bits * scale
+    # The result is rounded at its own size, which in a long narrow sum may be far below `spacing`'s.
+    last = dtype.spacing(np.abs(truth.value)) / spacing if is_narrow else 1
+    return np.asarray(bound + last / 2, np.float64)
+
+
+def accumulator_of(dtype: DType) -> DType:
+    """The format in which a kernel is expected to add up many values of `dtype`."""
+    return DTYPES["float32"] if dtype.real.bits < 32 else dtype
+
+
+def scale_of_few_terms(truth: Truth) -> Any:
+    """The scale of `NARROW_TERMS` terms with the norm of all. Partial sums grow with that norm."""
+    share = np.sqrt(NARROW_TERMS / np.maximum(truth.terms, NARROW_TERMS)) if truth.rule is Rule.SUM else 1
+    return _finite_scale(truth) * share
+
+
+def _any_order(truth: Truth, dtype: DType, most_terms: int, scale: Any, size: Array, spacing: Array) -> Any:
+    """What computing in `dtype` may lose in any order. It, `scale` and `size` are in units of `spacing`."""
+    terms = np.minimum(truth.terms, most_terms)
     match truth.rule:
         case Rule.SUM:
             # Errors grow as sqrt(n) where the terms cancel, and up to n where they have one sign.
@@ -150,11 +181,8 @@ def allowed_ulp(truth: Truth, dtype: DType, spacing: Array, tolerance: Tolerance
         case _:
             roundings = _RESIDUAL_ROUNDINGS * terms * scale
     # A complex product rounds each part several times.
-    bound = roundings * dtype.roundoff * (3 if dtype.is_complex and truth.rule is not Rule.RESIDUAL else 1)
-    if truth.rule is Rule.SUM and truth.operand_bits is not None and truth.operand_bits < dtype.precision:
-        bound = bound + 4 * 2.0**-truth.operand_bits * scale
-    underflow = terms * (dtype.smallest / spacing)
-    return np.asarray(bound + underflow + 0.5, np.float64)
+    factor = 3 if dtype.is_complex and truth.rule is not Rule.RESIDUAL else 1
+    return roundings * dtype.roundoff * factor + terms * (dtype.smallest / spacing)
 
 
 def _finite_scale(truth: Truth) -> Any:

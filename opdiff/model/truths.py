@@ -159,7 +159,9 @@ def rerun_truth(primitive: str, reference: Array, dtype: DType) -> Callable[[Arr
     """Gives the truth of any part of an output. Its sums are unknown, so its largest element is the scale."""
     if not dtype.is_inexact or (primitive in BUILT_IN and BUILT_IN[primitive].rule is Rule.EXACT):
         return lambda part: Truth(widen(part), rule=Rule.EXACT, dtype=dtype.name)
-    largest = max(magnitudes(widen(piece)).max(initial=0) for (piece,) in in_pieces(reference))
+    sizes = (magnitudes(widen(piece)) for (piece,) in in_pieces(reference))
+    peaks, sums = zip(*((one.max(initial=0), one.sum()) for one in sizes), strict=True)
+    largest, mean = max(peaks), sum(sums) / max(reference.size, 1)
 
     def bounded(part: Array) -> Truth:
         value = widen(part)
@@ -168,7 +170,7 @@ def rerun_truth(primitive: str, reference: Array, dtype: DType) -> Callable[[Arr
             magnitudes(value) + largest,
             terms=64,
             rule=Rule.COMPOSITE,
-            norm_scale=np.inf,
+            norm_scale=magnitudes(value) + mean,
             dtype=dtype.name,
         )
 

@@ -8,7 +8,7 @@ import numpy as np
 from opdiff.judge import Fault, Summary
 from opdiff.judge.fault import Shown, literal
 from opdiff.judge.float_pair import FLOAT_PAIR
-from opdiff.judge.summation import CUT_OPERANDS, SHORT_ACCUMULATOR
+from opdiff.judge.summation import CUT_OPERANDS, NARROW_ACCUMULATOR, SHORT_ACCUMULATOR
 from opdiff.report import slips
 
 _APART = "{share:.0%} of {name} differs, {how_far}"
@@ -19,6 +19,7 @@ REASONS = {
     "amplifies": "turns a relative error of {inherited:.2g} into {passed_on:.2g}, {factor:.0f} times as much",
     "stops being finite": "where values stop being finite",
     FLOAT_PAIR: "right for a pair of float32",
+    NARROW_ACCUMULATOR: "errors of the size that a short accumulator in {dtype} gives",
     "past float pair": "even for a pair of float32",
     "cut": "cut to {cut}, this line alone moves the output {how_far}",
     "fused": f"the jitted model against its op-by-op run: {_APART}",
@@ -29,10 +30,15 @@ REASONS = {
     "swallows": "its last round leaves {share:.0%} of the elements unmoved, which moves {name} {how_far}",
     "piles up": "errors pile up over its rounds, and move {name} {how_far}",
     "rounds off": "what it rounds off moves {name} {how_far}",
+    "unexplained": "rounding moves {name} {how_far}, and no single line answers for that",
+    "never finite": "the infinities of a mask or a constant fill all of {name}",
+    "other stream": "the random numbers are others, since {option} has changed",
     "wrong rule": "the derivative by {name}: the rule disagrees with the values {how_far}",
     "wrong rule along": "the derivative in a random direction: it disagrees with the values {how_far}",
     "wrong branch": "the derivative by {name} is that of a branch which holds at this very value alone",
+    "false kink": "the derivative by {name} is taken at a kink of this op, but the whole is smooth there",
     "derivative not finite": "the derivative by {name} stops being finite here, where the values are smooth",
+    "no derivative": "the derivative by {name} stops being finite here, although the values are finite",
     "runners": f"the two runners' outputs: {_APART}",
     "changed": f"{_APART}; it was {{before:.2g}} from float64, and is {{now:.2g}}",
     "other mathematics": f"{_APART}, in float64 too: it computes something else, or takes another branch",

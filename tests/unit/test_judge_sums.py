@@ -44,10 +44,11 @@ def test_a_sum_in_any_order_passes(dtype, length, family):
     operand = Operand((4, length), DTYPES[dtype], Terms(degree=2))
     left, right = make_inputs([operand, operand], family, seed=42)
     for order, add in ORDERS.items():
-        if (dtype, order) == ("float16", "ascending") and length > 2**11:
-            continue  # Thousands of terms of one sign stall a float16 sum, and that is a fault.
         with np.errstate(all="ignore"):
-            assert findings(dot(widen(left), widen(right), (add(left * right),), dtype=dtype)) == [], order
+            # Thousands of terms need a float32 accumulator. `test_bounds.py` has the sums that lack one.
+            terms = (left * right).astype(np.promote_types(dtype, np.float32) if length > 2**11 else dtype)
+            result = add(terms).astype(dtype)
+            assert findings(dot(widen(left), widen(right), (result,), dtype=dtype)) == [], order
 
 
 def cut(values, bits):

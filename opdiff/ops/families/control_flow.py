@@ -1,7 +1,9 @@
 """Branches, loops and wrappers. Their bodies are simple, so that a finding is about the construct."""
 
 import math
+from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -9,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from opdiff.cases import DTYPES, Array, Case, Indices, Items, Operand, Terms
+from opdiff.cases import DTYPES, NO_TRANSFORM, Array, Case, Indices, Items, Operand, Terms
 from opdiff.cases.dtypes import COMPLEX, WIDE_FLOATS
 from opdiff.judge import Rule, Truth
 from opdiff.ops import folds
@@ -111,8 +113,8 @@ def _counted_loop(name: str, function: Function, *more: Variant) -> Op:
     return _loop(
         name,
         function,
-        lambda torch, x, count, **_: x[: max(int(count), 0)].sum(0, dtype=x.dtype),
-        lambda x, count, **_: folds.total(folds.along(0), x[: max(int(count), 0)]),
+        lambda torch, x, count, **_: _torch_total(torch, x[: max(int(count), 0)]),
+        lambda x, count, case, **_: _total(x[: max(int(count), 0)], case),
         *more,
         operands=_rows_and_count,
     )
@@ -132,13 +134,32 @@ def _scan(x: Any, **params: Any) -> Any:
     return lax.scan(lambda total, row: (total + row, total + row), _zero_row(x), x, **params)
 
 
+def _torch_total(torch: Any, x: Any) -> Any:
+    return sum(x, x.new_zeros(x.shape[1:]))
+
+
 def _torch_scan(torch: Any, x: Any, reverse: bool = False, **_: Any) -> Any:
-    totals = (x.flip(0) if reverse else x).cumsum(0, dtype=x.dtype)
+    totals = torch.stack(list(accumulate(x.flip(0) if reverse else x)))
     return totals[-1], totals.flip(0) if reverse else totals
 
 
-def _scan_truth(x: Array, reverse: bool = False, **_: Any) -> tuple[Truth, Truth]:
-    return folds.total(folds.along(0), x), folds.total(folds.running(0, reverse), x)
+def _running_totals(x: Array, case: Case) -> Array:
+    """A loop's body asks for each total in its own dtype, and a narrow one then loses much by right."""
+    is_differentiated = case.transform not in (NO_TRANSFORM, "vmap")  # A rounded truth has no slopes.
+    if is_differentiated or not (case.dtype.is_inexact and case.dtype.real.bits < 32):
+        return np.cumsum(x, 0)
+    return np.stack(list(accumulate(x, lambda total, row: case.dtype.round(total + row))))
+
+
+def _total(x: Array, case: Case) -> Truth:
+    truth = folds.total(folds.along(0), x)
+    return replace(truth, value=_running_totals(x, case)[-1]) if len(x) else truth
+
+
+def _scan_truth(x: Array, case: Case, reverse: bool = False, **_: Any) -> tuple[Truth, Truth]:
+    order = slice(None, None, -1 if reverse else 1)
+    totals = _running_totals(x[order], case)[order]
+    return _total(x[order], case), replace(folds.total(folds.running(0, reverse), x), value=totals)
 
 
 def _custom_root(x: Any) -> Any:
@@ -204,8 +225,8 @@ OPS = (
     _control(
         "nd_loop",
         _ND_LOOP and _nd_loop,
-        lambda torch, x: x.sum(0, dtype=x.dtype),
-        lambda x: folds.total(folds.along(0), x),
+        _torch_total,
+        _total,
         rule=Rule.SUM,
         operands=(Terms(),),
         dtypes=SUMMABLE,
