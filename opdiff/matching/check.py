@@ -1,7 +1,8 @@
 """One function against its reference, on every trial in each dtype."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from opdiff.cases.dtypes import DType, dtype_of
 from opdiff.matching import words
 from opdiff.matching.arguments import Arguments, named_dtypes
-from opdiff.matching.inputs import Source, Trial, trials
+from opdiff.matching.inputs import Source, Trial, trials, trials_of_terms
 from opdiff.matching.kernel import Kernel
 from opdiff.matching.outcomes import ByAutodiff, ByDifferences, Gradients, Results, Sides
 from opdiff.matching.reference import Reference
@@ -55,14 +56,19 @@ def _failure(kernel: Kernel, reference: Reference, arguments: Arguments, grad: b
     if grad and not any(dtype_of(one).is_inexact for one in sides.outputs.values()):
         raise ValueError("grad=True needs a float result, and fn returns none.")
     hard = list(trials(sources, arguments.names))
-    failure = _on_trials(Results(sides, for_results), hard, arguments.names)
-    if failure or not grad:
-        return failure
+    # A term that is left out shows in its own element of a gradient, so only the results need these.
+    of_terms = trials_of_terms(sources, arguments.names)
+    results = Results(sides, for_results)
+    failure = _on_trials(results, chain(hard, of_terms), arguments.names)
+    if failure := failure or next((words.leaning(*one) for one in results.leaning()), None):
+        return failure + words.coarser(sides.outputs, sides.output_dtypes, sides.asked_dtypes)
+    if not grad:
+        return None
     gradients = ByAutodiff if reference.has_autodiff else ByDifferences
     return _on_trials(gradients(sides, for_gradients), hard, arguments.names)
 
 
-def _on_trials(check: Results | Gradients, hard: Sequence[Trial], names: Sequence[str]) -> str | None:
+def _on_trials(check: Results | Gradients, hard: Iterable[Trial], names: Sequence[str]) -> str | None:
     checked: Counter[str] = Counter()
     for trial in hard:
         for what, comparison, worst in check.outcomes(trial):

@@ -8,6 +8,7 @@ import numpy as np
 
 from opdiff.cases.dtypes import Array, DType
 
+EXAMPLE = "the example"
 # A value below this, such as -1e9 or the lowest float, stands for minus infinity.
 MASKED = -(2.0**29)
 TINY = (2.0**-4, 2.0**-10, 2.0**-20)
@@ -15,6 +16,11 @@ LARGE = (2.0**4, 2.0**8)
 OFFSETS = (2.0**4, 2.0**7, 2.0**12)
 # More arrays than this take their turns in groups, so that a model's parameters do not take minutes.
 MOST_TURNS = 6
+# Along an axis this long, one term is too small a part of a sum to show in 16 bits.
+LONG_AXIS = 32
+BAND, MOST_BANDS = 256, 16
+# Its exponential outweighs those of thousands of plain values.
+PEAK = 12.0
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,10 @@ class Trial:
     family: str
     values: list[Array]
     growth: float
+    is_whole: bool = False
+    """The values are small integers, whose sums and products are exact in any format."""
+    is_sparse: bool = False
+    """A few values outweigh the rest, whose results an algorithm such as an FFT may rightly lose."""
 
 
 def rms(values: Array) -> float:
@@ -94,9 +104,45 @@ class Source:
     def offset(self, size: float) -> Array:
         return self._placed(self._unit * self._plain_size + (self._sign or 1) * self._capped(size))
 
+    def offset_below(self, size: float) -> Array:
+        """Below zero, unless the example is all positive."""
+        return self._placed(self._unit * self._plain_size + (self._sign or -1) * self._capped(size))
+
     def tied(self, count: int) -> Array:
         levels = self._rng.choice(self.plain[~self._kept], count)
         return self._placed(self._rng.choice(levels, self.example.shape))
+
+    def whole(self) -> Array:
+        return self._placed(np.sign(self._drawn()) * self._rng.choice([1, 1, 1, 2], self.example.shape))
+
+    def long_axes(self) -> list[int]:
+        return [axis for axis, length in enumerate(self.example.shape) if length >= LONG_AXIS]
+
+    def ends(self, axis: int) -> Array:
+        """The first and the last place of each line along an axis, and two others."""
+        places = self._places(axis)
+        others = self._rng.integers(places.shape[axis], size=(2, *places.take([0], axis).shape))
+        return np.asarray((places == 0) | (places == places.shape[axis] - 1) | (places == others).any(0))
+
+    def bands(self, axis: int) -> list[Array]:
+        """Parts that together cover an axis. There are none if it is no longer than one band."""
+        length = self.example.shape[axis]
+        count = min(math.ceil(length / BAND), MOST_BANDS)
+        return [self._places(axis) * count // length == band for band in range(count)] if count > 1 else []
+
+    def only_at(self, places: Array) -> Array:
+        """The others are tiny and not 0, which may be outside the domain."""
+        drawn = self._drawn()
+        sized = np.copysign(self._rng.uniform(0.5, 1.5, drawn.shape), drawn) * self._plain_size
+        return np.where(places, self._placed(sized), self.tiny(TINY[-1]))
+
+    def peaked_at(self, places: Array) -> Array:
+        peaks = (self._sign or 1) * min(PEAK, self._capped(2 * PEAK)) + self._rng.uniform(-1, 1, places.shape)
+        return np.where(places, self._placed(peaks), self.plain)
+
+    def _places(self, axis: int) -> Array:
+        shape = self.example.shape
+        return np.broadcast_to(np.indices(shape, sparse=True)[axis], shape)
 
     def _capped(self, size: float) -> float:
         """A sum of a few hundred squares still fits the dtype."""
@@ -122,7 +168,7 @@ def trials(sources: Sequence[Source], names: Sequence[str]) -> Iterator[Trial]:
     def trial(family: str, values: list[Array]) -> Trial:
         return Trial(family, values, math.prod(map(Source.growth, sources, values)))
 
-    yield trial("the example", [source.example for source in sources])
+    yield trial(EXAMPLE, [source.example for source in sources])
     yield trial("random values", [source.random() for source in sources])
     varying = [at for at, source in enumerate(sources) if source.varies]
     groups = [varying[start::MOST_TURNS] for start in range(min(len(varying), MOST_TURNS))]
@@ -134,11 +180,30 @@ def trials(sources: Sequence[Source], names: Sequence[str]) -> Iterator[Trial]:
             yield Trial(label, values, 0) if make is Source.tiny else trial(label, values)
 
 
+def trials_of_terms(sources: Sequence[Source], names: Sequence[str]) -> Iterator[Trial]:
+    """Inputs on which one term or tile of a long sum decides the result."""
+    yield Trial("small integers", [source.whole() for source in sources], 1, is_whole=True)
+    axes = [(at, axis) for at, source in enumerate(sources) if source.varies for axis in source.long_axes()]
+    axes.sort(key=lambda pair: -sources[pair[0]].example.shape[pair[1]])
+    for at, axis in axes[:MOST_TURNS]:
+        source, where = sources[at], f"along axis {axis} of {names[at]}"
+        forms = [
+            (f"sparse values {where}", source.only_at(source.ends(axis)), 0),
+            (f"a few peaks {where}", source.peaked_at(source.ends(axis)), PEAK),
+            *((f"one band of values {where}", source.only_at(band), 1) for band in source.bands(axis)),
+        ]
+        for family, values, growth in forms:
+            yield Trial(
+                family, [values if one is source else one.plain for one in sources], growth, is_sparse=True
+            )
+
+
 def _families(arrays: int) -> Iterator[tuple[str, Callable[..., Array], float]]:
     """Arrays that change together share the factor, so that their product stays in range."""
     yield from (("tiny values", Source.tiny, size ** min(1, 2 / arrays)) for size in TINY)
     yield from (("large values", Source.large, size ** (1 / arrays)) for size in LARGE)
     yield from (("offset values", Source.offset, size ** (1 / arrays)) for size in OFFSETS)
+    yield "offset values", Source.offset_below, OFFSETS[-1] ** (1 / arrays)
     yield "tied values", Source.tied, 4
     if arrays == 1:
         yield "equal values", Source.tied, 1

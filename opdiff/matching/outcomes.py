@@ -3,22 +3,36 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from opdiff.cases.dtypes import Array, DType, dtype_of, join_parts, widen
-from opdiff.matching.bound import Bound, Comparison, Expected, compare, expected, relative_step
+from opdiff.cases.dtypes import DTYPES, Array, DType, dtype_of, join_parts, widen
+from opdiff.matching.bound import (
+    Bias,
+    Bound,
+    Comparison,
+    Expected,
+    Format,
+    compare,
+    compare_non_finite,
+    expected,
+    is_same,
+    relative_step,
+    rounding_noise,
+)
 from opdiff.matching.differences import Differences, along, directions_for
-from opdiff.matching.inputs import Trial, is_ordinary
+from opdiff.matching.inputs import EXAMPLE, Trial, is_ordinary, size_of
 from opdiff.matching.kernel import Kernel
 from opdiff.matching.reference import Reference
 from opdiff.matching.words import Element
 
 # An array's directions share one spread, so fewer samples estimate it.
 _SAMPLES_OF_DIFFERENCES = 2
+# On fewer trials, rounding may lean one way by chance.
+_FEWEST_TRIALS = 8
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,10 @@ class Sides:
     def output_dtypes(self) -> list[DType]:
         return list(map(dtype_of, self.outputs.values()))
 
+    @cached_property
+    def asked_dtypes(self) -> list[DType]:
+        return self.reference.dtypes(self.kernel.dtypes)
+
     def longest_sum(self, results: Sequence[Array]) -> int:
         """A guess from shapes: the longest axis, or the largest array's size over the least result's."""
         arrays = [*self.plain, *self.outputs.values()]
@@ -50,9 +68,7 @@ class Outcome(NamedTuple):
     worst: Callable[[], Element]
 
 
-def _outcome(what: str, actual: Array, truth: Array, bound: Bound) -> Outcome:
-    actual = widen(actual)
-    comparison = compare(actual, truth, bound)
+def _outcome(what: str, actual: Array, truth: Array, comparison: Comparison) -> Outcome:
     return Outcome(
         what, comparison, lambda: Element.of(actual, comparison.worst, truth.flat[comparison.worst])
     )
@@ -63,19 +79,76 @@ class Results:
 
     def __init__(self, sides: Sides, rng: np.random.Generator) -> None:
         self.required = [name for name, one in sides.outputs.items() if one.size]
-        self._sides = sides
-        self._step = relative_step(sides.kernel.dtypes, sides.longest_sum(list(sides.outputs.values())))
-        self._expected = partial(expected, sides.reference.results, step=self._step, rng=rng)
-        self._plain_spreads = [one.typical_spread for one in self._expected(sides.plain)]
+        self._sides, self._rng = sides, rng
+        self._terms = sides.longest_sum(list(sides.outputs.values()))
+        self._step = relative_step(sides.kernel.dtypes, self._terms)
+        self._formats = list(map(Format.of, sides.asked_dtypes, sides.output_dtypes))
+        self._plain = self._expected(sides.plain, self._step)
+        self._biases: dict[str, list[Bias]] = {name: [] for name in sides.outputs}
 
     def outcomes(self, trial: Trial) -> Iterator[Outcome]:
-        actuals = jax.tree.leaves(self._sides.kernel.result(trial.values))
-        rows = zip(
-            self._sides.outputs, actuals, self._expected(trial.values), self._plain_spreads, strict=True
-        )
-        for name, actual, wanted, plain_spread in rows:
-            bound = wanted.bound(dtype_of(actual), self._step, trial.growth, plain_spread)
-            yield _outcome(name, actual, wanted.truth, bound)
+        actuals = list(map(widen, jax.tree.leaves(self._sides.kernel.result(trial.values))))
+        expectations = self._expected(trial.values, self._step)
+        noise = cache(lambda: rounding_noise(self._sides.reference.results, trial.values, self._rng))
+        for at, name in enumerate(self._sides.outputs):
+            actual, wanted = actuals[at], expectations[at]
+            outcome = partial(_outcome, name, actual, wanted.truth)
+            yield outcome(compare_non_finite(actual, wanted.truth, self._not_finite(at, trial, wanted.truth)))
+            shared = wanted.bound(self._formats[at], self._step, trial.growth, self._plain[at].typical_spread)
+            yield outcome(compare(actual, wanted.truth, shared))
+            if not self._formats[at].rounding:
+                continue
+            if bias := Bias.of(actual, wanted, shared, self._step, self._sides.asked_dtypes[at]):
+                self._biases[name].append(bias)
+            own = partial(wanted.own_bound, shared, *self._own_step_and_least(at, trial))
+            # The noise is only worth measuring for a result that fails without it.
+            if not (trial.is_sparse or compare(actual, wanted.truth, own()).passed):
+                yield outcome(compare(actual, wanted.truth, own(noise()[at])))
+            if trial.is_whole and self._is_exact(at, wanted.truth):
+                yield outcome(compare(actual, wanted.truth, self._exact_bound(at, trial)))
+
+    def leaning(self) -> Iterator[tuple[str, Bias]]:
+        """Each result that was too large, or too small, on most trials. Rounding leans neither way."""
+        for name, biases in self._biases.items():
+            ranked = sorted(biases, key=lambda one: one.shared / one.allowed)
+            if (
+                len(ranked) >= _FEWEST_TRIALS
+                and abs((median := ranked[len(ranked) // 2]).shared) > median.allowed
+            ):
+                yield name, median
+
+    def _expected(self, values: list[Array], step: float) -> list[Expected]:
+        return expected(self._sides.reference.results, values, step, self._rng)
+
+    def _not_finite(self, at: int, trial: Trial, truth: Array) -> Array:
+        """Where a NaN or an infinity is required: wherever the example has one, as from a mask.
+
+        Any other on a hard input may be the reference's own overflow, or lie outside the function's domain.
+        """
+        usual = self._plain[at].truth
+        is_required = is_same(truth, usual) & (not np.isnan(truth).all()) | (trial.family == EXAMPLE)
+        return np.asarray(~np.isfinite(truth) & is_required)
+
+    def _own_step_and_least(self, at: int, trial: Trial) -> tuple[float, float]:
+        """A saturated function rounds terms of its inputs' size, and may multiply one by an underflow."""
+        size = max(1.0, trial.growth, *(np.abs(one[is_ordinary(one)]).max(initial=0) for one in trial.values))
+        least = max(one.smallest_normal for one in self._sides.kernel.dtypes)
+        format = self._formats[at]
+        return max(self._step * max(trial.growth, 1), format.rounding), max(least, format.least) * size
+
+    def _is_exact(self, at: int, truth: Array) -> bool:
+        """Whether small integers gave integers so small that no step on the way can have been rounded."""
+        precision = min(one.precision for one in (*self._sides.kernel.dtypes, self._sides.asked_dtypes[at]))
+        finite = truth[is_ordinary(truth)]
+        return bool((finite == np.round(finite)).all()) and size_of(finite) <= 2.0 ** (precision - 1)
+
+    def _exact_bound(self, at: int, trial: Trial) -> Bound:
+        """That of a computation in float32, whose result is rounded once."""
+        step = min(relative_step([DTYPES["float32"]], self._terms), self._step)
+        wanted = self._expected(trial.values, step)[at]
+        bound = wanted.bound(self._formats[at]._replace(rounding=step), step, 1, 0)
+        rounding = self._sides.asked_dtypes[at].roundoff * np.abs(wanted.truth)
+        return Bound(bound.mean + rounding, bound.most + 2 * rounding)
 
 
 class Gradients(ABC):
@@ -85,7 +158,7 @@ class Gradients(ABC):
         self.required = [f"the gradient of {name}" for name in sides.names]
         self._sides, self._rng = sides, rng
         # Cotangents are inputs too, and have the results' dtypes.
-        dtypes = [*sides.kernel.dtypes, *(dtype for dtype in sides.output_dtypes if dtype.is_inexact)]
+        dtypes = [*sides.kernel.dtypes, *(dtype for dtype in sides.asked_dtypes if dtype.is_inexact)]
         self._step = relative_step(dtypes, sides.longest_sum([*sides.plain, *sides.outputs.values()]))
         self._drawn = list(map(self._draw, sides.outputs.values()))
         self._usual = self._fitting(sides.plain)
@@ -134,8 +207,9 @@ class ByAutodiff(Gradients):
             self.required, actuals, self._expected(trial.values, cotangents), self._plain_spreads, strict=True
         )
         for name, actual, wanted, plain_spread in rows:
-            bound = wanted.bound(dtype_of(actual), self._step, trial.growth, plain_spread)
-            yield _outcome(name, actual, wanted.truth, bound)
+            format, gradient = Format.of(dtype_of(actual), dtype_of(actual)), widen(actual)
+            bound = wanted.bound(format, self._step, trial.growth, plain_spread)
+            yield _outcome(name, gradient, wanted.truth, compare(gradient, wanted.truth, bound))
 
     def _expected(self, values: list[Array], cotangents: list[Array]) -> list[Expected]:
         def gradients(inputs: list[Array]) -> list[Array]:
@@ -156,7 +230,7 @@ class ByDifferences(Gradients):
         differences = Differences(self._sides.reference.results, trial.values, cotangents)
         for at, wanted in enumerate(self._expected(trial.values, cotangents, directions)):
             dtype, gradient = dtype_of(actuals[at]), widen(actuals[at])
-            bound = wanted.bound(dtype, self._step, trial.growth, self._plain_spreads[at])
+            bound = wanted.bound(Format.of(dtype, dtype), self._step, trial.growth, self._plain_spreads[at])
             # Each element may have underflowed.
             bound = Bound(*(limit + dtype.smallest_normal * np.sqrt(gradient.size) for limit in bound))
             comparison = compare(along(directions[at], gradient), wanted.truth, bound)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from opdiff.cases.dtypes import DTYPES, Array, dtype_of, widen
+from opdiff.cases.dtypes import DTYPES, Array, DType, dtype_of, widen
 from opdiff.errors import first_line
 from opdiff.matching.arguments import Arguments
 from opdiff.matching.kernel import pulled_back
@@ -46,6 +46,27 @@ class Reference:
             if [leaf.shape for leaf in leaves] == [leaf.shape for leaf in self._leaves]:
                 return leaves
         return [np.full(leaf.shape, np.nan) for leaf in self._leaves]
+
+    def dtypes(self, given: Sequence[DType]) -> list[DType]:
+        """The format that it asks of each result, for arguments of these dtypes.
+
+        That is the coarsest of theirs, unless the result is discrete or the reference casts it to less.
+        """
+        coarsest = max(given, key=lambda one: one.roundoff)
+        asked = [coarsest if leaf.dtype.kind in "fc" else DTYPES["int64"] for leaf in self._leaves]
+        if not self._compiled:
+            return asked
+        pairs = zip(self._arguments.examples, given, strict=True)
+        shapes = [jax.ShapeDtypeStruct(one.shape, dtype.numpy) for one, dtype in pairs]
+        try:
+            with on_the_cpu_with_x64(), warnings.catch_warnings(action="ignore"):
+                own = map(dtype_of, jax.tree.leaves(jax.eval_shape(self._traced, shapes)))
+        except (TypeError, ValueError, NotImplementedError):  # It does not take these dtypes.
+            return asked
+        return [
+            cast if cast.is_inexact and usual.is_inexact and cast.roundoff > usual.roundoff else usual
+            for cast, usual in zip(own, asked, strict=True)
+        ]
 
     @property
     def has_autodiff(self) -> bool:

@@ -1,13 +1,13 @@
 """What a failed check says."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from opdiff.cases.dtypes import Array
-from opdiff.matching.bound import Comparison
+from opdiff.cases.dtypes import Array, DType
+from opdiff.matching.bound import Bias, Comparison
 from opdiff.matching.inputs import Trial
 
 
@@ -39,6 +39,25 @@ def mismatch(what: str, trial: Trial, names: Sequence[str], comparison: Comparis
         )
     lines += [_input(name, values) for name, values in zip(names, trial.values, strict=True)]
     return "\n  ".join(lines)
+
+
+def leaning(what: str, bias: Bias) -> str:
+    way = "large" if bias.shared > 0 else "small"
+    return (
+        f"{what} does not match the reference: on most inputs it is too {way} by a factor\n"
+        f"  error: {100 * abs(bias.shared):.3g}% in the median, "
+        f"{abs(bias.shared) / bias.allowed:.3g} times the bound"
+    )
+
+
+def coarser(names: Iterable[str], returned: Sequence[DType], asked: Sequence[DType]) -> str:
+    """A further line for each result that has fewer digits than its arguments and its reference."""
+    return "".join(
+        f"\n  {name} is {ours.name}, and is held to {theirs.name}. "
+        "If that is meant, write the reference in JAX and let it cast too."
+        for name, ours, theirs in zip(names, returned, asked, strict=True)
+        if ours.is_inexact and theirs.is_inexact and ours.roundoff > theirs.roundoff
+    )
 
 
 def _input(name: str, values: Array) -> str:

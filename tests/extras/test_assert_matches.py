@@ -264,7 +264,7 @@ def test_differences_name_the_wrong_element_of_a_gradient():
     [
         (np.sum, {}, AssertionError, r"shape \(4,\), and the reference's has shape \(\)"),
         (lambda x: (x, x), {}, AssertionError, "different trees"),
-        (lambda x: x * np.nan, {}, AssertionError, "the result could not be checked"),
+        (lambda x: x * np.nan, {}, AssertionError, "on the example\n.*should be nan"),
         (lambda x: x.nothing, {}, ValueError, "the reference raised .*AttributeError"),
         (lambda x: np.sin(x, dtype=np.float32), {}, ValueError, "the reference returned float32"),
         (np.sin, {"dtypes": "bfloat61"}, ValueError, 'Did you mean "bfloat16"'),
