@@ -44,7 +44,7 @@ lowering:
   gpu: null
   constant_bytes: 1024
 
-screen: auto
+screen: host
 investigate: 60
 timeout: 120
 
