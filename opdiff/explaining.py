@@ -12,10 +12,11 @@ import pyarrow as pa
 from opdiff.cli.compose import compose_points
 from opdiff.cli.convert import to_settings
 from opdiff.errors import Refusal
-from opdiff.judge import Question
+from opdiff.judge import Blame, Question
+from opdiff.judge.stability import instability
 from opdiff.model.capture import Capture
 from opdiff.model.examination import Examination
-from opdiff.model.records import Draft
+from opdiff.model.records import Draft, as_draws
 from opdiff.model.source import ModelSource, named_values
 from opdiff.model.stored import StoredEquation
 from opdiff.model.traced import Traced
@@ -36,7 +37,7 @@ from opdiff.store import Site
 def explain(
     fn: Callable[..., Any], *args: Any, baseline: tuple[Any, Sequence[Any]] | None = None, grad: bool = False
 ) -> pa.Table:
-    """The findings on a JAX function, with the columns of `findings.csv`. It writes no files.
+    """The findings on a JAX function and what was not checked, as in `findings.csv`. It writes no files.
 
     With `baseline`, the `(fn, args)` of a PyTorch or JAX program, they say where `fn` departs from that.
     With `grad`, its derivative is also held to its own values, as with `transforms=grad`.
@@ -68,7 +69,11 @@ def _model_rows(
     def judge(draft: Draft) -> None:
         record = draft.record
         equation = StoredEquation(record, Question(settings.tolerance))
-        verdict = equation.with_captured(equation.live_verdict())
+        verdict = equation.live_verdict()
+        if draft.rerun and equation.live:
+            fault = instability(record.inputs, equation.live, as_draws(draft.rerun()), Blame.SUBJECT)
+            verdict = verdict.with_faults([fault] if fault else [])
+        verdict = equation.with_captured(verdict)
         rows.append(
             {
                 **result_row(record.case, record.category, verdict, site, None),

@@ -159,6 +159,7 @@ OPS = (
     planted("twin_adds_none", lax.neg, torch=lambda torch, x: x + None),
     planted("no_such_dtype", lambda x: lax.population_count(x)),
     planted("loses_its_kernel", lambda x: no_kernel() if "PLANTED_LOSS" in os.environ else -x),
+    planted("new_and_wrong", lambda x: no_kernel() if "PLANTED_LOSS" in os.environ else x),
     planted("no_truth", lax.neg, truth=None, exact=None),
     planted("undefined", lax.neg, truth=lambda x: Truth(-x, undefined=x > 1)),
     planted("raises_later", in_the_second_call(fail), stages_itself=True),

@@ -12,7 +12,7 @@ from opdiff.model.causes.derivatives import derivative_cases
 from opdiff.model.causes.fusion import fusion_of
 from opdiff.model.causes.inputs import BadInputs
 from opdiff.model.causes.lines import Lines, suspect_error
-from opdiff.model.causes.run import Found, Run
+from opdiff.model.causes.run import WHOLE, Found, Run
 from opdiff.model.facts import RESTART, Facts
 from opdiff.model.modules import Modules
 from opdiff.model.place import Place
@@ -73,7 +73,7 @@ class Examination:
         lines = Lines(run, walk, self._held, dict(self._suspects.values()))
         self._notes += lines.notes
         self._add_held(lines)
-        for found in (*(self._of_input(run, *one) for one in bad), *lines.found):
+        for found in (*(self._of_input(run, *one) for one in bad), *lines.found, *_loops_not_checked(walk)):
             self._add(found)
         for found in derivative_cases(run) if self._checks_derivative else ():
             self._add(found)
@@ -150,6 +150,9 @@ class Examination:
         fused = capture.jitted(traced)
         facts = Facts(WHOLE_MODEL, capture.count + 1, note="; ".join(self._notes))
         fusion = fusion_of(run, fused, capture.tolerance) if len(fused) == len(run.outputs) else None
+        if len(fused) != len(run.outputs):
+            why = "the jitted model was not held to its op-by-op run, since an output is no array"
+            self._add(Found.not_checked("fusion", WHOLE, why))
         if fusion:
             facts = replace(facts.at(fusion.place), faults=[words.cell(fusion.fault)], share=fusion.share)
             facts = replace(facts, remedy=fusion.remedy, harm_dtype=fusion.dtype)
@@ -159,3 +162,14 @@ class Examination:
         if fusion:
             shown = fusion.fault, fusion.place.line, fusion.checks, fusion.operands, fusion.lines
             self.showings.append(Showing(draft.record.case.id, *shown))
+
+
+def _loops_not_checked(walk: Walk) -> list[Found]:
+    return [
+        Found.not_checked(
+            f"loop{at}",
+            replace(WHOLE, primitive="loop", place=place),
+            f"its later rounds could not run in float64: {error}",
+        )
+        for at, (place, error) in enumerate(walk.loops.without_float64.values(), 1)
+    ]

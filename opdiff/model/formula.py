@@ -85,7 +85,7 @@ def amplified(
 
 def new_non_finite(operands: Sequence[Value], real: Array, shadow: Array, pointwise: bool) -> Fault | None:
     """A NaN from operands that have none, or an infinity from finite ones."""
-    if np.isfinite(real).all():
+    if np.isfinite(real).all() or _makes_a_mask(operands, real):
         return None
     new = {Cause.INF: np.isinf(real), Cause.NAN: np.isnan(real)}
     for given in (one.real for one in operands if is_inexact(one.real)):
@@ -97,6 +97,18 @@ def new_non_finite(operands: Sequence[Value], real: Array, shadow: Array, pointw
             fault = _fault(cause, operands, real, shadow, place, "stops being finite")
             return replace(fault, elements=int(mask.sum()))
     return None
+
+
+def is_binary_mask(array: Array) -> bool:
+    """Whether it has zeros and ones, and nothing else."""
+    return bool(array.any() and (array == 0).any() and ((array == 0) | (array == 1)).all())
+
+
+def _makes_a_mask(operands: Sequence[Value], real: Array) -> bool:
+    """Whether it turns an exact mask into zeros and -inf, as `log(mask)` does."""
+    is_masked = real == -np.inf
+    is_exact = all(one.history.error == 0 for one in operands)
+    return bool(is_exact and not is_masked.all() and (is_masked | (real == 0)).all())
 
 
 def swallowed(operands: Sequence[Value], real: Array) -> float | None:

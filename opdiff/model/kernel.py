@@ -43,6 +43,8 @@ class Kernel:
             verdict = replace(
                 verdict, status=Status.CLOSE, faults=(), figures={**verdict.figures, "all_close": True}
             )
+        if verdict.unchecked:
+            return Verdict.not_checked(f"{facts.primitive} has no truth, and cannot run in float64")
         faults = tuple(replace(fault, diagnosis=Diagnosis.KERNEL) for fault in verdict.faults)
         note = verdict.note or ("judged by a rerun in float64" if self.references else "")
         return replace(verdict, faults=faults, note=note)

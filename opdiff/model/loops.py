@@ -1,7 +1,6 @@
 """Walking a loop. Some rounds are taken apart, and the others run as one program."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from itertools import count
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from opdiff.cases import widen
+from opdiff.errors import first_line
 from opdiff.model import jaxprs
 from opdiff.model.formula import error_of
 from opdiff.model.jaxprs import is_inexact, is_key
@@ -30,6 +30,8 @@ class Loops:
         """This many rounds are all taken apart. After them, only each power of two and the last."""
         self.amend: Callable[[Value], Value] = lambda value: value
         """Is given each result of a round that runs as one program."""
+        self.without_float64: dict[str, tuple[Place, str]] = {}
+        """By line, each loop that has rounds which could not run in float64, with the error."""
         self._seen_non_finite: set[Any] = set()
         self._makers: dict[Any, list[Maker | None]] = {}
         self._tallies: dict[str, list[int]] = {}
@@ -87,7 +89,7 @@ class Loops:
     ) -> list[Value]:
         number, outputs = place.rounds[-1], None
         if not (number < self.first_rounds or number.bit_count() == 1 or last):
-            outputs = list(map(self.amend, _in_one_program(body, arguments, self._makers[body])))
+            outputs = list(map(self.amend, self._in_one_program(body, arguments, place)))
             # The round that makes the first NaN or infinity is always taken apart.
             if body not in self._seen_non_finite and _all_finite(arguments) and not _all_finite(outputs):
                 self._seen_non_finite.add(body)
@@ -99,6 +101,18 @@ class Loops:
             self._makers[body] = [one.maker for one in outputs]
         return outputs
 
+    def _in_one_program(self, body: Any, arguments: Sequence[Value], place: Place) -> list[Value]:
+        narrow, wide = _jitted(body)
+        reals = [one if is_key(one) else np.asarray(one) for one in narrow(*(one.real for one in arguments))]
+        shadows: list[Any] = [None] * len(reals)
+        try:
+            with on_the_cpu_with_x64():
+                given = (widen(one.best) if is_inexact(one.real) else one.real for one in arguments)
+                shadows = jax.block_until_ready(wide(*given))
+        except Exception as error:  # The body may call any code of the user's.
+            self.without_float64.setdefault(place.line, (place, first_line(error)))
+        return _results(arguments, reals, shadows, self._makers[body])
+
 
 @cache
 def _jitted(body: Any) -> tuple[Any, Any]:
@@ -109,13 +123,10 @@ def _jitted(body: Any) -> tuple[Any, Any]:
     )
 
 
-def _in_one_program(body: Any, arguments: Sequence[Value], makers: Sequence[Maker | None]) -> list[Value]:
+def _results(
+    arguments: Sequence[Value], reals: Sequence[Any], shadows: Sequence[Any], makers: Sequence[Maker | None]
+) -> list[Value]:
     """What a result's error gains is put down to the equation that made it in an earlier round."""
-    narrow, wide = _jitted(body)
-    reals = [one if is_key(one) else np.asarray(one) for one in narrow(*(one.real for one in arguments))]
-    shadows: list[Any] = [None] * len(reals)
-    with suppress(Exception), on_the_cpu_with_x64():
-        shadows = wide(*(widen(one.best) if is_inexact(one.real) else one.real for one in arguments))
     history, values = History.of(arguments), []
     before = {one.maker.place.line: one.error for one in arguments if one.maker}
     for real, shadow, maker in zip(reals, shadows, makers, strict=True):

@@ -9,6 +9,7 @@ import numpy as np
 
 from opdiff.cases import WHOLE_MODEL, Array, dtype_of, identical
 from opdiff.errors import Refusal
+from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.model import jaxprs, records
 from opdiff.model.capture import Capture
 from opdiff.model.changes import RETRACED
@@ -17,6 +18,7 @@ from opdiff.model.facts import Facts
 from opdiff.model.formula import error_of, norm_apart
 from opdiff.model.kernel import all_identical
 from opdiff.model.recorded import Recorded, RecordedEquation, types_of
+from opdiff.model.streams import changed_option
 from opdiff.model.traced import Traced
 from opdiff.model.value import Value
 from opdiff.model.walk import Step, Walk
@@ -111,7 +113,9 @@ class _WalkBeside(Walk):
     def _compute(self, step: Step, equation: Any, operands: list[Value]) -> list[Value]:
         reals = [one.real for one in operands]
         program = step.program = self.programs.of(equation, reals)
-        twin = self._twin = self._recorded.take(step.primitive, program.params, list(map(stored_form, reals)))
+        # A key from another generator is still made by the same equation.
+        params = {name: value for name, value in program.params.items() if name != "impl"}
+        twin = self._twin = self._recorded.take(step.primitive, params, list(map(stored_form, reals)))
         if twin is None:
             values = super()._compute(step, equation, operands)
             step.faults, step.harm = [], 0.0  # A fragile formula is no change.
@@ -120,6 +124,9 @@ class _WalkBeside(Walk):
             self._end_stretch(value, before, twin)
         step.operands = list(map(_like, reals, twin.inputs))
         step.outputs = program.run(step.operands)
+        if option := changed_option(equation, step.operands, step.outputs, twin.outputs):
+            fault = Fault(Cause.VALUE, Blame.NEITHER, reason="other stream", facts={"option": option})
+            step.faults = [replace(fault, diagnosis=Diagnosis.PORT)]
         if types_of(list(map(stored_form, step.outputs))) != types_of(twin.outputs):
             return list(map(Value, step.outputs))
         return list(map(Value, map(_like, step.outputs, twin.outputs)))

@@ -71,6 +71,9 @@ class StoredEquation:
         elif verdict.status is Status.UNSUPPORTED:
             # A model has this equation, so a missing kernel leaves it unchecked too.
             verdict = replace(verdict, unchecked=verdict.note if self.facts.computes else "")
+        elif any(one.diagnosis is Diagnosis.PORT for one in faults):
+            # The two sides compute different things, so the truth of one cannot blame the other.
+            verdict = replace(verdict, faults=tuple(one for one in verdict.faults if one.cause in FAILURES))
         note = "; ".join(filter(None, [verdict.note, self.facts.note]))
         if verdict.status in FAILURES:
             return replace(verdict, faults=(*verdict.faults, *faults), note=note)

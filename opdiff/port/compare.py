@@ -56,6 +56,7 @@ def compare(port: JaxTrace, original: Trace) -> Comparison:
     outputs = result.outputs
     result.pairs = [*outputs.pairs, *likeliest_pairs(wide_outputs(port), wide_outputs(original), outputs)]
     result.slips += [_transposed_output(matching, pair) for pair in outputs.transposed]
+    result.slips += [at_output(matching, pair, "misnamed output", None) for pair in outputs.misnamed[:1]]
     result.slips += _cut_outputs(matching, outputs)[:1]
     if not result.slips:
         _require_evidence(port, result.pairs)

@@ -9,6 +9,7 @@ from opdiff.cases import DTYPES, Array, Dims, dtype_of, in_pieces
 from opdiff.model.formula import norm_apart
 from opdiff.port.arguments import Arguments
 from opdiff.port.layouts import layouts
+from opdiff.port.names import namesakes
 from opdiff.port.pairing import Pair, pair
 from opdiff.port.trace import Trace
 from opdiff.port.values import Index, agree, is_float, numbers, scale_of, similarity
@@ -27,6 +28,15 @@ class Outputs:
     their_rest: list[int]
     transposed: list[Pair]
     """Those of one shape that only agree in another order of axes, which no argument accounts for."""
+    namesakes: dict[int, int]
+    """For an output of ours, the one of theirs that has its name."""
+
+    @property
+    def misnamed(self) -> list[Pair]:
+        """Those that agree, although one of the two has the name of another output."""
+        theirs = set(self.namesakes.values())
+        named = (one for one in self.pairs if one.ours in self.namesakes or one.theirs in theirs)
+        return [one for one in named if self.namesakes.get(one.ours) != one.theirs]
 
     @property
     def differ(self) -> bool:
@@ -60,7 +70,8 @@ def noise_of(trace: Trace) -> list[float]:
 def pair_outputs(port: Trace, original: Trace, arguments: Arguments, noise: Sequence[list[float]]) -> Outputs:
     """`noise` has that of the port and of the original."""
     ours, theirs = wide_outputs(port), wide_outputs(original)
-    pairing = pair(ours, theirs, noise[0])
+    named = namesakes(port, original, arguments)
+    pairing = pair(ours, theirs, noise[0], named.items())
     our_rest, their_rest = dict(pairing.our_rest), dict(pairing.their_rest)
     for our, their in _laid_out_like_arguments(port, original, arguments, our_rest, their_rest):
         del our_rest[our], their_rest[their]
@@ -78,6 +89,7 @@ def pair_outputs(port: Trace, original: Trace, arguments: Arguments, noise: Sequ
         [at for at in our_rest if at not in our_zeros],
         [at for at in their_rest if at not in their_zeros],
         _transposed(port, original, arguments, pairs),
+        named,
     )
 
 
@@ -137,14 +149,15 @@ def _shuffles(port: Trace, original: Trace, arguments: Arguments) -> Iterator[tu
 
 
 def likeliest_pairs(ours: Sequence[Array], theirs: Sequence[Array], outputs: Outputs) -> list[Pair]:
-    """For the outputs that differ: those of one size, in the layout in which they are most alike."""
+    """For the outputs that differ: those of one name or size, in the layout in which they are most alike."""
 
     def likeness(one: Pair) -> float:
         return similarity(*one.layout.views(ours[one.ours], theirs[one.theirs]))
 
     pairs, free = [], list(outputs.their_rest)
-    for our in outputs.our_rest:
+    for our in sorted(outputs.our_rest, key=lambda at: at not in outputs.namesakes):
         sized = [their for their in free if theirs[their].size == ours[our].size]
+        sized = [their for their in sized if their == outputs.namesakes.get(our)] or sized
         options = [
             Pair(our, their, one) for their in sized for one in layouts(ours[our].shape, theirs[their].shape)
         ]

@@ -1,6 +1,6 @@
 """Which arrays of one program are which of the other's, among their arguments or their outputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,10 +34,15 @@ class Pairing:
     their_rest: dict[int, int]
 
 
-def pair(ours: Sequence[Array], theirs: Sequence[Array], slacks: Sequence[float] | None = None) -> Pairing:
+def pair(
+    ours: Sequence[Array],
+    theirs: Sequence[Array],
+    slacks: Sequence[float] | None = None,
+    first: Iterable[tuple[int, int]] = (),
+) -> Pairing:
     """Each element at most once: first whole arrays, then the pieces of fused and stacked ones.
 
-    `slacks` has the absolute error that each of ours may have.
+    `slacks` has the absolute error that each of ours may have. The pairs in `first` are tried first.
     """
     slacks = slacks or [0.0] * len(ours)
     found = Pairing(
@@ -57,6 +62,9 @@ def pair(ours: Sequence[Array], theirs: Sequence[Array], slacks: Sequence[float]
                 del rest[at]
         return True
 
+    for our, their in first:
+        if ours[our].size:
+            take(our, their)
     index = Index(theirs)
     for our in list(found.our_rest):
         any(take(our, their) for their in index.find(ours[our], slacks[our]))

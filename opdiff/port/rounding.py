@@ -61,6 +61,7 @@ def judge_rounding(matching: Matching, pairs: Sequence[Pair]) -> Rounding:
         ours, theirs = max(ours, errors[0]), max(theirs, errors[1])
     result = Rounding((ours, theirs), casts_of(matching))
     if ours <= _FACTOR * allowed:
+        result.slips = _changed_integers(matching, pairs, chosen)[:1]
         return result
     result.is_less_accurate = True
     result.slips = _harmful_casts(matching, result, pairs, allowed)
@@ -69,6 +70,21 @@ def judge_rounding(matching: Matching, pairs: Sequence[Pair]) -> Rounding:
         worst = max(pairs, key=lambda pair: gap([pair], *real) or 0.0)
         result.slips = [at_output(matching, worst, "less accurate", worst.aligned(*real))]
     return result
+
+
+def _changed_integers(matching: Matching, pairs: Sequence[Pair], roundoff: float) -> list[Slip]:
+    """Discrete outputs of which rounding changes more than near ties explain, such as ids in a float32.
+
+    `roundoff` is that of the port's arguments.
+    """
+    traces, slips = (matching.port, matching.original), []
+    real, wide = list(map(real_outputs, traces)), list(map(wide_outputs, traces))
+    near_ties = math.sqrt(max(roundoff, DTYPES["float32"].roundoff)) / 2
+    for pair in (pair for pair in pairs if not is_float(real[0][pair.ours])):
+        (mine, other), true = pair.aligned(*real), pair.aligned(*wide)[1]
+        if np.mean(mine != true) > _FACTOR * max(float(np.mean(other != true)), near_ties):
+            slips.append(at_output(matching, pair, "less accurate", (mine, other)))
+    return slips
 
 
 def _harmful_casts(

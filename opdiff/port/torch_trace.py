@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -28,6 +29,7 @@ from opdiff.settings import Limits
 _MOVES = ("clone", "_to_copy", "copy", "cat", "stack", "flip", "roll", "repeat")
 # These read a few rows of what may be a large table, which is therefore not widened.
 _LOOKUPS = ("embedding", "index_select", "index", "gather")
+_NUMBERS = np.ndarray | np.generic | float | int
 _DOTS = ("mm", "addmm", "bmm", "baddbmm")
 _NOT_THE_USERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
 
@@ -40,7 +42,7 @@ def trace_torch(source: ModelSource, function: Any, arguments: tuple[Any, ...], 
     with source.blamed("cannot be run"):
         with _unfused(), tracer.following_modules(), tracer:
             result = function(*arguments)
-        for name, value in _leaves("output", result):
+        for name, value in _outputs("output", result, set()):
             tracer.add_output(name, value)
     _refuse_jax(result)
     return tracer.trace
@@ -63,18 +65,38 @@ def _unfused() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(before)
 
 
-def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic | float | int):
-        yield path, value
-    elif isinstance(value, torch.nn.Module):
+def _parts(path: str, value: Any) -> list[tuple[str, Any]]:
+    """What a module or a container holds, each with its path."""
+    if isinstance(value, torch.nn.Module):
         prefix = f"{path}." if path else ""
-        yield from ((prefix + name, one) for name, one in (*value.named_parameters(), *value.named_buffers()))
-    elif isinstance(value, Mapping | list | tuple):
-        for key, one in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(f"{path}[{key!r}]", one)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for field in dataclasses.fields(value):
-            yield from _leaves(f"{path}.{field.name}", getattr(value, field.name))
+        return [(prefix + name, one) for name, one in (*value.named_parameters(), *value.named_buffers())]
+    if isinstance(value, tuple) and (names := getattr(value, "_fields", ())):
+        return [(f"{path}.{name}", one) for name, one in zip(names, value, strict=True)]
+    if isinstance(value, Mapping | list | tuple):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return [(f"{path}[{key!r}]", one) for key, one in items]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(f"{path}.{field.name}", getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return []
+
+
+def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, torch.Tensor | _NUMBERS):
+        yield path, value
+    for part in _parts(path, value):
+        yield from _leaves(*part)
+
+
+def _outputs(path: str, value: Any, opened: set[int]) -> Iterator[tuple[str, Any]]:
+    """The leaves of a result, and the tensors of any other object in it, such as a cache."""
+    if isinstance(value, torch.Tensor) or (not opened and isinstance(value, _NUMBERS)):
+        yield path, value
+    elif parts := _parts(path, value):
+        for part in parts:
+            yield from _outputs(*part, opened)
+    elif id(value) not in opened and not (callable(value) or isinstance(value, ModuleType)):
+        for name, one in getattr(value, "__dict__", {}).items():
+            yield from _outputs(f"{path}.{name}", one, opened | {id(value)})
 
 
 def _tensor_behind(value: Any) -> Any:
@@ -184,6 +206,9 @@ class _Tracer(TorchDispatchMode):
         inputs = tuple(map(memory.node_of, operands))
         for tensor in written:
             memory.before_write(tensor)
+        # The tag only says that an op may draw. Dropout and attention have it at a rate of 0 too.
+        may_draw = torch.Tag.nondeterministic_seeded in func.tags
+        before = _random_state(given, operands) if may_draw else None
         result = func(*args, **kwargs)
         if op == "_local_scalar_dense" and operands[0].is_floating_point():
             item = memory.read(operands[0]).item()  # Else a rounded number would enter the run in float64.
@@ -206,7 +231,7 @@ class _Tracer(TorchDispatchMode):
             for view in reals:
                 memory.note(view, dataclasses.replace(node, role=Role.MOVE, inputs=inputs[:1]))
             return result
-        node.is_random = torch.Tag.nondeterministic_seeded in func.tags
+        node.is_random = may_draw and not torch.equal(before, _random_state(given, operands))
         wides = None if node.is_random else self._in_float64(func, given, len(args), node)
         if wides is None or [one.shape for one in wides] != [one.shape for one in reals]:
             wides, node.is_rounded = None, not node.is_random
@@ -247,6 +272,14 @@ class _Tracer(TorchDispatchMode):
             node.inputs = (*node.inputs[: len(_tensors(list(given.values())))], self.trace.add(inner))
 
 
+def _random_state(given: dict[str, Any], operands: list[Any]) -> Any:
+    """The state of the generator that an op with these arguments draws from."""
+    if (generator := given.get("generator")) is not None:
+        return generator.get_state()
+    device = torch.device(given.get("device") or (operands[0].device if operands else "cpu"))
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
 @contextmanager
 def _float64_by_default() -> Iterator[None]:
     before = torch.get_default_dtype()
@@ -261,9 +294,12 @@ def _operand_format(op: str, operands: list[Any]) -> str:
     """To what a float32 dot or convolution may cut its operands, if to anything."""
     if op not in (*_DOTS, "convolution") or operands[0].dtype != torch.float32:
         return ""
+    # The older getters raise once one of these has been set.
     if op == "convolution":
-        return "tf32" if operands[0].is_cuda and torch.backends.cudnn.allow_tf32 else ""
-    return {"high": "tf32", "medium": "bfloat16"}.get(torch.get_float32_matmul_precision(), "")
+        setting = torch.backends.cudnn.conv if operands[0].is_cuda else torch.backends.mkldnn.conv
+    else:
+        setting = torch.backends.cuda.matmul if operands[0].is_cuda else torch.backends.mkldnn.matmul
+    return {"tf32": "tf32", "bf16": "bfloat16"}.get(setting.fp32_precision, "")
 
 
 def _call_text(op: str, given: dict[str, Any]) -> str:

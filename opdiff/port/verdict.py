@@ -21,10 +21,11 @@ from opdiff.port.trace import Node, Trace
 from opdiff.port.values import TOLERANCE, numbers, scale_of
 from opdiff.report.ports import CATEGORY, Agreement
 from opdiff.report.rows import case_cells, verdict_cells
-from opdiff.report.schema import Row, faults_of
+from opdiff.report.schema import DISTANCES, Row, faults_of
 
 WHOLE_PORT = Case(CATEGORY, "default", "bool", "scalar", "all")
 """The one case that a pair of programs is planned as."""
+_OUTPUTS = replace(WHOLE_PORT, op="output", variant="missing")
 _MOST_CASTS = 8
 _POSITIONAL = re.compile(r"output\[\d+\]")
 
@@ -40,7 +41,8 @@ def verdict_of(result: Comparison) -> Verdict:
     is_exact = all(left.dtype == right.dtype and identical(left, right) for left, right in pairs)
     status = Status.DIFF if result.slips else Status.EXACT if is_exact else Status.CLOSE
     faults = tuple(_fault(result, slip) for slip in result.slips)
-    return Verdict(status, faults, figures, "\n".join(_agreement(result, pairs).lines()))
+    agreement = _agreement(result, pairs)
+    return Verdict(status, faults, figures, "\n".join(agreement.lines()), unchecked=agreement.unchecked())
 
 
 def _line_matches(matching: Matching) -> list[Row]:
@@ -161,11 +163,16 @@ def _at_worst(fault: Fault, ours: Array, theirs: Array, node: Node) -> Fault:
 
 
 def rows_of_slips(row: Row) -> list[Row]:
-    """A row for each slip in the place of the comparison's own. The first keeps its notes."""
+    """A row for each slip in the place of the comparison's own, and one for what it left unchecked.
+
+    The first keeps its notes.
+    """
     rows: list[Row] = []
     for fault in (one for one in faults_of(row) if one.diagnosis is Diagnosis.PORT):
         facts = dict(fault.facts)
         cells = facts.pop("cells")
         verdict = Verdict(Status.DIFF, (replace(fault, facts=facts),), note="" if rows else row["notes"])
         rows.append({**row, **verdict_cells(verdict), **cells, "verdict": Diagnosis.PORT})
-    return rows or [row]
+    unchecked = {**row, **verdict_cells(Verdict.not_checked(row["unchecked"])), **case_cells(_OUTPUTS)}
+    unchecked |= dict.fromkeys(("all_close", "line_matches", *DISTANCES))
+    return [*(rows or [{**row, "unchecked": ""}]), *([unchecked] if row["unchecked"] else [])]

@@ -23,6 +23,7 @@ def summarise(review: Review, terminal: Terminal) -> None:
     """Within `_MOST_LINES` for a sweep. The files have every finding."""
     fresh = [finding for finding in review.findings if not finding.known]
     heading = triage.count(len(fresh), "finding")
+    heading += f", {len(unchecked)} unchecked" if (unchecked := review.not_checked()) else ""
     head = [
         *_plain_lines(triage.sides(review)),
         (f"{review.job}: {heading}" if review.job else heading, "bold"),
@@ -64,9 +65,7 @@ def _in_short(review: Review, findings: Sequence[Finding], room: int) -> Iterato
     stories = triage.stories(findings)
     is_replay = triage.is_replay(review)
     if is_replay:
-        stories.sort(
-            key=lambda story: (triage.WORSE, triage.BETTER, triage.CHANGED).index(triage.trend(story))
-        )
+        stories.sort(key=lambda story: triage.TRENDS.index(triage.trend(story)))
     told = stories if len(stories) <= room else stories[: room - len(Reach)]
     rows = [_cells(_grouped(story)[0]) for story in told]
     for story, line in zip(told, aligned(rows), strict=True):

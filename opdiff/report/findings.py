@@ -10,7 +10,7 @@ from opdiff.cases import NO_TRANSFORM
 from opdiff.judge import FAILURES, Blame, Cause, Fault, Reach
 from opdiff.report import words
 from opdiff.report.known import Known, Versions
-from opdiff.report.schema import Row
+from opdiff.report.schema import Row, faults_of
 from opdiff.settings import FRAMEWORKS
 
 CAUSES = list(Cause)
@@ -157,6 +157,13 @@ class Finding:
         )
         is_number = isinstance(wrong, float | complex) and not cmath.isnan(wrong)
         return fault.cause is Cause.NAN and fault.blame is not Blame.NEITHER and has_nan and is_number
+
+    @property
+    def has_no_baseline(self) -> bool:
+        """Whether the subject has this fault where the baseline gave no result, and so nothing changed."""
+        failed = (one.blame for one in faults_of(self.row) if one.cause in FAILURES)
+        is_missing = self.row["torch_missing"] or Blame.BASELINE in failed
+        return bool(is_missing) and self.fault.blame is Blame.SUBJECT
 
     @property
     def frequency(self) -> float:

@@ -63,8 +63,8 @@ class Agreement:
             lines.append(
                 f"Held to the rounding of a constant or an opaque step: {slips.some(list(self.rounded))}."
             )
-        for side, names in zip(("port", "original"), self.uncompared, strict=True):
-            lines += [f"Not compared, since only the {side} has it: {slips.some(names)}."] if names else []
+        if extra := self.uncompared[0]:
+            lines.append(f"Not compared, since only the port has it: {slips.some(extra)}.")
         if moved := [f"{ours} is the original's {theirs}" for ours, theirs in dict.fromkeys(self.moved)]:
             lines.append(f"In another order: {slips.some(moved)}.")
         if turned := [f"{name} {ours} for {theirs}" for name, ours, theirs in dict.fromkeys(self.turned)]:
@@ -74,6 +74,15 @@ class Agreement:
                 f"Not compared, being NaN or infinite on both sides: {self.not_finite} output values."
             )
         return [*lines, self._conclusion()]
+
+    def unchecked(self) -> str:
+        """Why a part of the original went unchecked, if one did. After the last slip, any may have."""
+        if self.stops_early or not (lacking := self.uncompared[1]):
+            return ""
+        return (
+            f"the port has nothing for the original's {slips.some(lacking)}. To leave that out on purpose, "
+            "wrap the original so that it returns only the rest, or accept this row in a known file"
+        )
 
     def _cause(self) -> str:
         assert self.errors is not None

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from opdiff.judge import FAILURES, Blame, Cause, Fault, Status
+from opdiff.judge import FAILURES, Blame, Cause, Diagnosis, Fault, Status
 from opdiff.names import is_glob
 from opdiff.report.findings import Finding, Findings
 from opdiff.report.known import CASE_COLUMNS, Action, Known, versions_of
@@ -32,7 +32,7 @@ class Review:
     table: pa.Table
     findings: list[Finding]
     unchecked: list[Finding]
-    """What was asked for and not judged. These are no findings, but entries cover them in the same way."""
+    """What was asked for and not judged. Entries cover these as they do findings."""
     stale: list[Known]
     counts: Counter[str]
     provenance: Mapping[str, Any]
@@ -51,6 +51,11 @@ class Review:
             for row in rows
         )
         return list(dict.fromkeys(places))
+
+    @property
+    def listed(self) -> list[Finding]:
+        """The rows of a table of findings: the findings, and then each part that was not checked."""
+        return [*self.findings, *(one for one in self.unchecked if not (one.known and one.known.shipped))]
 
     def not_checked(self) -> list[str]:
         """A line for each thing that was not checked and that no entry covers."""
@@ -96,9 +101,11 @@ def review(
         findings.add(row, covered := [cover(row, fault) for fault in faults_of(row)])
         statuses.append(_status(row, covered))
         if row["unchecked"]:
-            unchecked.add(row, [cover(row, Fault(Cause.UNCHECKED, Blame.UNKNOWN, label=row["unchecked"]))])
+            gap = Fault(Cause.UNCHECKED, Blame.UNKNOWN, label=row["unchecked"], diagnosis=Diagnosis.UNCHECKED)
+            unchecked.add(row, [cover(row, gap)])
     stale = [one for one in entries if one in tested - needed]
     table = with_column(table, "status", statuses)
+    table = with_column(table, "verdict", list(map(_verdict, rows_of(table, ("verdict", "unchecked")))))
     ranked, kinds = findings.ranked(), dict.fromkeys(types)
     notes = [*_preview_notes(table), *(note for one in kinds for note in one.notes(table))]
     conclusion = " ".join(filter(None, (one.conclusion(table, ranked, versions) for one in kinds)))
@@ -136,6 +143,13 @@ def provenance_rows(reviews: Sequence[Review]) -> Iterator[list[str]]:
 
 def _is_open(pattern: str) -> bool:
     return is_glob(pattern) or pattern.startswith("!")
+
+
+def _verdict(row: Row) -> str | None:
+    """Stored results may have the word already."""
+    if not row["unchecked"]:
+        return row["verdict"]
+    return " ".join(dict.fromkeys([*(row["verdict"] or "").split(), Diagnosis.UNCHECKED]))
 
 
 def _status(row: Row, covered: Sequence[tuple[Fault, Known | None]]) -> str:

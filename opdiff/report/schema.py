@@ -10,7 +10,10 @@ from opdiff.judge import Fault
 Row = dict[str, Any]
 
 _TEXT, _NUMBER, _FLAG, _COUNT = pa.string(), pa.float64(), pa.bool_(), pa.int64()
-_DISTANCES = [f"{fold}_{name}" for name in ("abs_error", "rel_error", "ulp_diff") for fold in ("max", "mean")]
+DISTANCES = (
+    *(f"{fold}_{name}" for name in ("abs_error", "rel_error", "ulp_diff") for fold in ("max", "mean")),
+    "matrix_rel_fro_error",
+)
 
 
 def _columns(kind: Any, *names: str) -> list[tuple[str, Any]]:
@@ -39,7 +42,7 @@ LINE_MATCH = pa.struct(
 RESULTS = pa.schema(
     [
         *_columns(_TEXT, "op_name", "category", "dtype", "shape"),
-        *_columns(_NUMBER, *_DISTANCES, "matrix_rel_fro_error"),
+        *_columns(_NUMBER, *DISTANCES),
         *_columns(_FLAG, "all_close", "jax_has_nan", "torch_has_nan", "torch_missing"),
         *_columns(_TEXT, "error_msg", "notes"),
         *_columns(_TEXT, "case_id", "variant", "inputs", "transform", "subject", "baseline", "status"),

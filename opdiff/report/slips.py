@@ -82,6 +82,7 @@ SENTENCES = {
         "its values are not the original's, and none of the original's in their place helps"
     ),
     "transposed output": Sentence("{ours} is the transpose of the original's {theirs}"),
+    "misnamed output": Sentence("{ours} holds what the original returns as {theirs}"),
     "cut output": Sentence("{ours} has the shape {shapes[0]}, and the original's {theirs} has {shapes[1]}"),
     "less accurate": Sentence(
         "the mathematics agree, but {ours} is far less accurate than the original's {theirs}. "

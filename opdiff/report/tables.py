@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from opdiff.judge import Cause
 from opdiff.report import words
 from opdiff.report.accepting import as_file, as_written
 from opdiff.report.findings import Finding
@@ -65,12 +66,17 @@ def write_parquet(path: Path, reviews: Sequence[Review]) -> None:
 
 
 def write_findings_csv(path: Path, reviews: Sequence[Review]) -> None:
-    write_csv(path, FINDING_COLUMNS, map(finding_row, all_findings(reviews)))
+    listed = [finding for one in reviews for finding in one.listed]
+    write_csv(path, FINDING_COLUMNS, map(finding_row, sorted(listed, key=_is_unchecked_and_rank)))
+
+
+def _is_unchecked_and_rank(finding: Finding) -> tuple[object, ...]:
+    return finding.fault.cause is Cause.UNCHECKED, finding.rank
 
 
 def findings_table(review: Review) -> pa.Table:
-    """The findings that no convention covers, with each in words. The metadata have the report's notes."""
-    rows = [{**finding_row(one), "summary": one.summary} for one in review.findings if not one.known]
+    """What was found or not checked, with each in words. The metadata have the report's notes."""
+    rows = [{**finding_row(one), "summary": one.summary} for one in review.listed if not one.known]
     types = {field.name: field.type for field in (*RESULTS, *FAULT)} | {
         "known": pa.bool_(),
         "cases": pa.int64(),

@@ -13,7 +13,7 @@ from opdiff.settings import FRAMEWORKS, Mode
 
 _PACKAGES = {"tf": "tensorflow"}
 _SIDES = ("subject", "baseline")
-WORSE, BETTER, CHANGED = "got worse", "got better", "only changed"
+WORSE, BETTER, CHANGED, NEW = TRENDS = "got worse", "got better", "only changed", "is new"
 
 
 def count(number: int, thing: str) -> str:
@@ -62,19 +62,19 @@ def stories(findings: Sequence[Finding]) -> list[list[Finding]]:
 
 def trend(story: Sequence[Finding]) -> str:
     """Since a dump. An op that got worse in any way got worse."""
-    blames = {one.fault.blame for one in story}
+    if not (blames := {one.fault.blame for one in story if not one.has_no_baseline}):
+        return NEW
     return WORSE if Blame.SUBJECT in blames else BETTER if Blame.BASELINE in blames else CHANGED
 
 
 def verdict(review: Review) -> str:
     """In one sentence."""
+    lines = review.not_checked()
     if review.conclusion:
-        return review.conclusion
+        return review.conclusion + (f" {count(len(lines), 'thing')} went unchecked." if lines else "")
     fresh = [one for one in review.findings if not one.known]
     judged = sum(review.counts[one] for one in (Status.EXACT, Status.CLOSE, Status.DIFF, Status.KNOWN))
-    unchecked = (
-        f", but {count(len(lines), 'thing')} went unchecked" if (lines := review.not_checked()) else ""
-    )
+    unchecked = f", but {count(len(lines), 'thing')} went unchecked" if lines else ""
     if not (fresh or judged):
         recorded = review.counts[Status.RECORDED]
         return (
@@ -91,7 +91,8 @@ def verdict(review: Review) -> str:
         return f"Start at {fresh[0].row['source']}, {which}{unchecked}."
     if is_replay(review):
         trends = list(map(trend, stories(fresh)))
-        parts = (f"{trends.count(one)} {one}" for one in (WORSE, BETTER, CHANGED))
+        parts = [f"{trends.count(one)} {one}" for one in (WORSE, BETTER, CHANGED)]
+        parts += [f"{trends.count(NEW)} had no result in it to compare with"] if NEW in trends else []
         return f"Of the ops that differ from the dump, {', '.join(parts)}{unchecked}."
     return f"{'; '.join(_by_side(fresh))}{unchecked}."
 

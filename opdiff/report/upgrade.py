@@ -31,7 +31,8 @@ def since_dump(whole: Row, rows: Sequence[Row], findings: Sequence[Finding], ver
 
 def _change(finding: Finding) -> str:
     row = finding.row
-    trend = _TRENDS.get(finding.fault.blame, "changed") if row["baseline"] else "is new, and misses its truth"
+    is_new = not row["baseline"] or finding.has_no_baseline
+    trend = "is new, and misses its truth" if is_new else _TRENDS.get(finding.fault.blame, "changed")
     return f"{row['op_name']} at {row['source'] or 'its top level'} {trend}"
 
 

@@ -21,6 +21,7 @@ from opdiff.runners.missing_kernels import torch_lacks_kernel
 from opdiff.runners.program import Program
 from opdiff.settings import RunnerSpec
 
+_PRECISIONS = {"tf32": "high", "bf16": "medium"}
 _RECORDED = re.compile(
     r"ATEN_CPU_CAPABILITY|(ONEDNN|DNNL)_(DEFAULT_FPMATH_MODE|MAX_CPU_ISA)|MKL_(CBWR|ENABLE_INSTRUCTIONS)|"
     r"CUBLAS_WORKSPACE_CONFIG|TORCH_(ALLOW_TF32|BLAS_PREFER|LINALG_PREFER|CUDNN)_\w+|TORCHINDUCTOR_(?!CACHE_DIR)\w+"
@@ -82,10 +83,12 @@ class TorchRunner(Runner):
             torch.cuda.empty_cache()
 
     def provenance(self) -> dict[str, str]:
+        matmul = torch.backends.cuda.matmul if self._on_gpu else torch.backends.mkldnn.matmul
         return {
             "torch": str(torch.__version__),
-            "torch_matmul_precision": torch.get_float32_matmul_precision(),
-            "torch_cudnn_tf32": str(torch.backends.cudnn.allow_tf32),
+            # The older getters raise once one of these has been set.
+            "torch_matmul_precision": _PRECISIONS.get(matmul.fp32_precision, "highest"),
+            "torch_cudnn_tf32": str(torch.backends.cudnn.conv.fp32_precision == "tf32"),
             **{name: value for name, value in os.environ.items() if _RECORDED.fullmatch(name)},
         }
 

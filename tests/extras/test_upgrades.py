@@ -99,3 +99,21 @@ def test_a_known_entry_for_jit_still_covers_the_export(opdiff, tmp_path):
     )
     assert opdiff("mode=replay", "trust_programs=true", "fail_on=diff").code == 1
     assert opdiff("mode=replay", "trust_programs=true", "fail_on=diff", "known=known.yaml").code == 0
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "key"),
+    [("jax_threefry_partitionable", False, "key"), ("jax_default_prng_impl", "rbg", "jax.random.key(1)")],
+)
+def test_another_stream_of_random_numbers_blames_no_side_and_names_the_option(
+    opdiff, tmp_path, monkeypatch, option, value, key
+):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    text = TEXT.format(f"x + jax.random.normal(jax.random.split({key})[1], x.shape)", "X")
+    text = text.replace("jax.random.key(0)", "jax.random.key(0, impl='threefry2x32')")
+    (tmp_path / "net.py").write_text(text.replace("X = ", f"jax.config.update({option!r}, {value!r}); X = "))
+    assert opdiff("mode=record", MODEL).code == 0
+    (tmp_path / "net.py").write_text(text)
+    run = opdiff("mode=replay", MODEL, "fail_on=diff")
+    assert run.code == 1 and {(one["verdict"], one["blame"]) for one in run.findings} == {("port", "neither")}
+    assert option in run.out and "got worse" not in run.out and "got better" not in run.out

@@ -57,6 +57,15 @@ def test_a_lost_kernel_is_a_finding(opdiff, monkeypatch):
     assert "lost a kernel" in run.out
 
 
+def test_an_op_that_the_dump_s_jax_lacked_has_not_got_worse(opdiff, monkeypatch):
+    monkeypatch.setenv("PLANTED_LOSS", "1")
+    opdiff(PLANTED, "mode=record", "ops=[new_and_wrong,healthy]", "inputs=normal")
+    monkeypatch.delenv("PLANTED_LOSS")
+    run = opdiff(PLANTED, "mode=replay", GATE)
+    assert run.code == 1 and run.verdicts == {("new_and_wrong", "accuracy", "subject")}
+    assert "0 got worse" in run.out and "1 had no result in it" in run.out
+
+
 @pytest.mark.parametrize(
     ("op", "blame"),
     [

@@ -15,6 +15,7 @@ from opdiff.scripts.script import exit_unless
 Lines = list[str]
 _CALLS = ("jax.jit(f)", "f")
 """Fusion may hide what goes wrong op by op."""
+FINITE = exit_unless("np.isfinite(got)", "not finite: {got}")
 FLOATING_POINT_ERROR = [
     "try:",
     "    with jax.disable_jit(), jax.debug_nans(True), jax.debug_infs(True):",
@@ -51,10 +52,7 @@ def loading(source: ModelSource) -> Lines:
 def of_output(run: Run, element: Element) -> list[Lines]:
     value = run.outputs[element.output]
     real, right = (widen(one[(*element.place, ...)]) for one in (value.real, value.best))
-    if np.isfinite(real):
-        check = near(right, abs(real - right) / 2)
-    else:
-        check = exit_unless("np.isfinite(got)", "not finite: {got}")
+    check = near(right, abs(real - right) / 2) if np.isfinite(real) else FINITE
     return [
         [f"got = np.asarray({call}(arrays)[{element.output}])[{element.place}].item()", *check]
         for call in _CALLS
@@ -68,8 +66,8 @@ def near(right: object, slack: Any) -> Lines:
     ]
 
 
-def of_gradient(leaf: int, index: Sequence[int], right: float, slack: float) -> Lines:
-    """`leaf` is the argument's place among all leaves. The weights are those of `slopes.weights`."""
+def of_gradient(leaf: int, index: Sequence[int]) -> Lines:
+    """These define `got`. `leaf` counts all leaves of the arguments. The weights are `slopes.weights`."""
     return [
         "def weighted_sum(x):",
         f"    outputs = enumerate(map(jnp.asarray, f({{**arrays, {leaf}: x}})))",
@@ -78,5 +76,4 @@ def of_gradient(leaf: int, index: Sequence[int], right: float, slack: float) -> 
         "",
         "",
         f"got = jax.jit(jax.grad(weighted_sum))(arrays[{leaf}])[{tuple(index)}].item()",
-        *near(right, slack),
     ]

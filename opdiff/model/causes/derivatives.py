@@ -1,23 +1,29 @@
 """Holding a model's derivative to its own values, and naming the call whose rule is wrong."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opdiff.cases import WHOLE_MODEL, Array, dtype_of, widen
+from opdiff.cases import Array, dtype_of, widen
 from opdiff.errors import first_line
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.model import jaxprs, truths
 from opdiff.model.causes import checks
 from opdiff.model.causes.rules import Rule, rules_of, tolerance_of
-from opdiff.model.causes.run import Found, Run
-from opdiff.model.causes.slopes import Point, Slopes, WithoutRules, is_float, mismatch, sizes_of
-from opdiff.model.formula import norm_apart
-from opdiff.model.place import Place
+from opdiff.model.causes.run import WHOLE, Found, Run
+from opdiff.model.causes.slopes import (
+    Mismatch,
+    Point,
+    Slopes,
+    WithoutRules,
+    aside,
+    is_float,
+    mismatch,
+    sizes_of,
+)
+from opdiff.model.formula import is_binary_mask, norm_apart
 from opdiff.model.value import Maker, Value
 from opdiff.model.walk import Step, Walk
 
@@ -25,6 +31,7 @@ VARIANT, TRANSFORM = "derivative", "grad"
 _ASIDE, _STEP_ASIDE, _STEP = 1e-5, 1e-8, 1e-6
 """Ties and kinks are left behind by moving `_ASIDE`, relatively, which a step there must not undo."""
 _MOST_ELEMENTS, _MOST_APART = 8, 16
+_BRANCHING = ("select_n", "abs", "max", "min")
 
 
 class _Element(NamedTuple):
@@ -37,14 +44,17 @@ class _Element(NamedTuple):
 
 def derivative_cases(run: Run) -> list[Found]:
     """One for each custom rule and each other fault, and last one for the whole."""
-    whole = Found(VARIANT, Maker(WHOLE_MODEL, 0, Place(), "float32", ()), None, transform=TRANSFORM)
+    found: list[Found] = []
     try:
-        check = _Check(run)
-        return check.cases(replace(whole, maker=replace(whole.maker, dtype=check.dtype)))
-    except Exception as error:
-        return [
-            replace(whole, note=f"its derivative was not checked: {first_line(error)}", is_unchecked=True)
-        ]
+        for case in _Check(run).cases():
+            found.append(case)
+    except Exception as error:  # Differentiating runs the user's own rules. What was found before stands.
+        found.append(_not_checked(WHOLE, "its derivative", first_line(error)))
+    return _numbered(found)
+
+
+def _not_checked(maker: Maker, what: str, why: str) -> Found:
+    return Found.not_checked(VARIANT, maker, f"{what} was not checked: {why}", TRANSFORM)
 
 
 class _Check:
@@ -59,47 +69,49 @@ class _Check:
             raise ValueError("it needs an argument and an output that are real floats")
         if any(one.primitive.name == "random_gamma" for one in jaxprs.nested(run.traced.jaxpr)):
             raise ValueError("a gamma sample has the derivative of its distribution, and not of its values")
-        self.dtype = next(iter(self._slopes.outputs.values())).dtype.name
+        self._whole = replace(WHOLE, dtype=next(iter(self._slopes.outputs.values())).dtype.name)
         self._tolerance = tolerance_of(run.traced.jaxpr)
         self._gradient = self._slopes.gradient(self._point)
 
-    def cases(self, whole: Found) -> list[Found]:
-        found = [self._of_rule(one) for one in rules_of(self._run, _has_custom_rule)]
-        is_explained = any(one.fault for one in found)
-        found += self._at_special_elements()
-        apart = mismatch(self._slopes, self._aside(self._slopes.moving, 1), _STEP_ASIDE, self._tolerance)
-        if apart and apart.error and not is_explained:
-            others = map(self._of_rule, rules_of(self._run, _is_one_op))
-            found += [one for one in others if one.fault] or [self._of_rule(Rule(whole.maker, worst=apart))]
-        if any(one.fault for one in found):
-            return _numbered(found)
-        if apart is None:
-            note = "its derivative was not checked: it or the outputs are not finite around these arguments"
-            return _numbered([*found, replace(whole, note=note, is_unchecked=True)])
-        note = f"Its derivative agrees with its values in float64, to {self._tolerance:.1g}"
-        return _numbered([*found, replace(whole, note=note)])
+    def cases(self) -> Iterator[Found]:
+        rules = rules_of(self._run, _has_custom_rule)
+        yield from (of_rules := list(map(self._of_rule, rules)))
+        yield from (not_finite := self._not_finite())
+        yield from (branches := self._wrong_branches())
+        if any(map(_is_complex, (*self._point[self._constants :], *self._slopes.program.out_avals))):
+            yield _not_checked(self._whole, "a part of its derivative", "an argument or output is complex")
+        point = aside(self._point, self._slopes.moving, _ASIDE)
+        apart = mismatch(self._slopes, point, _STEP_ASIDE, self._tolerance)
+        if any(one.fault for one in of_rules):
+            return
+        if apart and apart.error:
+            yield from self._answering_for(apart, rules, point)
+        elif not_finite or branches:
+            return
+        elif apart is None:
+            why = "around these arguments it is not finite, or no output is both finite and smooth"
+            yield _not_checked(self._whole, "its derivative", why)
+        else:
+            note = f"Its derivative agrees with its values in float64, to {self._tolerance:.1g}"
+            yield Found(VARIANT, self._whole, None, transform=TRANSFORM, note=note)
 
-    def _aside(self, operands: Sequence[int], sign: int) -> list[Any]:
-        """A point nearby, at which these operands have no ties and no zeros."""
-        point = list(self._point)
-        for at in operands:
-            steps = np.random.default_rng(at).uniform(0.5, 1, point[at].shape) * sizes_of(point[at])
-            point[at] = np.asarray(widen(point[at]) + sign * _ASIDE * steps)
-        return point
+    def _answering_for(self, apart: Mismatch, rules: Sequence[Rule], point: Point) -> list[Found]:
+        """The ops or the rule behind a wrong gradient whose custom rules have all passed on their own."""
+        if ops := [one for one in map(self._of_rule, rules_of(self._run, _is_one_op)) if one.fault]:
+            return ops
+        guilty = next((one for one in rules if self._is_right_without(one, point)), Rule(self._whole))
+        return [self._of_rule(replace(guilty, worst=apart))]
 
     # A rule that is wrong all around the arguments.
 
     def _of_rule(self, rule: Rule) -> Found:
         found = Found(VARIANT, rule.maker, None, transform=TRANSFORM)
         if not (rule.worst and rule.worst.error):
-            return found
+            return _not_checked(rule.maker, "its rule", rule.unchecked) if rule.unchecked else found
         error, suspects = rule.worst.error, self._gradient
-        with suppress(Exception):  # Its body may have no derivative of its own.
-            plain = Slopes(partial(self._without, rule), self._point, self._slopes.moving)
+        if plain := self._without(rule):
             pairs = list(zip(self._gradient, plain.gradient(self._point), strict=True))
-            if all(map(_has_custom_rule, rule.equations or [None])) and all(
-                np.isfinite(one).all() for _, one in pairs
-            ):
+            if all(np.isfinite(one).all() for _, one in pairs):
                 if max(norm_apart(*pair) for pair in pairs) < 1e-6:
                     return found  # It is only wrong where the model does not use it.
                 suspects = [ours - theirs for ours, theirs in pairs]
@@ -111,28 +123,81 @@ class _Check:
             return replace(found, fault=replace(fault, reason="wrong rule along"))
         return self._shown(rule.maker, fault, *wrong[0], self._gradient)
 
-    def _without(self, rule: Rule, *operands: Any) -> list[Any]:
-        return WithoutRules(rule.equations).run(*jaxprs.with_constants(self._run.traced.jaxpr, operands))
+    def _without(self, rule: Rule) -> Slopes | None:
+        """The model's slopes through the body of a custom rule. None if that has no derivative of its own."""
 
-    # A derivative that is wrong at these very arguments, or that is NaN.
+        def model(*operands: Any) -> list[Any]:
+            return WithoutRules(rule.equations).run(*jaxprs.with_constants(self._run.traced.jaxpr, operands))
 
-    def _at_special_elements(self) -> list[Found]:
+        if not all(map(_has_custom_rule, rule.equations or [None])):
+            return None
+        try:
+            plain = Slopes(model, self._point, self._slopes.moving)
+            plain.gradient(self._point)
+        except Exception:  # The rule's finding stands, and only loses its best example.
+            return None
+        return plain
+
+    def _is_right_without(self, rule: Rule, point: Point) -> bool:
+        """This finds a rule that is wrong only where its slope is tiny, which the model then multiplies."""
+        plain = self._without(rule)
+        apart = plain and mismatch(plain, point, _STEP_ASIDE, self._tolerance)
+        return bool(apart and not apart.error)
+
+    # A derivative that is NaN or infinite.
+
+    def _not_finite(self) -> list[Found]:
+        """One for each line that makes such a gradient from finite arguments."""
+        real, moving = self._slopes.real_gradient(), self._slopes.moving
+        bad = [~np.isfinite(one) & np.isfinite(self._point[at]) for one, at in zip(real, moving, strict=True)]
+        if not (elements := _largest(bad)):
+            return []
+        # Values that are not finite themselves have a finding of their own.
+        has_finite_values = not any(one.history.origin for one in self._run.outputs)
         by_line: dict[str, Found] = {}
-        real = self._slopes.real_gradient()
-        for element in _largest([~np.isfinite(one) for one in real]):
-            if (slope := self._slope(element)) is not None and (maker := self._origin_of_nan):
-                fault = replace(self._fault(maker, "derivative not finite"), cause=Cause.NAN)
-                by_line.setdefault(maker.place.line, self._shown(maker, fault, element, slope, real))
+        origins = self._origins()
+        for element in elements:
+            step = origins[element.part]
+            maker = step.maker(step.outputs[0]) if step else self._whole
+            if maker.place.line in by_line:
+                continue
+            slope = self._slope(element)
+            if slope is not None or (
+                has_finite_values and not _divides_by_mask(step, self._point[moving[element.part]])
+            ):
+                fault = self._fault(maker, "no derivative" if slope is None else "derivative not finite")
+                fault = replace(
+                    fault, cause=Cause.NAN if np.isnan(real[element.part][element.place]) else Cause.INF
+                )
+                by_line[maker.place.line] = self._shown(
+                    maker, replace(fault, blame=Blame.NEITHER), element, slope, real
+                )
+        return list(by_line.values())
+
+    def _origins(self) -> list[Step | None]:
+        """For each part of the gradient, the equation that first makes its NaN or infinity."""
+        steps: dict[int | None, Step] = {}
+
+        def keep(step: Step) -> None:
+            if step.faults:
+                steps[step.number] = step
+
+        walk = Walk(self._run.source, keep, self._run.programs)
+        gradient = walk.run(self._slopes.backward, list(map(Value, (*self._point, *self._slopes.weights))))
+        return [steps.get(one.history.origin) for one in gradient]
+
+    # A derivative that is wrong at these very arguments.
+
+    def _wrong_branches(self) -> list[Found]:
+        by_line: dict[str, Found] = {}
         for element in self._isolated():
             slope = self._slope(element)
-            if (
-                slope is not None
-                and self._differs(element, slope)
-                and (maker := self._flipping_select(element))
-            ):
-                got = self._gradient[element.part][element.place]
-                error = float(abs(got - slope) / max(abs(got), abs(slope)))
-                fault = replace(self._fault(maker, "wrong branch"), error=error)
+            if slope is not None and self._differs(element, slope) and (step := self._flipping(element)):
+                maker, got = step.maker(step.outputs[0]), self._gradient[element.part][element.place]
+                fault = self._fault(maker, "wrong branch")
+                if step.primitive != "select_n":
+                    fault = replace(fault, reason="false kink", blame=Blame.NEITHER)
+                fault = replace(fault, error=float(abs(got - slope) / max(abs(got), abs(slope))))
                 by_line.setdefault(
                     maker.place.line, self._shown(maker, fault, element, slope, self._gradient)
                 )
@@ -144,7 +209,7 @@ class _Check:
         # One argument at a time, since moving a mask changes everything.
         groups = [[at] for at in moving] if len(moving) <= _MOST_APART else [list(moving)]
         for group in groups:
-            sides = [self._slopes.gradient(self._aside(group, sign)) for sign in (1, -1)]
+            sides = [self._slopes.gradient(aside(self._point, group, sign * _ASIDE)) for sign in (1, -1)]
             jumps = [np.zeros(0)] * len(moving)
             for part in map(moving.index, group):
                 here, above, below = self._gradient[part], sides[0][part], sides[1][part]
@@ -154,49 +219,37 @@ class _Check:
                     jumps[part] = np.where(is_even & (jump > 0.01 * (abs(here) + abs(above))), jump, 0)
             yield from _largest(jumps)
 
-    def _flipping_select(self, element: _Element) -> Maker | None:
-        """The `where` that takes another branch next to this element's value. At a mere tie none does."""
+    def _flipping(self, element: _Element) -> Step | None:
+        """The `where` that takes another branch next to this element's value, or else the kink that it is on.
+
+        At a tie in a sort or a reduction there is neither.
+        """
         at = self._slopes.moving[element.part]
         array = self._point[at]
-        step = max(1e-3, 4 * dtype_of(array).roundoff) * sizes_of(array)[element.place]
+        distance = max(1e-3, 4 * dtype_of(array).roundoff) * sizes_of(array)[element.place]
         runs = []
         for sign in (0, 1, -1):
-            moved = np.array(array)
-            moved[element.place] += sign * step
-            runs.append(
-                self._selects(
-                    [Value(moved) if one == at else value for one, value in enumerate(self._run.operands)]
-                )
-            )
+            operands, moved = list(self._run.operands), np.array(array)
+            moved[element.place] += sign * distance
+            operands[at] = Value(moved)
+            runs.append(self._branching(operands))
         flips = [
-            (sum(not np.array_equal(step.operands[0], other.operands[0]) for other in others), step)
+            (sum(not np.array_equal(_branches(step), _branches(other)) for other in others), step)
             for step, *others in zip(*runs, strict=False)
         ]
-        count, select = max(flips, key=lambda pair: pair[0], default=(0, None))
-        return select.maker(select.outputs[0]) if select and count else None
+        selects = [(count, step) for count, step in flips if count and step.primitive == "select_n"]
+        kinks = [(count, step) for count, step in flips if count == 2 and not _branches(step).all()]
+        return max(selects or kinks, key=lambda pair: pair[0], default=(0, None))[1]
 
-    def _selects(self, operands: Sequence[Value]) -> list[Step]:
+    def _branching(self, operands: Sequence[Value]) -> list[Step]:
         steps: list[Step] = []
 
         def keep(step: Step) -> None:
-            if step.primitive == "select_n" and not step.is_dead and is_float(step.outputs[0]):
+            if step.primitive in _BRANCHING and not step.is_dead and is_float(step.outputs[0]):
                 steps.append(step)
 
         Walk(self._run.source, keep, self._run.programs).whole(self._run.traced.jaxpr, operands)
         return steps
-
-    @cached_property
-    def _origin_of_nan(self) -> Maker | None:
-        """The equation that first makes the NaN or infinity which ends in the gradient."""
-        makers: dict[int | None, Maker] = {}
-
-        def keep(step: Step) -> None:
-            if step.faults:
-                makers[step.number] = step.maker(step.outputs[0])
-
-        walk = Walk(self._run.source, keep, self._run.programs)
-        gradient = walk.run(self._slopes.backward, list(map(Value, (*self._point, *self._slopes.weights))))
-        return next((makers[one.history.origin] for one in gradient if one.history.origin in makers), None)
 
     # One element of the gradient.
 
@@ -229,7 +282,9 @@ class _Check:
             fine <= max(coarse / 4, noise)
             and abs(np.mean(slopes[0]) - middle) <= 1e-3 * abs(middle) + coarse + noise
         )
-        return (middle if abs(middle) > noise else 0.0) if is_smooth else None
+        # Below the noise, a slope can only be told from a derivative that lies above it.
+        is_hidden = abs(middle) <= noise and abs(self._gradient[element.part][element.place]) <= 2 * noise
+        return (middle if abs(middle) > noise else 0.0) if is_smooth and not is_hidden else None
 
     def _differs(self, element: _Element, slope: float) -> bool:
         part = self._gradient[element.part]
@@ -241,16 +296,40 @@ class _Check:
             "where",
             "select",
         )
-        blame = Blame.SUBJECT if is_library and reason != "derivative not finite" else Blame.NEITHER
+        blame = Blame.SUBJECT if is_library else Blame.NEITHER
         return Fault(Cause.ACCURACY, blame, reason=reason, diagnosis=Diagnosis.DERIVATIVE)
 
-    def _shown(self, maker: Maker, fault: Fault, element: _Element, slope: float, gradient: Point) -> Found:
+    def _shown(
+        self, maker: Maker, fault: Fault, element: _Element, slope: float | None, gradient: Point
+    ) -> Found:
         at, got = self._slopes.moving[element.part], float(gradient[element.part][element.place])
         name = self._run.traced.names[at] + (str(list(element.place)) if element.place else "")
         fault = replace(fault, subject_value=got, true_value=slope, facts={**fault.facts, "name": name})
-        slack = abs(got - slope) / 2 if np.isfinite(got) else abs(slope) / 16 + _STEP
-        check = checks.of_gradient(self._run.traced.places[at - self._constants], element.place, slope, slack)
+        check = checks.of_gradient(self._run.traced.places[at - self._constants], element.place)
+        if slope is None:
+            check += checks.FINITE
+        else:
+            check += checks.near(slope, abs(got - slope) / 2 if np.isfinite(got) else abs(slope) / 16 + _STEP)
         return Found(VARIANT, maker, fault, None, [check], TRANSFORM)
+
+
+def _branches(step: Step) -> Array:
+    """Which branch each element takes. For an op with a kink, 0 means that it lies on it."""
+    if step.primitive == "select_n":
+        return np.asarray(step.operands[0])
+    left, right = map(widen, (*step.operands, np.zeros(()))[:2])
+    return np.asarray((left > right) * 1 - (left < right))
+
+
+def _divides_by_mask(step: Step | None, argument: Array) -> bool:
+    """Whether this is the derivative of `log(mask)` by the mask, which nobody asks for."""
+    if step is None or step.primitive != "div":
+        return False
+    return is_binary_mask(argument) and is_binary_mask(step.operands[1])
+
+
+def _is_complex(value: Any) -> bool:
+    return jaxprs.is_inexact(value) and not is_float(value)
 
 
 def _has_custom_rule(equation: Any) -> bool:

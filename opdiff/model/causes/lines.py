@@ -12,10 +12,11 @@ from opdiff.model import truths
 from opdiff.model.causes import checks
 from opdiff.model.causes.growth import FarOutputs, far_outputs, found_at, source_of_error
 from opdiff.model.causes.libraries import is_library_s_fault
-from opdiff.model.causes.run import Found, Run
+from opdiff.model.causes.run import WHOLE, Found, Run
 from opdiff.model.causes.shares import Effect, effect_of
 from opdiff.model.causes.updates import lost_updates
 from opdiff.model.formula import norm_apart
+from opdiff.model.value import Value
 from opdiff.model.walk import SUMS, Step, Walk, output_in_float64
 
 _MOST_LINES = 8
@@ -103,11 +104,11 @@ class Lines:
         self.found += [one for one in lost_updates(run) if one.maker.place.line not in named]
         far = FarOutputs(run, self._sums, [*named, *(one.maker.place.line for one in self.found)])
         self.found += far.found
-        for at in far.unexplained[:1]:
-            name, error = run.traced.output_names[at], run.outputs[at].error
-            self.notes.append(
-                f"{name} is {error:.2g} from float64, and no line was found that answers for it"
-            )
+        self.found += [_unexplained(run, at) for at in far.unexplained[:1]]
+        if not (named or self.found):
+            self.found += [_never_finite(run, at) for at, one in run.floats().items() if _is_all_mask(one)][
+                :1
+            ]
 
     def checks(self, step: Step) -> list[list[str]]:
         """For a script: an output that shows its fault, or else JAX's own check for NaN."""
@@ -119,6 +120,25 @@ class Lines:
         if not _is_origin(step):
             return shown
         return [*(shown if effect and effect.share else ()), checks.FLOATING_POINT_ERROR]
+
+
+def _unexplained(run: Run, output: int) -> Found:
+    value, element = run.outputs[output], run.worst(output)
+    fault = replace(run.fault_at(element, "unexplained", {"norm": value.error}), error=value.error)
+    maker = replace(WHOLE, dtype=(value.history.narrowest or dtype_of(value.real)).name)
+    return Found("rounding", maker, fault, None, checks.of_output(run, element))
+
+
+def _is_all_mask(value: Value) -> bool:
+    """Whether a computed output has only infinities, which no line has made from finite values."""
+    return value.maker is not None and not value.history.origin and bool(np.isinf(value.real).all())
+
+
+def _never_finite(run: Run, output: int) -> Found:
+    maker, element = run.outputs[output].maker, run.worst(output)
+    assert maker is not None
+    fault = replace(run.fault_at(element, "never finite", {}), cause=Cause.INF)
+    return Found("masked", maker, fault, 1.0, checks.of_output(run, element))
 
 
 def _only_weighs_anew(step: Step) -> bool:

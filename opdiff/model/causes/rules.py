@@ -1,14 +1,14 @@
 """Holding the derivative rule of each call to that call's own values, on the operands that it got."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opdiff.cases import DTYPES
+from opdiff.errors import first_line
 from opdiff.model import jaxprs
 from opdiff.model.causes.run import Run
-from opdiff.model.causes.slopes import Mismatch, Slopes, is_float, mismatch
+from opdiff.model.causes.slopes import Mismatch, Slopes, aside, is_float, mismatch
 from opdiff.model.equation import is_storable, program_key
 from opdiff.model.functions import is_jax_s_own_stop
 from opdiff.model.liveness import Flags
@@ -16,7 +16,7 @@ from opdiff.model.place import Place
 from opdiff.model.value import Maker, Value
 from opdiff.model.walk import Walk
 
-_STEP, _LARGE_COTANGENT = 1e-6, 2.0**12
+_STEP, _ASIDE, _LARGE_COTANGENT = 1e-6, 1e-3, 2.0**12
 _MOST_CALLS = 4
 """Of one function at one line."""
 
@@ -35,6 +35,8 @@ class Rule:
     equations: set[Any] = field(default_factory=set)
     worst: Mismatch | None = None
     calls: int = 0
+    unchecked: str = ""
+    """Why one of its calls could not be checked."""
 
 
 def rules_of(run: Run, is_checked: Callable[[Any], bool]) -> list[Rule]:
@@ -87,14 +89,25 @@ class _Checking(Walk):
         rule.calls += 1
         if rule.calls > _MOST_CALLS and rule.calls.bit_count() > 1:
             return
-        reals = [one.real for one in operands]
-        # A body that cannot run in float64 leaves the rule to the check of the whole.
-        with suppress(Exception):
-            key = program_key(equation, reals), moving
-            if key not in self._slopes:
-                self._slopes[key] = Slopes(lambda *arrays: jaxprs.bind(equation, arrays), reals, moving)
-            slopes = self._slopes[key]
-            for gain in (1, _LARGE_COTANGENT):
-                found = mismatch(slopes, reals, _STEP, tolerance_of(slopes.program), gain)
-                if found and (rule.worst is None or found.error > rule.worst.error):
-                    rule.worst = found
+        try:
+            measured = self._measured(equation, [one.real for one in operands], moving)
+        except Exception as error:  # Its body and its rule may call any code of the user's.
+            rule.unchecked = first_line(error)
+            return
+        if not measured:
+            rule.unchecked = "around its operands it is not finite, or its values are nowhere smooth"
+        rule.worst = max(filter(None, [rule.worst, *measured]), key=lambda one: one.error, default=None)
+
+    def _measured(self, equation: Any, reals: list[Any], moving: tuple[int, ...]) -> list[Mismatch]:
+        """At these operands, or else beside them, as where all of them lie on a kink."""
+        key = program_key(equation, reals), moving
+        if key not in self._slopes:
+            self._slopes[key] = Slopes(lambda *arrays: jaxprs.bind(equation, arrays), reals, moving)
+        slopes = self._slopes[key]
+
+        def at(point: list[Any]) -> list[Mismatch]:
+            tolerance = tolerance_of(slopes.program)
+            found = (mismatch(slopes, point, _STEP, tolerance, gain) for gain in (1, _LARGE_COTANGENT))
+            return list(filter(None, found))
+
+        return at(reals) or at(aside(reals, moving, _ASIDE))

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opdiff.cases import NO_TRANSFORM, Array, widen
+from opdiff.cases import NO_TRANSFORM, WHOLE_MODEL, Array, widen
 from opdiff.cases.memory import largest
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.model.equation import Programs
 from opdiff.model.formula import harmful, norm_apart, value_at
 from opdiff.model.jaxprs import is_inexact
+from opdiff.model.place import Place
 from opdiff.model.source import ModelSource
 from opdiff.model.traced import Traced
 from opdiff.model.value import Maker, Value
@@ -130,3 +131,11 @@ class Found:
     note: str = ""
     is_unchecked: bool = False
     """The note says why."""
+
+    @classmethod
+    def not_checked(cls, variant: str, maker: Maker, why: str, transform: str = NO_TRANSFORM) -> "Found":
+        return cls(variant, maker, None, transform=transform, note=why, is_unchecked=True)
+
+
+WHOLE = Maker(WHOLE_MODEL, 0, Place(), "float32", ())
+"""Stands for the model where no line answers for something."""

@@ -19,6 +19,8 @@ from opdiff.model.wide import on_the_cpu_with_x64, program_in_float64
 Point = Sequence[Any]
 """A function's operands, of which the floats may be float64."""
 _POINTS = "opdiff_points"
+_LARGEST_STEP, _STEP_FACTOR = 1e-3, 32
+_ROUNDINGS = 16 * np.finfo(np.float64).eps
 
 
 def is_float(value: Any) -> bool:
@@ -35,6 +37,15 @@ def sizes_of(array: Array) -> Array:
     sizes = np.nan_to_num(np.abs(widen(array)), posinf=0)
     typical = np.median(sizes[sizes > 0]) if sizes.any() else 1.0
     return np.asarray(np.where(np.isfinite(array), np.where(sizes > 0, sizes, typical), 0))
+
+
+def aside(point: Point, moving: Sequence[int], distance: float) -> list[Any]:
+    """A point at this relative distance, at which the `moving` operands have no ties and no zeros."""
+    moved = list(point)
+    for at in moving:
+        steps = np.random.default_rng(at).uniform(0.5, 1, point[at].shape) * sizes_of(point[at])
+        moved[at] = np.asarray(widen(point[at]) + distance * steps)
+    return moved
 
 
 class Differences(NamedTuple):
@@ -164,12 +175,27 @@ class Mismatch(NamedTuple):
     error: float
     """Relative to the size of the terms. 0 if the two agree within what the differences can tell."""
 
+    @property
+    def gap(self) -> float:
+        return abs(self.by_rule - self.by_values)
+
 
 def mismatch(slopes: Slopes, point: Point, step: float, tolerance: float, gain: float = 1) -> Mismatch | None:
-    """The median of three directions. None if no output is smooth, or the gradient is not finite.
+    """It is None if no output is smooth, or the gradient is not finite.
 
-    `gain` multiplies the cotangents, in which a rule must be linear.
+    `gain` multiplies the cotangents, in which a rule must be linear. A saturated function hardly moves, so a
+    short step sees only its rounding. A gap that a longer step closes was such noise.
     """
+    found = _median(slopes, point, step, tolerance, gain)
+    while (found is None or found.error) and (step := step * _STEP_FACTOR) <= _LARGEST_STEP:
+        longer = _median(slopes, point, step, tolerance, gain)
+        if found and not (longer and 4 * longer.gap < found.gap):
+            break
+        found = longer
+    return found
+
+
+def _median(slopes: Slopes, point: Point, step: float, tolerance: float, gain: float) -> Mismatch | None:
     found = [_along(slopes, point, step, tolerance, gain, np.random.default_rng(seed)) for seed in range(3)]
     measured = sorted(filter(None, found), key=lambda one: one.error)
     # A step across a kink may spoil one direction, and a wrong rule may hide in one.
@@ -184,9 +210,11 @@ def _along(
     fine, coarse = (slopes.differences(point, direction, one) for one in (step, 3 * step))
     for weight, one, other in zip(slopes.weights, fine, coarse, strict=True):
         with np.errstate(all="ignore"):
-            noise = 16 * np.finfo(np.float64).eps * np.abs(one.value) / step
+            noise = _ROUNDINGS * np.abs(one.value) / step
             gap = np.abs(one.right - one.left) + np.abs(one.slope - other.slope)
             is_smooth = gap <= 0.01 * np.abs(one.slope) + noise
+        if not other.slope.any():  # It may be a difference of terms of size 1, which hide a slope this small.
+            noise = np.fmax(noise, _ROUNDINGS / step)
         factors.append(np.where(is_smooth, gain * weight, 0))
         terms = (weight * np.where(is_smooth, one.slope, 0)).ravel()
         by_values, squares = by_values + terms.sum(), squares + terms @ terms

@@ -22,9 +22,9 @@ const DIAGNOSES = {
   derivative: "the derivative does not fit the function",
   input: "the fault comes in with an argument",
 };
-const TREND_TONES = { "got worse": "subject", "got better": "pass", "only changed": "other" };
+const TREND_TONES = { "got worse": "subject", "got better": "pass", "only changed": "other", "is new": "other" };
 // As in the verdict, an op that got worse in any way got worse. Findings with no trend keep their order.
-const trendRank = (one) => (one.known ? 3 : Math.max(Object.keys(TREND_TONES).indexOf(one.trend), 0));
+const trendRank = (one) => (one.known ? 4 : Math.max(Object.keys(TREND_TONES).indexOf(one.trend), 0));
 const byTrend = (a, b) => trendRank(a) - trendRank(b);
 
 function toneOf(finding) {
