@@ -18,7 +18,7 @@ _JAX_REFUSES = {
     TypeError: re.compile(r"\w+ does not accept dtype \w+"),
     ValueError: re.compile(
         r"Reverse-mode differentiation does not work for|JVP rule for composite not implemented|"
-        r"Betainc gradient with respect to a and b not supported|"
+        r"Betainc(inv)? gradient with respect to a and b not supported|"
         r"The precision '.*' is not supported by dot_general"
     ),
 }

@@ -76,6 +76,25 @@ def _partition(name: str, call: Function) -> Op:
     return move(name, None, Call(call, truth=lambda f, x: f(x)), truth=_partitioned, shapes=("19",))
 
 
+def _top_truth(x: Array, mode: str) -> list[Truth]:
+    """As for `lax.top_k`, no one says where a NaN ranks, or which zero comes first."""
+    best = np.sort(x)[:_KTH] if mode == "smallest" else -np.sort(-x)[:_KTH]
+    return [Truth(best, undefined=np.isnan(x).any(), signed_zero=False)] * 2
+
+
+def _top(mode: str) -> Call:
+    """The values, and the elements that the indices point at, since the order of ties is left open."""
+
+    def pointed(x: Any, values: Any, indices: Any) -> tuple[Any, Any]:
+        return values, x[indices]
+
+    return Call(
+        lambda f, x: pointed(x, *f(x, _KTH, mode=mode)),
+        lambda f, x: pointed(x, *f(x, _KTH, largest=mode == "largest")),
+        lambda f, x: f(x, mode),
+    )
+
+
 def _rising_edges(x: Array, edges: Array, **_: Any) -> tuple[Array, Array]:
     return x, np.sort(np.where(np.isnan(edges), 0, edges))
 
@@ -163,6 +182,14 @@ OPS = (
     move("sort_complex", None, truth=_sorted, dtypes=("complex64",), shapes=("19",)),
     _partition("partition", lambda f, x: _in_order(f(x, _KTH))),
     _partition("argpartition", lambda f, x: _in_order(x[f(x, _KTH)])),
+    move(
+        "top_k",
+        "topk",
+        _top("largest"),
+        truth=_top_truth,
+        shapes=("19",),
+        calls={"smallest": _top("smallest")},
+    ),
     integers("argmax", "argmax", shapes=_ROWS),
     integers("argmin", "argmin", shapes=_ROWS),
     integers("nanargmax", None, _rows, truth=partial(_nan_arg, np.fmax)),

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from opdiff.cases import POSITIVE, Array, Domain, Values
+from opdiff.cases import POSITIVE, Array, Case, Domain, Operand, Values
 from opdiff.judge import Truth
 from opdiff.ops.library.bounds import Bound
 from opdiff.ops.library.table import Call, elementwise, function
-from opdiff.ops.record import Function, Op, Variant
+from opdiff.ops.record import DEFAULT, Function, Op, Variant
 from opdiff.ops.shapes import Shapes
 
 _MODULE = "jax.scipy.special."
@@ -20,7 +20,10 @@ _FLOAT32 = ("float32",)
 _ANY, _ABOVE_ZERO, _FRACTION = Values(), Values(POSITIVE), Values(Domain(0.0, 1.0), (0.5,))
 _WITH_POLES = Values(edges=(-2.0, -3.0, 2.0))
 _LEAST_ARGUMENT, _LARGEST_PARAMETER, _HIGH_VALUE = 2.0**-8, 16.0, 2.0**24
-_BESSEL_REACH = 15.0
+_BESSEL_REACH, _HANKEL_FROM = 15.0, 2.0**30
+_ORDERS = {DEFAULT: 1, "order_0": 0, "order_5": 5}
+_ROOT_WITHIN, _NEGLIGIBLE = 2.0**-28, 2.0**-200
+"""Relative and absolute. Both are far below a step of float32."""
 
 
 def _special(
@@ -72,10 +75,14 @@ def _at_poles(*arguments: Array) -> Array:
     return np.asarray(np.any([np.isinf(x) | ((x <= 0) & (x == np.floor(x))) for x in arguments], 0))
 
 
+def _is_a_far_step(x: Array) -> Array:
+    """Far out, the differences that give a true slope would step over whole periods."""
+    return np.asarray((np.abs(x) > 2.0**10) & (x != x.astype(np.float32)))
+
+
 def _is_open_for_sici(x: Array, part: int) -> Array:
-    """The documented cosine integral has log(x). Far out, differences would step over whole periods."""
-    is_a_step = (np.abs(x) > 2.0**10) & (x != x.astype(np.float32))
-    return np.asarray(is_a_step | ((x < 0) & (part == 1)))
+    """The documented cosine integral has log(x)."""
+    return np.asarray(_is_a_far_step(x) | ((x < 0) & (part == 1)))
 
 
 def _beta_poles(a: Array, b: Array) -> Array:
@@ -118,6 +125,71 @@ def _modified_bessel(order: int) -> Op:
         Values(edges=(8.0, 88.7, 91.9)),
         truth=lambda x: np.where(np.isinf(x), x if order else np.inf, getattr(special, name)(x)),
     )
+
+
+def _hankel(order: int, x: Array) -> Array:
+    """J + iY for a large x, where SciPy loses the phase (DLMF 10.17.5)."""
+    wave = np.exp(1j * x) * (1 - 1j) * (-1j) ** order * (1 + 1j * (4 * order**2 - 1) / (8 * x))
+    return np.where(np.isinf(x), 0, wave / np.sqrt(math.pi * x))
+
+
+def _jn(order: int, x: Array) -> Array:
+    far = np.sign(x) ** order * _hankel(order, np.abs(x)).real
+    return np.where(np.abs(x) > _HANKEL_FROM, far, special.jv(order, x))
+
+
+def _yn(order: int, x: Array) -> Array:
+    return np.where(x.real > _HANKEL_FROM, _hankel(order, x).imag, special.yv(order, x))
+
+
+def _iv(order: int, x: Array) -> Array:
+    """SciPy makes NaN of an infinity, where the function is infinite too."""
+    return np.where(np.isinf(x), np.sign(x) ** order * np.inf, special.iv(order, x))
+
+
+def _bessel(name: str, torch: str, source: Values, truth: Function, **fields: Any) -> Op:
+    """PyTorch has a function for order 0 and one for order 1, whose names start with `torch`."""
+
+    def twin(module: Any, x: Any, call: str = DEFAULT) -> Any:
+        if _ORDERS[call] > 1:
+            raise NotImplementedError("PyTorch has no higher order")
+        # Its result is cut off from the graph, which would pass for a slope of 0.
+        if x.requires_grad or module.autograd.forward_ad.unpack_dual(x).tangent is not None:
+            raise NotImplementedError("PyTorch has no derivative of it")
+        return getattr(module.special, f"{torch}{_ORDERS[call]}")(x)
+
+    calls = {key: lambda f, x, order=order: f(order, x) for key, order in _ORDERS.items()}
+    same = [f"torch.special.{torch}{order}" for order in (0, 1)]
+    op = _special(name, None, source, truth=truth, calls=calls, same=same, **fields)
+    return _also_complex(replace(op, torch=twin))
+
+
+def _quantile(name: str, ends: tuple[float, float], *operands: Values, **fields: Any) -> Op:
+    """`ends` are its values at 0 and 1. SciPy's search can go astray, so only a root counts as a truth."""
+    inverse, forward = getattr(special, name), getattr(special, name.removesuffix("inv"))
+
+    def truth(*arguments: Array) -> Truth:
+        *given, y = np.broadcast_arrays(*arguments)
+        inside = (np.array(given) >= 0).all(0) & (y >= 0) & (y <= 1)
+        x = np.select([~inside, y == 0, y == 1], [np.nan, *ends], inverse(*given, y))
+        beside = (np.clip(x * (1 + way * _ROOT_WITHIN) + way * _NEGLIGIBLE, 0, max(ends)) for way in (-1, 1))
+        below, above = (np.sign(forward(*given, one) - y) for one in beside)
+        is_root = (below * above <= 0) & ~_infinite(*given) & np.all(given, 0)
+        # SciPy stops at the least normal float64 where the root is smaller still.
+        return Truth(np.where(x <= 2.0**-1022, 0, x), undefined=inside & ~is_root, signed_zero=False)
+
+    return elementwise(_MODULE + name, None, *operands, truth=truth, bound=Bound.BY_ELEMENT, **fields)
+
+
+def _beta_quantile() -> Op:
+    """JAX has no derivative along the parameters, so a variant keeps them fixed."""
+    fixed = {"fixed_parameters": lambda f, y: f(2.5, 0.75, y)}
+
+    def operands(case: Case, call: str = DEFAULT) -> list[Operand]:
+        sources = (_FRACTION,) if call in fixed else (_ABOVE_ZERO, _ABOVE_ZERO, _FRACTION)
+        return [Operand(case.dims[0], case.dtype, one) for one in sources]
+
+    return replace(_quantile("betaincinv", (0.0, 1.0), calls=fixed), operands=operands)
 
 
 def _away_from_zero(x: Array, **_: Any) -> tuple[Array]:
@@ -206,9 +278,26 @@ OPS = (
     _special("ndtr", "special.ndtr", dtypes=_FLOAT32),
     _special("log_ndtr", "special.log_ndtr", Values(edges=(-10.0, 5.0)), dtypes=_FLOAT32),
     _special("ndtri", "special.ndtri", _FRACTION, dtypes=_FLOAT32),
+    _special("ndtri_exp", None, Values(Domain(high=0.0), (-math.log(2), -2.0))),
+    _special("erfcinv", None, Values(Domain(0.0, 2.0), (2.0,))),
+    _quantile("gammaincinv", (0.0, np.inf), _ABOVE_ZERO, _FRACTION),
+    _quantile("gammainccinv", (np.inf, 0.0), _ABOVE_ZERO, _FRACTION),
+    _beta_quantile(),
+    # SciPy's cancels at the multiples of 2 pi.
+    _special(
+        "cosm1",
+        None,
+        Values(edges=(math.pi, math.tau)),
+        truth=lambda x: -2 * np.sin(x / 2) ** 2,
+        undefined=_is_a_far_step,
+    ),
     _formula("owens_t", None, _ANY, _ANY, truth=_owens_t, undefined=_infinite),
     _modified_bessel(0),
     _modified_bessel(1),
+    _bessel("jn", "bessel_j", _ANY, _jn, undefined=lambda _, x: _is_a_far_step(x.real)),
+    _bessel("yn", "bessel_y", _ABOVE_ZERO, _yn, undefined=lambda _, x: _is_a_far_step(x.real)),
+    _bessel("iv", "modified_bessel_i", Values(edges=(88.7, 91.9)), _iv),
+    _bessel("kn", "modified_bessel_k", Values(POSITIVE, (2.0,)), special.kv),
     # Further out, its documentation asks for more than the default number of iterations.
     _formula(
         "bessel_jn",
