@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -154,7 +155,9 @@ def _found(name: str, side: int) -> Any:
     """JAX's function of this name, or NumPy's or SciPy's. None if there is none."""
     start, _, last = name.rpartition(".")
     module = MODULES[start][side] if start in MODULES else None
-    return module and getattr(importlib.import_module(module), last, None)
+    # A deprecated function is tested for as long as it is there, and the user has not asked for it.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return module and getattr(importlib.import_module(module), last, None)
 
 
 def function(
