@@ -117,7 +117,7 @@ class LoweringRun:
             lost |= stablehlo.without_source(text)
         remarks = [f"no source line for {', '.join(sorted(lost))}"] if lost else []
         if constant >= self._settings.lowering.constant_bytes:
-            remarks.insert(0, f"embeds a constant of {constant} bytes")
+            remarks.insert(0, f"captures a constant of {constant} bytes")
         remarks += filter(None, from_compilers)
         return {"constant_bytes": constant, "ops_without_source": lost.total(), "remarks": "; ".join(remarks)}
 

@@ -15,7 +15,10 @@ _DEFINED = re.compile(
 _SYMBOL = re.compile(r"@[\w.$-]+|@" + _QUOTED)
 _RESULT_NAMES = re.compile(rf" \{{jax\.result_info = {_QUOTED}\}}|jax\.result_info = {_QUOTED}, ")
 _OPERATION = re.compile(r'^\s*(?:%\S+ = )"?((?:stablehlo|chlo|mhlo)\.\w+).* loc\((#loc\d*|unknown)\)$', re.M)
-_CONSTANT = re.compile(r'constant dense<["\[].*> : tensor<((?:\d+x)+)(complex<)?[a-z]+(\d+)')
+_TENSOR = r"tensor<((?:\d+x)+)(complex<)?[a-z]+(\d+)"
+_CONSTANT = re.compile(rf'constant dense<["\[].*> : {_TENSOR}')
+# JAX 0.12 hands a large constant to the program as a hidden argument.
+_HOISTED = re.compile(rf"{_TENSOR}\w*>+ \{{[^}}]*jax\.const = true")
 _PARTITIONS = re.compile(r"mhlo\.num_partitions = (\d+)")
 
 
@@ -36,10 +39,10 @@ def partitions(text: str) -> int:
 
 
 def largest_constant(text: str) -> int:
-    """In bytes. A constant that repeats one value is written once, and does not count."""
+    """In bytes. A constant that is written as one repeated value does not count."""
     sizes = [
         math.prod(map(int, dims.split("x")[:-1])) * math.ceil(int(bits) / 8) * (2 if is_complex else 1)
-        for dims, is_complex, bits in _CONSTANT.findall(text)
+        for dims, is_complex, bits in (*_CONSTANT.findall(text), *_HOISTED.findall(text))
     ]
     return max(sizes, default=0)
 

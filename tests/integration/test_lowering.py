@@ -63,7 +63,7 @@ def test_another_revision_of_an_op_is_not_compared(opdiff, exp_for_tpu):
 def test_a_large_constant_is_remarked_on(opdiff):
     run = opdiff("mode=lowering", PLANTED, "ops=[embeds,healthy]", "lowering.targets=gpu")
     assert [row["constant_bytes"] for row in run.rows] == ["0", "2048"]
-    assert "embeds a constant of 2048 bytes" in run.out
+    assert "captures a constant of 2048 bytes" in run.out
 
 
 def test_an_op_that_lost_its_source_is_counted():
