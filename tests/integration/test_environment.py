@@ -29,7 +29,8 @@ def software(run):
 
 
 def test_options_for_debugging_are_set_aside_and_others_recorded(opdiff, tmp_path):
-    arguments = ("mode=accuracy", "ops=[log,exp2,softmax,promote_*]", "dtypes=float32", "fail_on=diff")
+    ops = "ops=[log,exp2,softmax,promote_*,off_by_20]"
+    arguments = ("mode=accuracy", PLANTED, ops, "dtypes=float32", "fail_on=diff")
     plain = opdiff(*arguments).rows
     aside = dict.fromkeys(("JAX_DISABLE_JIT", "JAX_DEBUG_NANS", "JAX_DEBUG_INFS", "JAX_NO_TRACING"), "1")
     aside |= {"JAX_NUMPY_RANK_PROMOTION": "raise", "JAX_NUMPY_DTYPE_PROMOTION": "strict"}

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import opdiff as api
+from opdiff.runners.jax_runner import JaxRunner
 from tests.runs import ROOT
 
 DATA = ROOT / "tests/data"
@@ -53,7 +54,11 @@ def test_its_dump_opens_whole_and_replays(opdiff, plugin):
     assert len(rows) == 5 and all(row["all_close"] for row in rows)
 
 
-def test_its_known_file_covers_the_run_that_it_was_made_for(opdiff, plugin):
+def test_its_known_file_covers_the_run_that_it_was_made_for(opdiff, plugin, monkeypatch):
+    # JAX answers as it did in that run, since entries go stale once a later version mends their faults.
+    with api.open_dump(RELEASE / "ops") as stored:
+        outputs = {name.split("/")[0]: case.outputs for name, case in stored.items()}
+    monkeypatch.setattr(JaxRunner, "_outputs", lambda _, program, inputs: outputs[program.key[0]])
     cases = ",".join({finding["case_id"] for finding in stored_findings("ops")})
     run = opdiff(plugin, f"cases=[{cases}]", f"known={RELEASE}/known.yaml", "fail_on=diff")
     assert run.code == 0 and {row["status"] for row in run.rows} == {"known"}
