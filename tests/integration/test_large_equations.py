@@ -10,6 +10,7 @@ from jax import lax
 
 from opdiff.cases import memory
 from opdiff.cases.dtypes import DTYPES
+from opdiff.judge import output
 from opdiff.judge.question import Question, WhatChanged
 from opdiff.model import tiles
 from opdiff.model.equation import EquationProgram
@@ -74,6 +75,8 @@ def spoilt(outputs):
 )
 def test_tiles_give_the_faults_and_figures_of_the_whole(name, dtype, monkeypatch):
     kernel, inputs, right = equation(name, dtype)
+    # A float64 figure covers only the sample on MPFR, so the whole is sampled as fully as its tiles.
+    monkeypatch.setattr(output, "SPREAD_SAMPLE", right[0].size)
     contests = [[spoilt(right)], [right, spoilt(right)], [right], [right, right]]
     wholes = [kernel.judge(inputs, results, WhatChanged()) for results in contests]
     assert [bool(one.faults) for one in wholes] == [True, True, False, False]
