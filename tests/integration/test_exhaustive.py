@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from opdiff.cases import Case
+from opdiff.cases import DTYPES, Case
 from opdiff.cases.ranges import BINADE_PATTERNS, HOST_BLOCK, RANGE_PATTERNS, Range
 from opdiff.exhaustive.sweep import RangeSweep
 from opdiff.judge import Question, Status
@@ -262,6 +262,28 @@ def test_jax_only_has_no_exhaustive_float32(opdiff):
     opdiff("mode=jax-only", "inputs=exhaustive", "dtypes=float32", "ops=exp").refused("mode=accuracy")
 
 
+APART = {
+    # asin and cbrt fail at the edge of the subnormals.
+    "0.10.2": {"asin": 255.0, "cbrt": 256.0},
+    # Three are now correctly rounded, and bessel_i0e(9.625) no longer is, by 8e-6 ULP.
+    "0.12.2": {"acos": 0.5, "asin": 0.5, "exp2": 0.5, "bessel_i0e": 1.0, "cbrt": 256.0},
+}
+
+
+def worst_bfloat16(name):
+    """The input with the largest error that no flush explains, found without the judge."""
+    op, dtype = BUILT_IN[name], DTYPES["bfloat16"]
+    case = Case(name, "default", dtype.name, "64", "normal")
+    kernel, truth = jax.jit(op.bind(op.jax, case)), op.bind(op.truth, case)
+    with np.errstate(all="ignore"):
+        x = np.arange(2**16, dtype=np.uint16).view(dtype.numpy).astype(np.float64)
+        got = np.asarray(kernel(x.astype(dtype.numpy)), np.float64)
+        right, at_zero = (as_truths(truth(one))[0].value for one in (x, dtype.flush(x)))
+        errors = np.abs(got - right) / dtype.spacing(right)
+        is_flushed = (dtype.is_subnormal(x) & (got == at_zero)) | (dtype.is_subnormal(right) & (got == 0))
+    return x[np.where(np.isfinite(errors) & ~(is_flushed & (errors > 0.5)), errors, 0).argmax()]
+
+
 def test_bfloat16_figures_equal_the_published_ones(opdiff):
     expected = {
         row["op"]: row["cpu"] for row in published() if row["dtype"] == "bfloat16" and row["op"] != "atan2"
@@ -271,11 +293,12 @@ def test_bfloat16_figures_equal_the_published_ones(opdiff):
     )
     assert {row["coverage"] for row in run.rows} == {"exhaustive"}
     measured = {row["op_name"]: math.ceil(2 * float(row["subject_ulp"])) / 2 for row in run.rows}
-    # JAX 0.10.2 really differs in these two, at the edge of the subnormals.
-    apart = {"asin": 255.0, "cbrt": 256.0} if jax.__version__ == "0.10.2" else {}
-    assert measured == {**expected, **apart}
-    for op, x in (("asin", -(2.0**-125) * (255 / 256)), ("cbrt", 2.0**-133)) if apart else ():
-        assert on_mpfr(op, "bfloat16", x) > 100
+    if jax.__version__ in APART:
+        assert measured == {**expected, **APART[jax.__version__]}
+    # In any version, a figure that is not the published one is JAX's doing.
+    for row in run.rows:
+        if measured[op := row["op_name"]] != expected[op]:
+            assert float(row["subject_ulp"]) == pytest.approx(on_mpfr(op, "bfloat16", worst_bfloat16(op)))
 
 
 def test_only_a_preview_s_console_warns_of_tpus(opdiff):
