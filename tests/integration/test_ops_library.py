@@ -61,7 +61,7 @@ def test_a_quantile_that_scipy_does_not_find_is_no_truth():
 
 
 def test_a_newer_function_runs_where_jax_has_it_and_is_unsupported_elsewhere(opdiff):
-    choice = "inputs=normal", "variants=default", "dtypes=float32"
+    choice = "mode=accuracy", "inputs=normal", "variants=default", "dtypes=float32"
     rows = opdiff(f"ops={','.join(NEWER)}", *choice).rows
     assert {row["op_name"]: row["status"] == "unsupported" for row in rows} == {
         name: BUILT_IN[name].jax is None for name in NEWER
