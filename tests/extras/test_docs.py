@@ -77,7 +77,7 @@ def test_a_dump_reads_as_its_page_shows(opdiff, capfd):
 
 
 def test_the_example_known_file_covers_exp2(opdiff, tmp_path):
-    (tmp_path / "known.yaml").write_text(block("known-differences.md", "yaml").replace("<0.12", ""))
+    (tmp_path / "known.yaml").write_text(block("known-differences.md", "yaml"))
     assert opdiff("known=known.yaml", "ops=exp2", "inputs=uniform", "fail_on=diff").code == 0
 
 
