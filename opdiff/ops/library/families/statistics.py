@@ -32,6 +32,15 @@ def _sum(name: str, torch: str | None, call: Call | Function = _rows, **fields: 
     )
 
 
+def _product(name: str, torch: str | None, call: Call | Function = _rows, numpy: str = "") -> Op:
+    """Under the rule of products, whose findings name a short accumulator."""
+
+    def truth(x: Array, axis: int) -> Truth:
+        return Truth(getattr(np, numpy or name)(x, axis=axis), terms=x.shape[axis], rule=Rule.PRODUCT)
+
+    return _sum(f"jnp.{name}", torch, call, truth=truth, operands=(Factors(),), large="")
+
+
 def _spread(name: str, torch: str) -> Op:
     bessel = Meaning(
         "JAX divides by n, and PyTorch by n - 1",
@@ -97,14 +106,14 @@ OPS = (
     _spread("jnp.std", "std"),
     _sum("jnp.nanvar", None, operands=_SQUARED),
     _sum("jnp.nanstd", None, operands=_SQUARED),
-    _sum("jnp.prod", "prod", _ALONG, operands=(Factors(),), large=""),
-    _sum("jnp.nanprod", None, operands=(Factors(),), large=""),
+    _product("prod", "prod", _ALONG),
+    _product("nanprod", None),
     _sum("jnp.cumsum", "cumsum", _ALONG, large=""),
     _sum("jnp.cumulative_sum", None, large=""),
     _sum("jnp.nancumsum", None, large=""),
-    _sum("jnp.cumprod", "cumprod", _ALONG, operands=(Factors(),), large=""),
-    _sum("jnp.cumulative_prod", None, operands=(Factors(),), large=""),
-    _sum("jnp.nancumprod", None, operands=(Factors(),), large=""),
+    _product("cumprod", "cumprod", _ALONG),
+    _product("cumulative_prod", None, numpy="cumprod"),
+    _product("nancumprod", None),
     _extreme("jnp.max", "amax", same=["jnp.amax", "torch.max"], layouts=_LAYOUTS),
     _extreme("jnp.min", "amin", same=["jnp.amin", "torch.min"]),
     _extreme("jnp.nanmax", None),
