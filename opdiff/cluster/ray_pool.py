@@ -252,10 +252,12 @@ class RayPool(Pool):
         if result.shard is None or self._shares_disk:
             return result
         arrived = self.inbox / result.shard.name
-        stream = on_node(node, remote.stream, self._variables, _generator_backpressure_num_objects=4)
+        # One task for each piece, since only a private option keeps a generator from filling Ray's store.
+        take_piece, more = on_node(node, remote.take_piece, self._variables), True
         with arrived.open("wb") as file:
-            for piece in stream.remote(result.shard):
-                file.write(ray.get(piece))
+            while more:
+                piece, more = ray.get(take_piece.remote(result.shard, file.tell()))
+                file.write(piece)
         with Dump(arrived) as shard:
             shard.verify()
             shard.section("index")

@@ -6,7 +6,7 @@ import pickle
 import shutil
 import socket
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
@@ -86,11 +86,14 @@ def examine(folder: str, name: str) -> Any:
     return take_evidence(_scratch(folder) / name)
 
 
-def stream(path: Path) -> Iterator[bytes]:
+def take_piece(path: Path, offset: int) -> tuple[bytes, bool]:
+    """Return a piece of the file, and whether more follows. The last piece removes the file."""
     with path.open("rb") as file:
+        file.seek(offset)
+        piece, more = file.read(_PIECE), bool(file.read(1))
+    if not more:
         path.unlink()
-        while piece := file.read(_PIECE):
-            yield piece
+    return piece, more
 
 
 def tidy(folder: str, cache_dir: str | None, cache_bytes: int) -> None:

@@ -23,13 +23,11 @@ def _remote(function: Callable[..., Any]) -> Any:
     return ray.remote(max_retries=0, max_calls=1 if function is retire else 0)(function)
 
 
-def on_node(node: str, function: Callable[..., Any], variables: Mapping[str, str], **options: Any) -> Any:
+def on_node(node: str, function: Callable[..., Any], variables: Mapping[str, str]) -> Any:
     """A Ray task that needs the node's disk and none of its resources."""
     placed = NodeAffinitySchedulingStrategy(node, soft=False)
     runtime_env = {"env_vars": dict(variables)} if variables else None
-    return _remote(function).options(
-        num_cpus=0, scheduling_strategy=placed, runtime_env=runtime_env, **options
-    )
+    return _remote(function).options(num_cpus=0, scheduling_strategy=placed, runtime_env=runtime_env)
 
 
 class Slot:
