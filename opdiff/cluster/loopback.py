@@ -8,11 +8,14 @@ import ipaddress
 import os
 import secrets
 import site
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+import psutil
+
+from opdiff.cluster.quick_start import TESTED_RAY
 from opdiff.errors import Refusal
 
 
@@ -35,18 +38,31 @@ def variables() -> Mapping[str, str]:
 
 def check_address(address: str) -> None:
     """`address` is the one that Ray would listen on. It is another if Ray no longer reads the variables."""
-    if not ipaddress.ip_address(address).is_loopback:
+    # gRPC gives an IPv4 address in IPv6's form, which older Pythons do not see through.
+    if not ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback:
         raise Refusal(
             f"this Ray would listen on {address}, and not on loopback alone. "
-            "Install a version that opdiff supports, or use cluster=attach or inline."
+            f"Install ray=={TESTED_RAY}, or use cluster=attach or inline."
         )
+
+
+def check_listeners(processes: Iterable[psutil.Process]) -> None:
+    """A service of an untested Ray may listen everywhere although the node's address is on loopback."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            for connection in process.net_connections("tcp"):
+                if connection.status == psutil.CONN_LISTEN:
+                    check_address(connection.laddr.ip)
 
 
 @contextmanager
 def private_home(folder: Path) -> Iterator[None]:
-    """While Ray starts. It skips the metadata probe only if it finds a cluster file in its home."""
+    """Give a starting Ray this folder for its files, and as its home.
+
+    Ray skips the metadata probe only if it finds a cluster file in its home.
+    """
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-    with environment({"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}):
+    with environment({"HOME": str(folder), "RAY_TMPDIR": str(folder), "PYTHONUSERBASE": site.getuserbase()}):
         yield
 
 

@@ -1,15 +1,18 @@
 """What makes opdiff's own Ray start seconds sooner. Ray has no switch for any of it.
 
-This replaces private names. One that is missing is left alone, and Ray is then only slower.
+This replaces private names, so it is for one release of Ray. Any other starts plainly.
 """
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
 from pkgutil import resolve_name
 from typing import Any
 
 from opdiff.cluster.forking import setup_worker
+
+TESTED_RAY = "2.61.0"
 
 Function = Callable[..., Any]
 # The node needs a process in the agent's place that ends with its input, as `cat` does. Port -1 is none.
@@ -19,7 +22,14 @@ _NO_DASHBOARD_AGENT = (
     "--metrics-agent-port=-1",
     "--metrics_export_port=-1",
 )
+# Each worker needs an environment of its own, so those started ahead would never be used.
+_NO_SPARE_WORKERS = {"prestart_worker_first_driver": False, "enable_worker_prestart": False}
 _NODE_START_SECONDS = 15
+
+
+def is_tested_ray() -> bool:
+    """Whether the installed Ray is the one whose private names are known. This does not import it."""
+    return version("ray") == TESTED_RAY
 
 
 def _left_out(_: Function) -> Function:
@@ -36,8 +46,7 @@ def _without_dashboard_agent(start_process: Function) -> Function:
 
 def _with_our_stub(start_raylet: Function) -> Function:
     def start(node: Any, *arguments: Any, **options: Any) -> None:
-        with suppress(AttributeError):
-            node._ray_params.setup_worker_path = setup_worker.__file__
+        node._ray_params.setup_worker_path = setup_worker.__file__
         start_raylet(node, *arguments, **options)
         _wait_for(node)
 
@@ -45,11 +54,10 @@ def _with_our_stub(start_raylet: Function) -> Function:
 
 
 def _wait_for(node: Any) -> None:
-    """Ray looks only once a second whether the node is up."""
-    with suppress(Exception):  # Ray's own wait follows, and reports a node that does not start.
-        deadline = time.monotonic() + _NODE_START_SECONDS
-        while not node.get_gcs_client().get_all_node_info() and time.monotonic() < deadline:
-            time.sleep(0.02)
+    """Ray's own wait follows and reports a node that does not start, but it looks only once a second."""
+    deadline = time.monotonic() + _NODE_START_SECONDS
+    while not node.get_gcs_client().get_all_node_info() and time.monotonic() < deadline:
+        time.sleep(0.02)
 
 
 _REPLACEMENTS: tuple[tuple[str, str, Callable[[Function], Function]], ...] = (
@@ -64,13 +72,15 @@ _REPLACEMENTS: tuple[tuple[str, str, Callable[[Function], Function]], ...] = (
 
 
 @contextmanager
-def quick_start() -> Iterator[None]:
-    """Without the dashboard, its agent, the autoscaler and the log relay."""
+def quick_start() -> Iterator[dict[str, Any]]:
+    """Leave out the dashboard, its agent, the autoscaler and the log relay. Yields options for `ray.init`."""
+    if not is_tested_ray():
+        yield {}
+        return
     with ExitStack() as restore:
         for owner_name, name, replace in _REPLACEMENTS:
-            with suppress(ImportError, AttributeError):
-                owner = resolve_name(owner_name)
-                original = getattr(owner, name)
-                restore.callback(setattr, owner, name, original)
-                setattr(owner, name, replace(original))
-        yield
+            owner = resolve_name(owner_name)
+            original = getattr(owner, name)
+            restore.callback(setattr, owner, name, original)
+            setattr(owner, name, replace(original))
+        yield {"_system_config": dict(_NO_SPARE_WORKERS)}

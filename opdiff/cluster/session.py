@@ -75,7 +75,7 @@ def _embedded(cluster: Cluster) -> Iterator[dict[str, str]]:
     with scratch_folder(ray_parent_folder()) as folder:
         not_ours = set(psutil.Process().children(recursive=True))
         try:
-            with loopback.private_home(folder), quick_start():
+            with loopback.private_home(folder), quick_start() as private_options:
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -83,10 +83,9 @@ def _embedded(cluster: Cluster) -> Iterator[dict[str, str]]:
                     object_store_memory=_OBJECT_STORE_BYTES,
                     log_to_driver=False,
                     logging_level=logging.WARNING,
-                    _temp_dir=str(folder),
-                    # Each worker needs an environment of its own, so those started ahead would never be used.
-                    _system_config={"prestart_worker_first_driver": False, "enable_worker_prestart": False},
+                    **private_options,
                 )
+            loopback.check_listeners(set(psutil.Process().children(recursive=True)) - not_ours)
             yield local_variables()
         finally:
             ours = set(psutil.Process().children(recursive=True)) - not_ours

@@ -76,7 +76,6 @@ class FakeCluster:
 
 
 def serve(home):
-    os.environ["RAY_TMPDIR"] = str(home)
     import ray
     from ray.cluster_utils import Cluster
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opdiff.cluster import loopback
+from opdiff.cluster.quick_start import is_tested_ray
 from opdiff.cluster.variables import local_variables, ray_parent_folder, slot_variables
 from opdiff.scratch import scratch_folder
 from opdiff.settings import Backend, Mode, RunnerSpec, Settings
@@ -31,7 +32,7 @@ class ForkServer:
 
 @contextmanager
 def fork_server(points: Sequence[Settings]) -> Iterator[ForkServer | None]:
-    """None if no worker of these settings can be forked."""
+    """Yields None if no worker of these settings can be forked, or if this Ray would not run the stub."""
     runners = [
         runner
         for settings in points
@@ -40,7 +41,7 @@ def fork_server(points: Sequence[Settings]) -> Iterator[ForkServer | None]:
         if runner and ForkServer.serves(runner.backend)
     ]
     # A plugin may set variables that the libraries of a new process would read.
-    if not runners or any(settings.plugins for settings in points):
+    if not runners or any(settings.plugins for settings in points) or not is_tested_ray():
         yield None
         return
     modules = [*_MODULES, *([_TORCH] if any(runner.framework == "torch" for runner in runners) else [])]
