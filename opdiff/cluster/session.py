@@ -3,24 +3,22 @@
 import logging
 import os
 import signal
-import socket
 import sys
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import psutil
 
 from opdiff.cluster import loopback
+from opdiff.cluster.attach import attached
 from opdiff.cluster.forking.launch import ForkServer
 from opdiff.cluster.pool import InlinePool, OpenPool
 from opdiff.cluster.quick_start import quick_start
 from opdiff.cluster.variables import local_variables, ray_parent_folder
-from opdiff.errors import Refusal, first_line
-from opdiff.runners import options
+from opdiff.errors import Refusal
 from opdiff.scratch import scratch_folder
 from opdiff.settings import Backend, Cluster
 
@@ -53,7 +51,7 @@ def open_session(cluster: Cluster, server: ForkServer | None) -> Iterator[OpenPo
         yield InlinePool
         return
     on_terminate = signal.getsignal(signal.SIGTERM)
-    with (_attached if cluster.name == "attach" else _embedded)(cluster) as worker_environment:
+    with (attached if cluster.name == "attach" else _embedded)(cluster) as worker_environment:
         from opdiff.cluster.ray_pool import RayPool
 
         signal.signal(signal.SIGTERM, on_terminate)  # Ray's handler would exit with a code of its own.
@@ -103,34 +101,3 @@ def _end(processes: Collection[psutil.Process]) -> None:
         with suppress(psutil.NoSuchProcess):
             while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                 time.sleep(0.01)
-
-
-@contextmanager
-def _attached(cluster: Cluster) -> Iterator[dict[str, str]]:
-    address = cluster.address or ""
-    _check_reachable(address)
-    import ray
-
-    try:
-        try:
-            ray.init(address=address, log_to_driver=False, logging_level=logging.WARNING)
-        except Exception as error:
-            raise Refusal(f"cannot attach to Ray at {address}: {first_line(error)}") from error
-        yield options.honoured()
-    finally:
-        ray.shutdown()
-
-
-def _check_reachable(address: str) -> None:
-    """Ray would go on trying a wrong address for many minutes."""
-    if address == "auto":
-        return
-    try:
-        parts = urlsplit(f"//{address}")
-        if "://" in address or not parts.port:
-            raise ValueError(
-                "it must be auto or the head's host:port; for a dashboard URL use `ray job submit`"
-            )
-        socket.create_connection((parts.hostname, parts.port), _PATIENCE_SECONDS).close()
-    except (OSError, ValueError) as error:
-        raise Refusal(f"cannot attach to Ray at {address}: {error}") from error
