@@ -253,11 +253,10 @@ class RayPool(Pool):
             return result
         arrived = self.inbox / result.shard.name
         # One task for each piece, since only a private option keeps a generator from filling Ray's store.
-        take_piece, more = on_node(node, remote.take_piece, self._variables), True
+        take_piece, size = on_node(node, remote.take_piece, self._variables), remote.PIECE_BYTES
         with arrived.open("wb") as file:
-            while more:
-                piece, more = ray.get(take_piece.remote(result.shard, file.tell()))
-                file.write(piece)
+            while size == remote.PIECE_BYTES:
+                size = file.write(ray.get(take_piece.remote(result.shard, file.tell())))
         with Dump(arrived) as shard:
             shard.verify()
             shard.section("index")

@@ -18,7 +18,7 @@ from opdiff.errors import Refusal
 from opdiff.loading import uncollected
 from opdiff.scratch import hold, remove_abandoned
 
-_PIECE = 1 << 23
+PIECE_BYTES = 1 << 23
 # Ray ends a worker that has been idle for a second, unless it owns an object. A new one costs many seconds.
 _anchor: list[Any] = []
 
@@ -86,14 +86,14 @@ def examine(folder: str, name: str) -> Any:
     return take_evidence(_scratch(folder) / name)
 
 
-def take_piece(path: Path, offset: int) -> tuple[bytes, bool]:
-    """Return a piece of the file, and whether more follows. The last piece removes the file."""
+def take_piece(path: Path, offset: int) -> bytes:
+    """Return a piece of the file. One that is short is the last, and the file is then removed."""
     with path.open("rb") as file:
         file.seek(offset)
-        piece, more = file.read(_PIECE), bool(file.read(1))
-    if not more:
+        piece = file.read(PIECE_BYTES)
+    if len(piece) < PIECE_BYTES:
         path.unlink()
-    return piece, more
+    return piece
 
 
 def tidy(folder: str, cache_dir: str | None, cache_bytes: int) -> None:

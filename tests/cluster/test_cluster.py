@@ -11,6 +11,7 @@ from tests.runs import PLANTED, ROOT, Command, dump_arrays, snapshot, wait_until
 
 ON_CPU = "backend.platform=cpu"
 FEW = ("ops=[exp2,neg,abs]", "dtypes=[float32,bfloat16]")
+PIECE_BYTES = 1 << 23
 SLOW = (PLANTED, "mode=jax-only", "ops=slow")
 
 
@@ -71,6 +72,14 @@ def test_subject_and_baseline_on_different_nodes(cluster, attach, opdiff):
     for column in ("case_id", "status", "subject_ulp", "baseline_ulp"):
         assert [row[column] for row in by_job["torch"]] == [row[column] for row in in_one_process]
     assert_nodes_are_as_before(cluster)
+
+
+def test_a_shard_of_several_pieces_arrives_whole(attach, opdiff, tmp_path):
+    large = ("mode=jax-only", "ops=neg", "dtypes=float32", "shapes=3000000", "inputs=normal")
+    opdiff(*large, "out=inline")
+    run = attach(*large, "backend=tpu", ON_CPU).finish()
+    assert len(run.rows) == 1 and run.dump.stat().st_size > 2 * PIECE_BYTES
+    assert dump_arrays(run.dump) == dump_arrays(tmp_path / "inline/dumps/dump.h5")
 
 
 def test_a_model_file_that_only_the_driver_has(cluster, attach, tmp_path):
