@@ -65,6 +65,7 @@ def test_a_poisoned_device_costs_one_row_and_a_busy_chip_is_waited_for(tmp_path)
 
 def test_a_stopped_run_leaves_no_process_and_goes_on(tmp_path, opdiff):
     arguments = (PLANTED, "mode=jax-only", "ops=slow", "cluster.workers=1")
+    opdiff("ops=neg", "out=first")  # On a busy machine, this process's imports would outlast the run below.
     command = Command(tmp_path, *arguments)
     command.wait_for_shards(1)
     opdiff("ops=neg").refused("another opdiff run")
