@@ -7,7 +7,7 @@ import numpy as np
 from opdiff.cases import Array, DType
 from opdiff.judge.elements import CODE, PASS, Assessment, undefined_in
 from opdiff.judge.fault import Cause
-from opdiff.judge.truth import Rule, Truth, accumulator_of, magnitudes, measured_at
+from opdiff.judge.truth import Rule, Truth, accumulator_of, magnitudes, measured_at, partial_sums
 from opdiff.settings import Tolerance
 
 _ROUNDINGS = 3
@@ -73,17 +73,16 @@ def _parts(wanted: Array, truth: Truth, dtype: DType, tolerance: Tolerance) -> I
         ceiling = _CEILING if dtype.bits < 8 else max(_CEILING, 2 * dtype.roundoff)
         yield np.hypot(ceiling * max(tolerance.for_bits(dtype.bits), 1) * size, nearest), _FEWEST
         return
-    # Terms of mixed signs have partial sums of about their norm.
-    partial_sums = truth.scale / np.sqrt(np.maximum(truth.terms, 1)) if truth.rule is Rule.SUM else 0
+    partial = partial_sums(truth) if truth.rule is Rule.SUM else 0
     noise = _NOISE * accumulator_of(dtype).roundoff * truth.scale
     if truth.operand_bits:
-        noise = noise + _NARROW_NOISE * 2.0**-truth.operand_bits * partial_sums
+        noise = noise + _NARROW_NOISE * 2.0**-truth.operand_bits * partial
     if dtype.bits == 16 and truth.rule is not Rule.PRODUCT:
-        scale = size + partial_sums if truth.rule is Rule.SUM else truth.scale
+        scale = size + partial if truth.rule is Rule.SUM else truth.scale
         scale = scale if truth.norm_scale is None else truth.norm_scale
         usual = _ROUNDINGS * dtype.roundoff * scale + dtype.smallest_normal
         yield np.broadcast_to(usual, size.shape), _FEWEST
-        own = _NARROW_NOISE * partial_sums if truth.rule is Rule.SUM else scale
+        own = _NARROW_NOISE * partial if truth.rule is Rule.SUM else scale
         noise = noise + dtype.roundoff * own
     underflow = accumulator_of(dtype).smallest_normal + (dtype.smallest if dtype.bits == 16 else 0)
     yield np.hypot(np.maximum(_CEILING * size, noise + underflow), nearest), 1

@@ -7,7 +7,7 @@ import numpy as np
 
 from opdiff.cases import Array, DType
 from opdiff.judge.oracle import Oracle
-from opdiff.judge.truth import Rule, Truth, accumulator_of
+from opdiff.judge.truth import Rule, Truth, accumulator_of, partial_sums
 
 CUT_OPERANDS, SHORT_ACCUMULATOR = "cut operands", "short accumulator"
 NARROW_ACCUMULATOR = "narrow accumulator"
@@ -68,6 +68,10 @@ class _Sum:
         values, truth = self._values, self._truth
         if not values.any() or np.max(truth.terms) <= 2:
             return False
+        if np.abs(self._errors).max() > _FIT * _size(
+            self._errors
+        ):  # An accumulator spoils all results alike.
+            return False
         # A running sum of terms of one sign stalls once they fall below its spacing.
         stalls = (truth.scale / truth.terms < self._dtype.spacing(values)) & (values * truth.value > 0)
         stalls &= (np.abs(values) < np.abs(truth.value)) & (2 * np.abs(truth.value) > truth.scale)
@@ -78,9 +82,9 @@ class _Sum:
         if truth.rule is Rule.PRODUCT:  # Factors near 1 all round one way.
             return _size(self._errors) <= _size(np.asarray(truth.terms)) * self._dtype.roundoff / 2
         # Each step errs by a part of a rounding of its partial result, and independent errors add as squares.
-        partial = np.maximum(np.abs(truth.value) / truth.scale, 1 / np.sqrt(truth.terms))
+        partial = np.maximum(np.abs(truth.value) / truth.scale, partial_sums(truth) / truth.scale)
         running = _size(partial * np.sqrt(truth.terms)) * self._dtype.roundoff
-        return _size(self._errors) <= running * (1 if len(values) >= _FEWEST else 4)
+        return _size(self._errors) <= running
 
     def _cut(self, bits: int, rounding: str = "rounded", which: int | None = None) -> Array:
         """The true sum, of operands of which one or all keep only so many bits."""

@@ -72,6 +72,8 @@ class Truth:
     """What a finding calls this output, if not by its number."""
     norm_scale: Any = None
     """In 16 bits, a draw's errors together are held to its norm. By default it follows from `scale`."""
+    term_norm: Any = None
+    """SUM: the 2-norm of the terms. By default they are taken to be of one size."""
     pair_slack: Any = None
     """Only for a TPU's float64: how far the truth moves with the last bit of the operands."""
 
@@ -159,10 +161,20 @@ def accumulator_of(dtype: DType) -> DType:
     return DTYPES["float32"] if dtype.real.bits < 32 else dtype
 
 
+def partial_sums(truth: Truth) -> Any:
+    """The size of a sum's partial sums where its terms have mixed signs, which is the terms' norm."""
+    scale = _finite_scale(truth)
+    return (
+        scale / np.sqrt(np.maximum(truth.terms, 1))
+        if truth.term_norm is None
+        else np.fmin(truth.term_norm, scale)
+    )
+
+
 def scale_of_few_terms(truth: Truth) -> Any:
-    """The scale of `NARROW_TERMS` terms with the norm of all. Partial sums grow with that norm."""
-    share = np.sqrt(NARROW_TERMS / np.maximum(truth.terms, NARROW_TERMS)) if truth.rule is Rule.SUM else 1
-    return _finite_scale(truth) * share
+    """For a sum, the scale of at most `NARROW_TERMS` terms with the norm of all."""
+    scale = _finite_scale(truth)
+    return np.fmin(scale, np.sqrt(NARROW_TERMS) * partial_sums(truth)) if truth.rule is Rule.SUM else scale
 
 
 def _any_order(truth: Truth, dtype: DType, most_terms: int, scale: Any, size: Array, spacing: Array) -> Any:

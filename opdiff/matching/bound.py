@@ -68,12 +68,16 @@ class Expected:
     def typical_spread(self) -> float:
         return rms(self.spread[np.isfinite(self.spread) & is_ordinary(self.truth)])
 
-    def own_bound(self, shared: Bound, step: float, least: float, noise: Array | float = 0.0) -> Bound:
+    def own_bound(
+        self, shared: Bound, dtype: DType, step: float, least: float, noise: Array | float = 0.0
+    ) -> Bound:
         """The bound of each element by itself, however small it is beside the others.
 
         `noise` is that of the reference. An exact zero keeps the `shared` bound, since it may lie at a kink.
         """
-        own = np.hypot(self.spread, step * np.abs(self.truth)) + least + _FAINT * shared.mean / step
+        # An algorithm that is accurate by norm, such as an FFT, may cost a small element half of its digits.
+        own = np.hypot(self.spread, max(step, math.sqrt(dtype.roundoff) / 2) * np.abs(self.truth))
+        own = own + least + _FAINT * shared.mean / step
         own = own + np.nan_to_num(noise, nan=np.inf) * step / DTYPES["float64"].roundoff
         mean = np.where(self.truth == 0, shared.mean, np.minimum(own, shared.mean))
         return Bound(mean, shared.most * mean / shared.mean)

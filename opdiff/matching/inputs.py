@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -18,7 +19,10 @@ OFFSETS = (2.0**4, 2.0**7, 2.0**12)
 MOST_TURNS = 6
 # Along an axis this long, one term is too small a part of a sum to show in 16 bits.
 LONG_AXIS = 32
-BAND, MOST_BANDS = 256, 16
+# In a band this long one term shows in 16 bits, if the terms cancel and if they have one sign.
+BAND, BAND_OF_ONE_SIGN = 256, 32
+# Each band is a trial, so large arrays get fewer and longer ones.
+FEWEST_BANDS, ELEMENTS_IN_ALL_BANDS = 16, 2**24
 # Its exponential outweighs those of thousands of plain values.
 PEAK = 12.0
 
@@ -124,11 +128,12 @@ class Source:
         others = self._rng.integers(places.shape[axis], size=(2, *places.take([0], axis).shape))
         return np.asarray((places == 0) | (places == places.shape[axis] - 1) | (places == others).any(0))
 
-    def bands(self, axis: int) -> list[Array]:
+    def bands(self, axis: int, most: int) -> Iterator[Array]:
         """Parts that together cover an axis. There are none if it is no longer than one band."""
         length = self.example.shape[axis]
-        count = min(math.ceil(length / BAND), MOST_BANDS)
-        return [self._places(axis) * count // length == band for band in range(count)] if count > 1 else []
+        band = (BAND_OF_ONE_SIGN if self._sign else BAND) * (1 if self.dtype.bits == 16 else BAND)
+        count = min(math.ceil(length / band), most)
+        return (self._places(axis) * count // length == at for at in range(count if count > 1 else 0))
 
     def only_at(self, places: Array) -> Array:
         """The others are tiny and not 0, which may be outside the domain."""
@@ -187,12 +192,13 @@ def trials_of_terms(sources: Sequence[Source], names: Sequence[str]) -> Iterator
     axes.sort(key=lambda pair: -sources[pair[0]].example.shape[pair[1]])
     for at, axis in axes[:MOST_TURNS]:
         source, where = sources[at], f"along axis {axis} of {names[at]}"
-        forms = [
+        most = max(ELEMENTS_IN_ALL_BANDS // sum(one.example.size for one in sources), FEWEST_BANDS)
+        ends = [
             (f"sparse values {where}", source.only_at(source.ends(axis)), 0),
             (f"a few peaks {where}", source.peaked_at(source.ends(axis)), PEAK),
-            *((f"one band of values {where}", source.only_at(band), 1) for band in source.bands(axis)),
         ]
-        for family, values, growth in forms:
+        bands = ((f"one band of values {where}", source.only_at(one), 0) for one in source.bands(axis, most))
+        for family, values, growth in chain(ends, bands):
             yield Trial(
                 family, [values if one is source else one.plain for one in sources], growth, is_sparse=True
             )

@@ -100,7 +100,9 @@ class Results:
                 continue
             if bias := Bias.of(actual, wanted, shared, self._step, self._sides.asked_dtypes[at]):
                 self._biases[name].append(bias)
-            own = partial(wanted.own_bound, shared, *self._own_step_and_least(at, trial))
+            own = partial(
+                wanted.own_bound, shared, self._sides.asked_dtypes[at], *self._own_step_and_least(at, trial)
+            )
             # The noise is only worth measuring for a result that fails without it.
             if not (trial.is_sparse or compare(actual, wanted.truth, own()).passed):
                 yield outcome(compare(actual, wanted.truth, own(noise()[at])))
@@ -137,7 +139,7 @@ class Results:
         return max(self._step * max(trial.growth, 1), format.rounding), max(least, format.least) * size
 
     def _is_exact(self, at: int, truth: Array) -> bool:
-        """Whether small integers gave integers so small that no step on the way can have been rounded."""
+        """Whether small integers gave integers that the format holds, as sums of their products are."""
         precision = min(one.precision for one in (*self._sides.kernel.dtypes, self._sides.asked_dtypes[at]))
         finite = truth[is_ordinary(truth)]
         return bool((finite == np.round(finite)).all()) and size_of(finite) <= 2.0 ** (precision - 1)

@@ -19,6 +19,7 @@ from opdiff.model import truths
 from opdiff.model.ahead import Compiler
 from opdiff.model.jaxprs import bind, bodies, is_key, nested, wide_dtype
 from opdiff.model.spill import release_stowed
+from opdiff.model.sums import sum_of
 from opdiff.model.tiles import is_large, tiles
 from opdiff.model.wide import in_float64, widened
 from opdiff.runners.jax_export import export_or_reason, is_program
@@ -151,6 +152,14 @@ class EquationProgram:
             ]
             return [stored_form(one) for one in self._jitted_wide(*wide)]
         return None
+
+    def references(self, operands: Sequence[Any]) -> list[Any]:
+        """What an equation without an expectation is held to. It is empty if there is nothing."""
+        if function := sum_of(self.primitive, self.params, operands, self.equation.outvars[0].aval):
+            release_stowed(trims=is_large(operands, []))
+            with np.errstate(all="ignore"):
+                return [function(*operands)]
+        return self.in_float64(operands, operands) or []
 
     def _in_float64_on_device(self, *operands: Any) -> list[Any]:
         is_scatter = self.primitive.startswith("scatter")

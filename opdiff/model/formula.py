@@ -17,6 +17,8 @@ from opdiff.model.value import History, Value
 AMPLIFICATION = 16
 _PAST_FLOAT64 = 2.0**43
 _SAMPLE = 256
+_SATURATING = ("div", "exp", "logistic", "tanh")
+"""These give zeros and ones by underflow, in float64 too."""
 
 
 def harmful(dtype: DType) -> float:
@@ -85,12 +87,14 @@ def amplified(
 
 def new_non_finite(operands: Sequence[Value], real: Array, shadow: Array, pointwise: bool) -> Fault | None:
     """A NaN from operands that have none, or an infinity from finite ones."""
-    if np.isfinite(real).all() or _makes_a_mask(operands, real):
+    if np.isfinite(real).all():
         return None
     new = {Cause.INF: np.isinf(real), Cause.NAN: np.isnan(real)}
     for given in (one.real for one in operands if is_inexact(one.real)):
         for cause, old in ((Cause.INF, ~np.isfinite(given)), (Cause.NAN, np.isnan(given))):
             new[cause] = new[cause] & ~(old if pointwise else old.any())
+    if History.of(operands).is_log_masked and not any((one.real == np.inf).any() for one in operands):
+        new[Cause.INF] = new[Cause.INF] | (real == np.inf)
     for cause, mask in new.items():
         if mask.any():
             place = np.unravel_index(mask.argmax(), real.shape)
@@ -99,16 +103,19 @@ def new_non_finite(operands: Sequence[Value], real: Array, shadow: Array, pointw
     return None
 
 
-def is_binary_mask(array: Array) -> bool:
-    """Whether it has zeros and ones, and nothing else."""
-    return bool(array.any() and (array == 0).any() and ((array == 0) | (array == 1)).all())
+def is_zeros_and_ones(array: Array) -> bool:
+    return bool(((array == 0) | (array == 1)).all())
 
 
-def _makes_a_mask(operands: Sequence[Value], real: Array) -> bool:
-    """Whether it turns an exact mask into zeros and -inf, as `log(mask)` does."""
+def is_log_of_mask(primitive: str, operands: Sequence[Value], real: Array) -> bool:
+    """Whether it makes the zeros and -inf of a mask, from values that no rounding has made 0 or 1."""
+    if primitive not in ("log", "log1p") or operands[0].history.error:
+        return False
+    is_saturated = operands[0].maker is not None and operands[0].maker.primitive in _SATURATING
     is_masked = real == -np.inf
-    is_exact = all(one.history.error == 0 for one in operands)
-    return bool(is_exact and not is_masked.all() and (is_masked | (real == 0)).all())
+    return bool(
+        not is_saturated and is_masked.any() and not is_masked.all() and (is_masked | (real == 0)).all()
+    )
 
 
 def swallowed(operands: Sequence[Value], real: Array) -> float | None:

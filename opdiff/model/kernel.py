@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
 
 from opdiff.cases import DTYPES, Array, identical
 from opdiff.judge import Diagnosis, Question, Rule, Status, Truth, Verdict
@@ -11,7 +14,8 @@ from opdiff.model import residuals, truths
 from opdiff.model.facts import Facts
 from opdiff.model.formula import norm_apart
 from opdiff.model.large import Tile, judge_in_tiles, tiles_from_answer, tiles_from_operands
-from opdiff.model.tiles import is_large
+from opdiff.model.sums import scale_and_terms, sum_of, window_terms
+from opdiff.model.tiles import Box, is_large
 
 _MARGIN = 4
 Results = Sequence[Sequence[Array]]
@@ -43,10 +47,9 @@ class Kernel:
             verdict = replace(
                 verdict, status=Status.CLOSE, faults=(), figures={**verdict.figures, "all_close": True}
             )
-        if verdict.unchecked:
-            return Verdict.not_checked(f"{facts.primitive} has no truth, and cannot run in float64")
         faults = tuple(replace(fault, diagnosis=Diagnosis.KERNEL) for fault in verdict.faults)
-        note = verdict.note or ("judged by a rerun in float64" if self.references else "")
+        is_rerun = self.references and not sum_of(facts.primitive, facts.params, operands, self.references[0])
+        note = verdict.note or ("judged by a rerun in float64" if is_rerun else "")
         return replace(verdict, faults=faults, note=note)
 
     def _is_as_near_as_its_body(self, results: Results) -> bool:
@@ -60,16 +63,25 @@ class Kernel:
     def _expectation(self, operands: Sequence[Array]) -> Expectation:
         facts, dtype = self.facts, DTYPES[self.facts.outputs[0]]
         if self.references:
-            return self._fixed([truth_of(reference) for reference, truth_of in self._reruns()])
+            return self._fixed([truth_of(()) for _, truth_of in self._reruns(operands)])
         known = truths.expectation_of(facts.primitive, facts.params, operands, dtype)
         return known or Expectation(dtype, Rule.ELEMENTWISE, None)
 
     def _fixed(self, answers: list[Truth]) -> Expectation:
         return Expectation(DTYPES[self.facts.outputs[0]], Rule.EXACT, lambda *_: answers)
 
-    def _reruns(self) -> Iterator[tuple[Array, Callable[[Array], Truth]]]:
-        for reference, name in zip(self.references, self.facts.outputs, strict=True):
-            yield reference[0, ...], truths.rerun_truth(self.facts.primitive, reference, DTYPES[name])
+    def _reruns(self, operands: Sequence[Array]) -> Iterator[tuple[Array, Callable[[Box], Truth]]]:
+        """Each output in float64, with the truth of any part of it."""
+        facts = self.facts
+        for draws, name in zip(self.references, facts.outputs, strict=True):
+            reference = draws[0, ...]
+            function = sum_of(facts.primitive, facts.params, operands, reference)
+            # In float32 the bound of a rerun is tight enough, and the sizes of the terms would cost more.
+            if function and DTYPES[name].real.bits < 32:
+                yield reference, partial(_part_of_sum, reference, *scale_and_terms(function, operands), name)
+            else:
+                terms = window_terms(facts.primitive, facts.params, operands)
+                yield reference, truths.rerun_truth(facts.primitive, reference, DTYPES[name], terms)
 
     def _moved(self, operands: Sequence[Array]) -> list[Array]:
         """Empty for an equation that computes, and for a move of random keys, which is rerun."""
@@ -82,17 +94,25 @@ class Kernel:
         return bool(moved) and all(all_identical(moved, side) for side in results)
 
     def _tiles(self, operands: Sequence[Array], results: Results) -> list[Iterator[Tile]]:
-        def held_to(answer: Array, truth_of: Callable[[Array], Truth]) -> Iterator[Tile]:
-            return tiles_from_answer(answer, lambda part: self._fixed([truth_of(part)]), operands)
+        def held_to(answer: Array, truth_of: Callable[[Box], Truth]) -> Iterator[Tile]:
+            return tiles_from_answer(answer, lambda box: self._fixed([truth_of(box)]), operands)
 
         if self.references:
-            return [held_to(*rerun) for rerun in self._reruns()]
+            return [held_to(*rerun) for rerun in self._reruns(operands)]
         if moved := self._moved(operands):
-            return [held_to(one, Truth) for one in moved]
+            return [held_to(one, partial(_part_of, one)) for one in moved]
         if (expectation := self._expectation(operands)).truth is None:
             return [tiles_from_answer(one[0, ...], lambda _: expectation, operands) for one in results[0]]
         axes = truths.axes_of(self.facts.primitive, self.facts.params, operands)
         return [tiles_from_operands(expectation, results[0][0].shape[1:], operands, axes)]
+
+
+def _part_of(answer: Array, box: Box) -> Truth:
+    return Truth(np.asarray(answer[box]))
+
+
+def _part_of_sum(reference: Array, scale: Array, terms: Array, dtype: str, box: Box) -> Truth:
+    return Truth(reference[box], scale[box], terms[box], rule=Rule.SUM, dtype=dtype)
 
 
 def _by_bits_alone(results: Results) -> Verdict:

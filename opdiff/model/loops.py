@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from opdiff.cases import widen
-from opdiff.errors import first_line
 from opdiff.model import jaxprs
 from opdiff.model.formula import error_of
 from opdiff.model.jaxprs import is_inexact, is_key
@@ -31,7 +30,7 @@ class Loops:
         self.amend: Callable[[Value], Value] = lambda value: value
         """Is given each result of a round that runs as one program."""
         self.without_float64: dict[str, tuple[Place, str]] = {}
-        """By line, each loop that has rounds which could not run in float64, with the error."""
+        """By line, each loop that has rounds which could not run in float64, with the error's type."""
         self._seen_non_finite: set[Any] = set()
         self._makers: dict[Any, list[Maker | None]] = {}
         self._tallies: dict[str, list[int]] = {}
@@ -110,7 +109,7 @@ class Loops:
                 given = (widen(one.best) if is_inexact(one.real) else one.real for one in arguments)
                 shadows = jax.block_until_ready(wide(*given))
         except Exception as error:  # The body may call any code of the user's.
-            self.without_float64.setdefault(place.line, (place, first_line(error)))
+            self.without_float64.setdefault(place.line, (place, type(error).__name__))
         return _results(arguments, reals, shadows, self._makers[body])
 
 

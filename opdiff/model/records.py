@@ -99,7 +99,7 @@ def equation_record(step: Step, facts: Facts | None = None) -> Draft:
         return Draft(record(facts, "default", [], [], [], "it has an effect or works on what is no array"))
     references = []
     if program.expectation(step.operands) is None and truths.has_unique_result(step.primitive):
-        references = list(map(stowed, program.in_float64(step.operands, step.operands) or []))
+        references = list(map(stowed, program.references(step.operands)))
     body_errors = list(map(norm_apart, map(stored_form, step.inside), references))
     facts = replace(facts, params=program.params, x64=program.x64, body_errors=body_errors)
     inputs, outputs = (list(map(stored_form, arrays)) for arrays in (step.operands, step.outputs))

@@ -11,12 +11,14 @@ import numpy as np
 from opdiff.cases import DTYPES, Array, Case, DType, dtype_of, in_pieces, widen
 from opdiff.judge import Rule, Truth, magnitudes
 from opdiff.judge.expectation import Expectation
-from opdiff.model.tiles import Axes
+from opdiff.model.tiles import Axes, Box
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.ops.folds import along, greatest, least, product, running, total
 
 Params = Mapping[str, Any]
 _OTHER_NAMES = {"add_any": "add"} | {name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")}
+_FEWEST_TERMS = 64
+"""What a rerun allows for sums that it does not know of."""
 _FOLDS = {"sum": total, "prod": product, "max": greatest, "min": least}
 
 
@@ -155,20 +157,20 @@ def has_unique_result(primitive: str) -> bool:
     )
 
 
-def rerun_truth(primitive: str, reference: Array, dtype: DType) -> Callable[[Array], Truth]:
+def rerun_truth(primitive: str, reference: Array, dtype: DType, terms: int) -> Callable[[Box], Truth]:
     """Gives the truth of any part of an output. Its sums are unknown, so its largest element is the scale."""
     if not dtype.is_inexact or (primitive in BUILT_IN and BUILT_IN[primitive].rule is Rule.EXACT):
-        return lambda part: Truth(widen(part), rule=Rule.EXACT, dtype=dtype.name)
+        return lambda box: Truth(widen(np.asarray(reference[box])), rule=Rule.EXACT, dtype=dtype.name)
     sizes = (magnitudes(widen(piece)) for (piece,) in in_pieces(reference))
     peaks, sums = zip(*((one.max(initial=0), one.sum()) for one in sizes), strict=True)
     largest, mean = max(peaks), sum(sums) / max(reference.size, 1)
 
-    def bounded(part: Array) -> Truth:
-        value = widen(part)
+    def bounded(box: Box) -> Truth:
+        value = widen(np.asarray(reference[box]))
         return Truth(
             value,
             magnitudes(value) + largest,
-            terms=64,
+            terms=max(terms, _FEWEST_TERMS),
             rule=Rule.COMPOSITE,
             norm_scale=magnitudes(value) + mean,
             dtype=dtype.name,

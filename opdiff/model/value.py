@@ -51,6 +51,8 @@ class History:
     """Of the dtypes in which its error grew."""
     growth: Mapping[str, Growth] = field(default_factory=dict)
     """By line, for the few that added most."""
+    is_log_masked: bool = False
+    """It depends on the logarithm of a mask, whose -inf is harmless for as long as it keeps its sign."""
     varies: bool = False
     """In a check of derivatives: it has a derivative with respect to the arguments."""
 
@@ -65,6 +67,7 @@ class History:
             min((one.departure for one in histories if one.departure), default=None),
             _narrowest([one.narrowest for one in histories]),
             dict(growth),
+            any(one.is_log_masked for one in histories),
             any(one.varies for one in histories),
         )
 

@@ -76,6 +76,8 @@ class Walk:
         self.harmful_origins: set[int] = set()
         """Equations whose NaN or infinities turned into wrong finite values."""
         self.unshadowed: set[str] = set()
+        self.mask_lines: set[str] = set()
+        """Those that take the logarithm of a mask."""
         self.sums: Counter[str] = Counter()
         """By line, how many sums it made."""
 
@@ -174,7 +176,10 @@ class Walk:
         real, history = step.outputs[at], History.of(operands)
         error = formula.error_of(real, shadow)
         pointwise = getattr(step.program.expectation(step.operands), "pointwise", False)
-        if not history.origin and (fault := formula.new_non_finite(operands, real, shadow, pointwise)):
+        if formula.is_log_of_mask(step.primitive, operands, real):
+            self.mask_lines.add(step.place.line)
+            history = replace(history, is_log_masked=True)
+        elif not history.origin and (fault := formula.new_non_finite(operands, real, shadow, pointwise)):
             step.faults.append(fault)
             history = replace(history, origin=step.number)
         elif not history.is_victim:

@@ -41,8 +41,8 @@ class Geometry:
             padding = tuple(named_pads(padding, *axis) for axis in axes)
         return cls(tuple(window), strides, padding, lhs_dilation or ones, rhs_dilation)
 
-    def patches(self, lhs: Array) -> Array:
-        """What each window sees, with axes batch, channel, place in the window, and output position."""
+    def windows(self, lhs: Array) -> Array:
+        """A view of what each window sees, with axes batch, channel, output position and the window's."""
         rank = len(self.window)
         spread = np.zeros((*lhs.shape[:2], *dilated(lhs.shape[2:], self.lhs_dilation)), lhs.dtype)
         spread[_every(self.lhs_dilation)] = lhs
@@ -51,8 +51,12 @@ class Geometry:
         kept: tuple[Any, ...] = (..., *(slice(-low, length + high) for (low, high), length in crops))
         spatial = tuple(range(2, 2 + rank))
         views = sliding_window_view(padded[kept], dilated(self.window, self.rhs_dilation), spatial)
-        views = views[_every(self.strides + self.rhs_dilation)]
-        flat = views.reshape(*views.shape[: 2 + rank], math.prod(self.window))
+        return views[_every(self.strides + self.rhs_dilation)]
+
+    def patches(self, lhs: Array) -> Array:
+        """What each window sees, with axes batch, channel, place in the window, and output position."""
+        views = self.windows(lhs)
+        flat = views.reshape(*views.shape[: 2 + len(self.window)], math.prod(self.window))
         return np.moveaxis(flat, -1, 2)
 
     def convolve(self, lhs: Array, rhs: Array, groups: int = 1) -> Array:

@@ -32,8 +32,9 @@ def running(axis: int, reverse: bool) -> Fold:
 
 
 def total(fold: Fold, x: Array) -> Truth:
-    terms = fold(np.add, np.ones(x.shape))
-    return Truth(fold(np.add, x), scale=fold(np.add, magnitudes(x)), terms=terms, rule=Rule.SUM)
+    terms, sizes = fold(np.add, np.ones(x.shape)), magnitudes(x)
+    norm = np.sqrt(fold(np.add, np.square(sizes * 1.0)))
+    return Truth(fold(np.add, x), fold(np.add, sizes), terms, rule=Rule.SUM, term_norm=norm)
 
 
 def product(fold: Fold, x: Array) -> Truth:

@@ -1,32 +1,32 @@
 """Which outputs of the two programs a caller would take for one another, whatever their values."""
 
 import re
-from itertools import combinations
+from collections import defaultdict
 
+from opdiff.cases import Dims
 from opdiff.port.arguments import Arguments
+from opdiff.port.jax_trace import JaxTrace
 from opdiff.port.trace import Trace
 
 Path = tuple[str, ...]
+_PART = re.compile(r"\[\d+\]|\w+")
 
 
-def namesakes(port: Trace, original: Trace, arguments: Arguments) -> dict[int, int]:
-    """For the place of an output of the port, that of the original's with its name and its size."""
+def namesakes(port: JaxTrace, original: Trace, arguments: Arguments) -> dict[int, int]:
+    """For the place of an output of the port, that of the original's with its name or its position."""
     ours, theirs = ([_path(one.name) for one in trace.outputs] for trace in (port, original))
-    found = _by_name(ours, theirs) | _by_position(port, original, arguments)
-    return {
-        our: their
-        for our, their in found.items()
-        if port.outputs[our].real.size == original.outputs[their].real.size
-    }
+    by_name = _by_name(ours, theirs)
+    free = (at for at in _by_position(port, original, arguments) if at not in by_name.values())
+    return {at: at for at in free if _is_positional(ours[at]) or _is_positional(theirs[at])} | by_name
 
 
 def _path(name: str) -> Path:
-    """The same for `output['mean']` and `output.mean`."""
-    return tuple(re.findall(r"\w+", name)[1:])
+    """It is the same for `output['mean']` and `output.mean`. An index keeps its brackets."""
+    return tuple(_PART.findall(name)[1:])
 
 
 def _is_positional(path: Path) -> bool:
-    return all(part.isdigit() for part in path)
+    return all(part.startswith("[") for part in path)
 
 
 def _by_name(ours: list[Path], theirs: list[Path]) -> dict[int, int]:
@@ -43,25 +43,23 @@ def _by_name(ours: list[Path], theirs: list[Path]) -> dict[int, int]:
     return same | {our: their for our, their in ends if lefts.count(our) == rights.count(their) == 1}
 
 
-def _by_position(port: Trace, original: Trace, arguments: Arguments) -> dict[int, int]:
-    """In two tuples of the same shapes, nothing but its place tells an output from another.
+def _by_position(port: JaxTrace, original: Trace, arguments: Arguments) -> list[int]:
+    """The places at which a caller who unpacks both results gets arrays of one size, if that holds at all.
 
-    Gradients and updated weights are left out if the two programs take those weights in another order.
+    Entries of a dictionary have no place. Nor have gradients or updates of weights that the two programs
+    hold in another order.
     """
-    ours, theirs = (
-        [(_path(one.name), one.real.shape) for one in trace.outputs] for trace in (port, original)
-    )
-    if [shape for _, shape in ours] != [shape for _, shape in theirs]:
-        return {}
+    slots = list(zip(port.outputs, original.outputs, strict=False))
+    if any(ours.real.size != theirs.real.size for ours, theirs in slots):
+        return []
     shapes = [port.nodes[at].value.shape for at in arguments.ours]
-    reordered = {
-        shapes[first.ours]
-        for first, second in combinations(arguments.pairs, 2)
-        if shapes[first.ours] == shapes[second.ours]
-        and (first.ours < second.ours) != (first.theirs < second.theirs)
-    }
-    return {
-        at: at
-        for at, ((our_path, shape), (their_path, _)) in enumerate(zip(ours, theirs, strict=True))
-        if _is_positional(our_path) and our_path == their_path and shape not in reordered
-    }
+    orders: dict[Dims, list[int]] = defaultdict(list)
+    for pair in sorted(arguments.pairs, key=lambda one: one.ours):
+        orders[shapes[pair.ours]].append(pair.theirs)
+    has_gradient = any("transpose(" in str(one.source_info.name_stack) for one in port.equations.values())
+    reordered = {shape for shape, order in orders.items() if has_gradient and order != sorted(order)}
+    return [
+        at
+        for at, (ours, theirs) in enumerate(slots)
+        if "['" not in ours.name + theirs.name and ours.real.shape not in reordered
+    ]

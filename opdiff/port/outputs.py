@@ -8,9 +8,10 @@ import numpy as np
 from opdiff.cases import DTYPES, Array, Dims, dtype_of, in_pieces
 from opdiff.model.formula import norm_apart
 from opdiff.port.arguments import Arguments
+from opdiff.port.jax_trace import JaxTrace
 from opdiff.port.layouts import layouts
 from opdiff.port.names import namesakes
-from opdiff.port.pairing import Pair, pair
+from opdiff.port.pairing import WHOLE, Pair, pair
 from opdiff.port.trace import Trace
 from opdiff.port.values import Index, agree, is_float, numbers, scale_of, similarity
 
@@ -35,7 +36,8 @@ class Outputs:
     def misnamed(self) -> list[Pair]:
         """Those that agree, although one of the two has the name of another output."""
         theirs = set(self.namesakes.values())
-        named = (one for one in self.pairs if one.ours in self.namesakes or one.theirs in theirs)
+        whole = (one for one in self.pairs if one.our_part == one.their_part == WHOLE)
+        named = (one for one in whole if one.ours in self.namesakes or one.theirs in theirs)
         return [one for one in named if self.namesakes.get(one.ours) != one.theirs]
 
     @property
@@ -67,7 +69,9 @@ def noise_of(trace: Trace) -> list[float]:
     return noise
 
 
-def pair_outputs(port: Trace, original: Trace, arguments: Arguments, noise: Sequence[list[float]]) -> Outputs:
+def pair_outputs(
+    port: JaxTrace, original: Trace, arguments: Arguments, noise: Sequence[list[float]]
+) -> Outputs:
     """`noise` has that of the port and of the original."""
     ours, theirs = wide_outputs(port), wide_outputs(original)
     named = namesakes(port, original, arguments)

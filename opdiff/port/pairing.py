@@ -63,7 +63,7 @@ def pair(
         return True
 
     for our, their in first:
-        if ours[our].size:
+        if ours[our].size == theirs[their].size > 0:
             take(our, their)
     index = Index(theirs)
     for our in list(found.our_rest):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from opdiff.judge import Status
 from opdiff.judge.combine import WORST_FIRST
-from opdiff.report import profiles
+from opdiff.report import profiles, triage
 from opdiff.report.findings import Finding
 from opdiff.report.published import CREDIT, TPUS, worse_on_tpu
 from opdiff.report.review import Review, provenance_rows
@@ -52,7 +52,7 @@ def _lines(reviews: Sequence[Review]) -> Iterator[str]:
 
     header = [*jobs, "op", "variant", "dtype", "transform", *_FINDING_COLUMNS]
     yield from ("# opdiff report", "")
-    yield from (line for one in reviews if one.conclusion for line in (_text(one.conclusion), ""))
+    yield from (line for one in reviews if one.conclusion for line in (_text(triage.verdict(one)), ""))
     yield from _table("Findings", header, map(cells, fresh)) if fresh else ("## Findings", "", "None.", "")
     yield from _table("Notes", ["note"], ([note] for one in reviews for note in one.notes))
     for name, text in (item for one in reviews for item in one.files.items() if item[0].endswith(".diff")):

@@ -50,7 +50,9 @@ def test_each_has_one_finding_with_a_script(opdiff, model, name, verdict, blame,
     if verdict == "fusion" and jax.__version__ != "0.10.2":
         pytest.skip("JAX 0.10.2 has this defect")
     run = opdiff("mode=accuracy", model(name), GRAD, "investigate=60")
-    (finding,) = run.findings
+    finding, *others = run.findings
+    # With a NaN in the loss, its derivative cannot be checked.
+    assert [one["verdict"] for one in others] == (["unchecked"] if verdict == "input" else [])
     assert (finding["verdict"], finding["blame"], finding["function"]) == (verdict, blame, function)
     line = linecache.getline(reported.__file__, int(finding["source"].rpartition(":")[2]))
     assert ("batch" if verdict == "input" else "# culprit") in line and said in run.out

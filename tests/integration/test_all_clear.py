@@ -185,12 +185,31 @@ def test_outputs_of_a_tuple_may_change_places_only_if_their_shapes_tell_them_apa
     assert not rows(lambda x, a: (a @ a, x @ a), X, A, baseline=(lambda x, a: (x @ a, a @ a), (X, A)))
 
 
+def test_exchanged_outputs_do_not_pass_for_an_extra_one_a_field_s_name_or_their_size():
+    pair, named = (lambda x: (jnp.sin(x), jnp.cos(x))), (lambda x: Gaussian(jnp.sin(x), jnp.cos(x)))
+    assert verdicts(rows(lambda x: (*pair(x)[::-1], 2 * x), X, baseline=(pair, (X,)))) == ["port"]
+    assert verdicts(rows(lambda x: pair(x)[::-1], X, baseline=(named, (X,)))) == ["port"]
+    losses = (lambda x: {"loss": x.sum(), "per_row": x.sum(1)}), (X,)
+    assert verdicts(rows(lambda x: {"loss": x.sum(1), "per_row": x.sum()}, X, baseline=losses)) == ["port"]
+
+
 def test_gradients_may_be_in_the_order_of_their_weights():
     def loss(a, b):
         return jnp.tanh(jnp.tanh(X @ a) @ b).sum()
 
     reordered = jax.grad(lambda b, a: loss(a, b), (0, 1))
     assert not rows(reordered, B, A, baseline=(jax.grad(loss, (0, 1)), (A, B)))
+    assert rows(lambda b, a: (X @ b, X @ a), B, A, baseline=(lambda a, b: (X @ a, X @ b), (A, B)))
+
+
+def test_an_index_in_a_list_is_not_the_number_in_a_layer_s_name():
+    def original(x):
+        return {f"{2 * layer}.bias": torch.tanh(x * (layer + 2)) for layer in range(3)}
+
+    def port(x):
+        return [{"bias": jnp.tanh(x * (layer + 2))} for layer in range(3)]
+
+    assert not rows(port, X, baseline=(original, in_torch(X)))
 
 
 # Gradients
@@ -202,6 +221,11 @@ def test_a_nan_gradient_is_no_kink():
         return jax.nn.logsumexp((e / jnp.where(length == 0, 1.0, length)) @ A, 1).sum()
 
     assert places(rows(loss, X * (np.arange(8) != 2)[:, None], grad=True))[:1] == [at(loss)]
+
+
+def test_a_nan_gradient_does_not_pass_for_a_mask_s():
+    one_hot = np.float32([[0, 1], [0, 0]])
+    assert verdicts(rows(lambda x: jnp.linalg.norm(x, axis=-1).sum(), one_hot, grad=True)) == ["derivative"]
 
 
 def test_each_line_with_an_infinite_gradient_is_a_finding():
@@ -262,12 +286,17 @@ def test_a_reference_can_ask_for_a_narrow_result(dtype):
 
 @pytest.mark.parametrize("term", [4095, 0, 1234])
 @pytest.mark.parametrize("scale", [1, 0.3], ids=["sum", "scaled"])
-def test_a_kernel_may_not_drop_a_term(term, scale):
+@pytest.mark.parametrize("signs", [np.positive, np.abs], ids=["both signs", "one sign"])
+def test_a_kernel_may_not_drop_a_term(term, scale, signs):
     def kernel(a, b):
         return jnp.delete(a, term, 1) @ jnp.delete(b, term, 0) * scale
 
     assert not matches(
-        kernel, lambda a, b: a @ b * scale, normal(16, 4096), normal(4096, 16), dtypes="bfloat16"
+        kernel,
+        lambda a, b: a @ b * scale,
+        signs(normal(16, 4096)),
+        signs(normal(4096, 16)),
+        dtypes="bfloat16",
     )
 
 
@@ -298,6 +327,23 @@ def test_a_mask_may_not_reach_the_loss(masked):
 
     (found,) = rows(loss, normal(8, 8), jnp.tril(jnp.ones((8, 8))))
     assert (found["verdict"], found["cause"]) == ("formula", "inf")
+
+
+@pytest.mark.parametrize(
+    ("fn", "x"),
+    [
+        (lambda x: jnp.minimum(x, 0) * 1000, np.float16([1, -100, 3, -200])),
+        (lambda x: jnp.log(jax.nn.softmax(x)), np.float32([[1000, 0], [0, 1000]])),
+        (lambda p: -jnp.log(p)[:, 0], np.eye(2, dtype="f")),
+    ],
+    ids=["overflow", "underflow", "infinite loss"],
+)
+def test_other_infinities_are_no_mask(fn, x):
+    assert {(one["verdict"], one["cause"]) for one in rows(fn, x)} == {("formula", "inf")}
+
+
+def test_a_state_may_start_at_minus_infinity():
+    assert not rows(lambda x: (jnp.tanh(x), -jnp.inf * jnp.ones(4)), X)
 
 
 def test_inference_mode_draws_no_random_numbers():

@@ -110,6 +110,12 @@ def test_a_gross_error_is_not_put_down_to_the_accumulator(factor):
     assert circumstances(fault) == ""
 
 
+def test_one_short_result_is_not_put_down_to_the_accumulator():
+    terms = np.abs(normal_terms("bfloat16", 256, 2048))
+    (fault,) = summed(terms, terms.sum(-1) * np.where(np.arange(256), 1, 0.8), "bfloat16").faults
+    assert circumstances(fault) == ""
+
+
 def test_one_term_of_five_hundred_may_not_be_dropped_in_bfloat16():
     terms = normal_terms("bfloat16", 64, 512)
     assert findings(summed(terms, terms[:, 1:].sum(-1), "bfloat16")) == [("accuracy", "subject")]

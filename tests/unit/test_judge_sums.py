@@ -10,7 +10,7 @@ from opdiff.cases.stream import Stream
 from opdiff.judge.case import judge
 from opdiff.judge.expectation import Expectation
 from opdiff.judge.question import Question
-from opdiff.judge.truth import Rule, Truth, magnitudes
+from opdiff.judge.truth import NARROW_TERMS, Rule, Truth, magnitudes
 from opdiff.report.words import cell
 from tests.unit.judging import changed, findings, held, verdict_of
 
@@ -45,8 +45,10 @@ def test_a_sum_in_any_order_passes(dtype, length, family):
     left, right = make_inputs([operand, operand], family, seed=42)
     for order, add in ORDERS.items():
         with np.errstate(all="ignore"):
-            # Thousands of terms need a float32 accumulator. `test_bounds.py` has the sums that lack one.
-            terms = (left * right).astype(np.promote_types(dtype, np.float32) if length > 2**11 else dtype)
+            # A long sum needs a float32 accumulator. `test_bounds.py` has the sums that lack one.
+            terms = (left * right).astype(
+                np.promote_types(dtype, np.float32) if length > NARROW_TERMS else dtype
+            )
             result = add(terms).astype(dtype)
             assert findings(dot(widen(left), widen(right), (result,), dtype=dtype)) == [], order
 

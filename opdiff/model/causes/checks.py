@@ -70,8 +70,9 @@ def of_gradient(leaf: int, index: Sequence[int]) -> Lines:
     """These define `got`. `leaf` counts all leaves of the arguments. The weights are `slopes.weights`."""
     return [
         "def weighted_sum(x):",
-        f"    outputs = enumerate(map(jnp.asarray, f({{**arrays, {leaf}: x}})))",
-        "    floats = [(at, y) for at, y in outputs if jnp.issubdtype(y.dtype, jnp.floating)]",
+        f"    outputs = list(map(jnp.asarray, f({{**arrays, {leaf}: x}})))",
+        "    outputs += [part for y in outputs if jnp.iscomplexobj(y) for part in (y.real, y.imag)]",
+        "    floats = [(at, y) for at, y in enumerate(outputs) if jnp.issubdtype(y.dtype, jnp.floating)]",
         "    return sum((y.ravel() * np.cos(np.arange(y.size) + at, dtype='f')).sum() for at, y in floats)",
         "",
         "",

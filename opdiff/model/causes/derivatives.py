@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from opdiff.cases import Array, dtype_of, widen
@@ -19,11 +21,12 @@ from opdiff.model.causes.slopes import (
     Slopes,
     WithoutRules,
     aside,
+    is_complex,
     is_float,
     mismatch,
     sizes_of,
 )
-from opdiff.model.formula import is_binary_mask, norm_apart
+from opdiff.model.formula import is_zeros_and_ones, norm_apart
 from opdiff.model.value import Maker, Value
 from opdiff.model.walk import Step, Walk
 
@@ -78,8 +81,8 @@ class _Check:
         yield from (of_rules := list(map(self._of_rule, rules)))
         yield from (not_finite := self._not_finite())
         yield from (branches := self._wrong_branches())
-        if any(map(_is_complex, (*self._point[self._constants :], *self._slopes.program.out_avals))):
-            yield _not_checked(self._whole, "a part of its derivative", "an argument or output is complex")
+        if any(map(is_complex, self._point[self._constants :])):
+            yield _not_checked(self._whole, "a part of its derivative", "an argument is complex")
         point = aside(self._point, self._slopes.moving, _ASIDE)
         apart = mismatch(self._slopes, point, _STEP_ASIDE, self._tolerance)
         if any(one.fault for one in of_rules):
@@ -89,7 +92,9 @@ class _Check:
         elif not_finite or branches:
             return
         elif apart is None:
-            why = "around these arguments it is not finite, or no output is both finite and smooth"
+            is_finite = self._has_finite_values and all(np.isfinite(one).all() for one in self._gradient)
+            why = "no output is smooth" if is_finite else "it or the outputs are not finite"
+            why += " around these arguments"
             yield _not_checked(self._whole, "its derivative", why)
         else:
             note = f"Its derivative agrees with its values in float64, to {self._tolerance:.1g}"
@@ -152,39 +157,43 @@ class _Check:
         bad = [~np.isfinite(one) & np.isfinite(self._point[at]) for one, at in zip(real, moving, strict=True)]
         if not (elements := _largest(bad)):
             return []
-        # Values that are not finite themselves have a finding of their own.
-        has_finite_values = not any(one.history.origin for one in self._run.outputs)
+        origins, mask_lines = self._origins()
         by_line: dict[str, Found] = {}
-        origins = self._origins()
         for element in elements:
-            step = origins[element.part]
-            maker = step.maker(step.outputs[0]) if step else self._whole
-            if maker.place.line in by_line:
+            maker, slope = origins[element.part], self._slope(element)
+            # Nobody asks for the derivative of `log(mask)` by the mask.
+            is_by_mask = maker.primitive == "div" and maker.place.line in mask_lines
+            is_by_mask = is_by_mask and is_zeros_and_ones(self._point[moving[element.part]])
+            # Values that are not finite themselves have a finding of their own.
+            if is_by_mask or ((slope is None or maker is self._whole) and not self._has_finite_values):
                 continue
-            slope = self._slope(element)
-            if slope is not None or (
-                has_finite_values and not _divides_by_mask(step, self._point[moving[element.part]])
-            ):
-                fault = self._fault(maker, "no derivative" if slope is None else "derivative not finite")
-                fault = replace(
-                    fault, cause=Cause.NAN if np.isnan(real[element.part][element.place]) else Cause.INF
-                )
-                by_line[maker.place.line] = self._shown(
-                    maker, replace(fault, blame=Blame.NEITHER), element, slope, real
-                )
+            fault = Fault(
+                Cause.NAN if np.isnan(real[element.part][element.place]) else Cause.INF,
+                Blame.NEITHER,
+                reason="no derivative" if slope is None else "derivative not finite",
+                diagnosis=Diagnosis.DERIVATIVE,
+            )
+            by_line.setdefault(maker.place.line, self._shown(maker, fault, element, slope, real))
         return list(by_line.values())
 
-    def _origins(self) -> list[Step | None]:
-        """For each part of the gradient, the equation that first makes its NaN or infinity."""
-        steps: dict[int | None, Step] = {}
+    @cached_property
+    def _has_finite_values(self) -> bool:
+        """Whether the outputs are finite but for masks, op by op and compiled."""
+        compiled = [one for one in jax.tree.leaves(self._run.traced.run()) if jaxprs.is_inexact(one)]
+        has_nan = any(np.isnan(np.asarray(one)).any() for one in compiled)
+        return not (has_nan or any(one.history.origin for one in self._run.outputs))
+
+    def _origins(self) -> tuple[list[Maker], set[str]]:
+        """For each part of the gradient, what first makes its NaN or infinity. Also the lines of masks."""
+        makers: dict[int | None, Maker] = {}
 
         def keep(step: Step) -> None:
             if step.faults:
-                steps[step.number] = step
+                makers[step.number] = step.maker(step.outputs[0])
 
         walk = Walk(self._run.source, keep, self._run.programs)
         gradient = walk.run(self._slopes.backward, list(map(Value, (*self._point, *self._slopes.weights))))
-        return [steps.get(one.history.origin) for one in gradient]
+        return [makers.get(one.history.origin, self._whole) for one in gradient], walk.mask_lines
 
     # A derivative that is wrong at these very arguments.
 
@@ -319,17 +328,6 @@ def _branches(step: Step) -> Array:
         return np.asarray(step.operands[0])
     left, right = map(widen, (*step.operands, np.zeros(()))[:2])
     return np.asarray((left > right) * 1 - (left < right))
-
-
-def _divides_by_mask(step: Step | None, argument: Array) -> bool:
-    """Whether this is the derivative of `log(mask)` by the mask, which nobody asks for."""
-    if step is None or step.primitive != "div":
-        return False
-    return is_binary_mask(argument) and is_binary_mask(step.operands[1])
-
-
-def _is_complex(value: Any) -> bool:
-    return jaxprs.is_inexact(value) and not is_float(value)
 
 
 def _has_custom_rule(equation: Any) -> bool:

@@ -105,10 +105,9 @@ class Lines:
         far = FarOutputs(run, self._sums, [*named, *(one.maker.place.line for one in self.found)])
         self.found += far.found
         self.found += [_unexplained(run, at) for at in far.unexplained[:1]]
-        if not (named or self.found):
-            self.found += [_never_finite(run, at) for at, one in run.floats().items() if _is_all_mask(one)][
-                :1
-            ]
+        masked = [at for at, one in run.floats().items() if _is_all_mask(one)]
+        if masked and not (named or self.found):
+            self.found.append(_never_finite(run, masked[0]))
 
     def checks(self, step: Step) -> list[list[str]]:
         """For a script: an output that shows its fault, or else JAX's own check for NaN."""
@@ -130,8 +129,9 @@ def _unexplained(run: Run, output: int) -> Found:
 
 
 def _is_all_mask(value: Value) -> bool:
-    """Whether a computed output has only infinities, which no line has made from finite values."""
-    return value.maker is not None and not value.history.origin and bool(np.isinf(value.real).all())
+    """Whether a mask has filled an output that was computed from data, and so had a rounding on its way."""
+    is_computed = value.maker is not None and value.history.error > 0
+    return is_computed and not value.history.origin and bool(np.isinf(value.real).all())
 
 
 def _never_finite(run: Run, output: int) -> Found:

@@ -1,7 +1,7 @@
 """Derivatives in two ways, both in float64: as JAX's rules give them, and from a function's own values."""
 
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +25,16 @@ _ROUNDINGS = 16 * np.finfo(np.float64).eps
 
 def is_float(value: Any) -> bool:
     return jaxprs.is_inexact(value) and value.dtype.kind != "c"
+
+
+def is_complex(value: Any) -> bool:
+    return jaxprs.is_inexact(value) and value.dtype.kind == "c"
+
+
+def _with_parts(function: Callable[..., Sequence[Any]], *operands: Any) -> list[Any]:
+    """The outputs, followed by the real and the imaginary part of each complex one."""
+    outputs = function(*operands)
+    return [*outputs, *(part for one in outputs if is_complex(one) for part in (one.real, one.imag))]
 
 
 def weights(shape: tuple[int, ...], output: int) -> Array:
@@ -95,8 +105,8 @@ class Slopes:
     def __init__(
         self, function: Callable[..., Sequence[Any]], operands: Point, moving: Sequence[int]
     ) -> None:
-        self._function, self.operands, self.moving = function, operands, moving
-        self.program = jax.make_jaxpr(function)(*operands)
+        self._function, self.operands, self.moving = partial(_with_parts, function), operands, moving
+        self.program = jax.make_jaxpr(self._function)(*operands)
         self.outputs = {at: one for at, one in enumerate(self.program.out_avals) if is_float(one)}
         self.weights = [weights(one.shape, at) for at, one in self.outputs.items()]
 
