@@ -54,10 +54,9 @@ def test_its_dumps_replay(opdiff, tmp_path):
     run = opdiff(*translate(["--mode", "replay", "--from-dumps", "theirs", *ON_CPU[:2]]))
     statuses = [row["status"].replace("close", "exact") for row in run.rows]
     assert statuses == [*["exact"] * 4, "diff", "unsupported", "unsupported"]
-    assert (
-        run.verdicts == {("exp", "accuracy", "baseline")}
-        and "ran pad through a wrapper" in run.rows[5]["notes"]
-    )
+    unchecked = {(row["op_name"], "unchecked", "") for row in run.rows[5:]}
+    assert run.verdicts == {("exp", "accuracy", "baseline"), *unchecked}
+    assert "ran pad through a wrapper" in run.rows[5]["notes"]
     assert run.rows[6]["op_name"].startswith("'=")
 
 

@@ -138,7 +138,9 @@ def test_a_move_is_exact_beside_a_mask():
 )
 def test_moves_of_keys_of_references_and_out_of_range_have_no_finding(opdiff, model, expression):
     run = opdiff("mode=accuracy", model(f"return (lambda x: {expression}), (X,)"))
-    assert run.rows and not run.findings and "are 0 from float64" in run.out
+    assert run.rows and "are 0 from float64" in run.out
+    unchecked = {(op, "unchecked", "") for op in ("new_ref", "get") if "new_ref" in expression}
+    assert run.verdicts == unchecked
 
 
 def test_what_cannot_be_exported_is_named(opdiff, model):
@@ -198,5 +200,5 @@ def test_what_is_read_from_a_reference_is_judged_like_any_array(opdiff, tmp_path
         "    return summed, (np.random.default_rng(0).standard_normal(64, 'f'),)\n"
     )
     run = opdiff("mode=accuracy", "model=net.py:make")
-    assert not run.findings
+    assert run.verdicts == {(op, "unchecked", "") for op in ("new_ref", "get", "swap")}
     assert [row["all_close"] for row in run.rows if row["op_name"] in ("mul", "add")] == ["True"] * 2

@@ -43,6 +43,11 @@ def test_a_plugin_written_as_its_manual_shows_runs(opdiff, plugin):
     assert len(rows) == 4 and {row["all_close"] for row in rows} == {"True"}
 
 
+def judged(run):
+    """The release listed no row for what it left unchecked."""
+    return [one for one in run.findings if one["verdict"] != "unchecked"]
+
+
 def test_what_its_families_import_is_still_there():
     assert {"Op", "Truth", "Values", "unary"} <= runpy.run_path(str(RELEASE / "imports.py")).keys()
 
@@ -68,7 +73,7 @@ def test_its_model_s_dump_gives_the_findings_of_its_capture(opdiff):
     run = opdiff("mode=replay", f"from_dumps={RELEASE}/model", "trust_programs=true")
     told = ("case_id", "source", "verdict", "cause", "worst_input", "subject_value", "true_value", "detail")
     ours, theirs = (
-        {tuple(map(one.get, told)) for one in side} for side in (run.findings, stored_findings("model"))
+        {tuple(map(one.get, told)) for one in side} for side in (judged(run), stored_findings("model"))
     )
     assert len(run.rows) == 11 and ours == theirs
 
@@ -87,8 +92,10 @@ def test_its_results_are_reported_again(opdiff, tmp_path, name, phrases):
     shutil.copytree(RELEASE / name, tmp_path / "output/reports", ignore=shutil.ignore_patterns("*.csv"))
     run, stored = opdiff("mode=report"), stored_findings(name)
     ours, theirs = (
-        sorted([one[column] for column in stored[0]] for one in side) for side in (run.findings, stored)
+        sorted([one[column] for column in stored[0]] for one in side) for side in (judged(run), stored)
     )
+    unchecked = [one["op_name"] for one in run.findings if one["verdict"] == "unchecked"]
+    assert unchecked == (["pure_callback"] if name == "model" else [])
     assert ours == theirs and "on ordinary inputs)" not in run.out
     assert all(phrase in run.out for phrase in phrases), run.out
 
