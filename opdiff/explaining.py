@@ -11,18 +11,18 @@ import pyarrow as pa
 
 from opdiff.cli.compose import compose_points
 from opdiff.cli.convert import to_settings
+from opdiff.engine.models.capture import Capture
+from opdiff.engine.models.examination import capture_examined
+from opdiff.engine.models.records import Draft, as_draws
+from opdiff.engine.models.stored import StoredEquation
+from opdiff.engine.plan.workload import FINDING_TYPES
+from opdiff.engine.ports.check import check_port, trace_original
+from opdiff.engine.ports.verdict import WHOLE_PORT, rows_of_mistakes
 from opdiff.errors import Refusal
+from opdiff.graph.jax.traced import Traced
+from opdiff.graph.source import ModelSource, named_values
 from opdiff.judge import Blame, Question
 from opdiff.judge.stability import instability
-from opdiff.model.capture import Capture
-from opdiff.model.examination import Examination
-from opdiff.model.records import Draft, as_draws
-from opdiff.model.source import ModelSource, named_values
-from opdiff.model.stored import StoredEquation
-from opdiff.model.traced import Traced
-from opdiff.plan.workload import FINDING_TYPES
-from opdiff.port.check import check_port, trace_original
-from opdiff.port.verdict import WHOLE_PORT, rows_of_slips
 from opdiff.report.known_file import conventions
 from opdiff.report.ports import CATEGORY
 from opdiff.report.review import review
@@ -68,7 +68,7 @@ def _model_rows(
 
     def judge(draft: Draft) -> None:
         record = draft.record
-        equation = StoredEquation(record, Question(settings.tolerance))
+        equation = StoredEquation(record, Question(settings.tolerance), draft.facts)
         verdict = equation.live_verdict()
         if draft.rerun and equation.live:
             fault = instability(record.inputs, equation.live, as_draws(draft.rerun()), Blame.SUBJECT)
@@ -82,8 +82,7 @@ def _model_rows(
             }
         )
 
-    capture = Capture(source, settings.tolerance, settings.limits, judge)
-    Examination(capture, Traced.of(source, fn, args), grad).run()
+    capture_examined(Capture(Traced.of(source, fn, args), settings.tolerance, settings.limits, judge), grad)
     return rows
 
 
@@ -100,7 +99,7 @@ def _port_rows(
     original = trace_original(framework, theirs, function, arguments, settings.limits)
     verdict = check_port(source, fn, args, original, settings.limits)
     sites = _site("jax", jax.default_backend()), _site(framework, original.platform)
-    return rows_of_slips(result_row(WHOLE_PORT, CATEGORY, verdict, *sites))
+    return rows_of_mistakes(result_row(WHOLE_PORT, CATEGORY, verdict, *sites))
 
 
 def _framework_of(function: Any, arguments: tuple[Any, ...]) -> str:

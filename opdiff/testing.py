@@ -65,7 +65,7 @@ def assert_matches(
     """
     __tracebackhide__ = True
     # Late, because it loads JAX.
-    from opdiff.matching.check import first_failure
+    from opdiff.checks.kernel_test.check import first_failure
 
     if failure := first_failure(fn, reference, args, dtypes, grad, seed):
         raise AssertionError(failure)

@@ -10,9 +10,9 @@ from jax import lax
 from jax._src.interpreters import mlir
 
 from opdiff.cases.dtypes import map_parts
-from opdiff.cluster import session
+from opdiff.engine.cluster import session
+from opdiff.engine.worker.process import worker_for
 from opdiff.runners import jax_runner
-from opdiff.worker.process import worker_for
 
 PRIMITIVES = {"div": lax.div_p, "sqrt": lax.sqrt_p, "reciprocal": lax.integer_pow_p}
 

@@ -2,9 +2,9 @@
 
 from functools import partial
 
+from opdiff.engine.kinds import outcomes
+from opdiff.engine.kinds.catalogue import judge_op
 from opdiff.judge.question import Question, WhatChanged
-from opdiff.kinds import outcomes
-from opdiff.kinds.catalogue import judge_op
 
 
 def decide(op, case, inputs, subject, baseline, tolerance, peers=False):

@@ -15,12 +15,12 @@ from opdiff.cli.compose import compose_points
 from opdiff.cli.convert import to_settings
 from opdiff.cli.flags import read_flags
 from opdiff.cli.show import show
-from opdiff.cluster.forking.launch import fork_server
+from opdiff.engine.cluster.forking.launch import fork_server
+from opdiff.engine.index.data import Index
+from opdiff.engine.index.listing import show_catalogue
+from opdiff.engine.index.resolve import refuse_typos
+from opdiff.engine.index.stored import stored_index
 from opdiff.errors import ExitCode, Refusal, Unfinished, first_line
-from opdiff.index.data import Index
-from opdiff.index.listing import show_catalogue
-from opdiff.index.resolve import refuse_typos
-from opdiff.index.stored import stored_index
 from opdiff.loading import import_first_from, uncollected
 from opdiff.settings import Mode, Settings
 from opdiff.terminal import Terminal
@@ -94,14 +94,14 @@ def _run(arguments: Sequence[str], terminal: Terminal, out: TextIO) -> ExitCode:
         return ExitCode.FINISHED
     with fork_server(sweeps) as server:
         _import_engine(sweeps)
-        from opdiff.sweep.command import run_command
+        from opdiff.engine.sweep.command import run_command
 
         return run_command(sweeps, terminal, server)
 
 
 def _new_index(settings: Settings) -> Index:
     _import_engine([settings])
-    from opdiff.kinds.indexing import index_for
+    from opdiff.engine.kinds.indexing import index_for
 
     return index_for(settings)
 
@@ -110,6 +110,6 @@ def _import_engine(points: Sequence[Settings]) -> None:
     """Late, so that help and most refusals do not wait for JAX to load."""
     with uncollected():
         _import_jax()
-        importlib.import_module("opdiff.sweep.command")
+        importlib.import_module("opdiff.engine.sweep.command")
     if any(settings.plugins for settings in points):
         import_first_from(os.getcwd())  # As `python -m opdiff` does.

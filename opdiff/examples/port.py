@@ -1,4 +1,4 @@
-"""A JAX port of `original.py` with two slips, and the same port corrected."""
+"""A JAX port of `original.py` with two mistakes, and the same port corrected."""
 
 from functools import partial
 from typing import Any

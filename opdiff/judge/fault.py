@@ -160,7 +160,7 @@ class Fault:
         return replace(self, blame=Blame.BASELINE, subject_value=None, baseline_value=self.subject_value)
 
     def to_json(self) -> str:
-        return json.dumps(vars(self), default=lambda number: {"j": [number.real, number.imag]})
+        return json.dumps(vars(self), default=_plain)
 
     @classmethod
     def from_json(cls, text: str) -> "Fault":
@@ -169,6 +169,10 @@ class Fault:
         given["operands"] = tuple(Summary(*operand) for operand in given["operands"])
         enums = {"cause": Cause, "blame": Blame, "diagnosis": Diagnosis, "reach": Reach}
         return cls(**{**given, **{name: enum(given.get(name, "")) for name, enum in enums.items()}})
+
+
+def _plain(number: Any) -> Any:
+    return {"j": [number.real, number.imag]} if isinstance(number, complex) else scalar(number)
 
 
 def _frozen(value: Any) -> Any:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from opdiff.cases import Dims
 from opdiff.judge import Diagnosis, Fault
-from opdiff.report import slips, words
+from opdiff.report import mistakes, words
 from opdiff.report.findings import Finding
 from opdiff.report.known import Known, Versions
 from opdiff.report.schema import Row
@@ -20,11 +20,11 @@ _MOST_FRAMES = 4
 
 @dataclass(frozen=True)
 class Agreement:
-    """What a comparison measured besides its slips."""
+    """What a comparison measured besides its mistakes."""
 
-    slips: int
+    mistakes: int
     stops_early: bool
-    """After the last slip nothing matched again."""
+    """After the last mistake nothing matched again."""
     coverage: Sequence[tuple[int, int]]
     """For the port and the original: how many computed values match, of how many."""
     arguments: tuple[int, int]
@@ -38,7 +38,7 @@ class Agreement:
     casts: Sequence[tuple[str, str, str, str]]
     """The port's line and format, and the original's."""
     rounded: Sequence[str]
-    """The lines at which the two only differ by the rounding of a constant."""
+    """The lines at which the two differ only by the rounding of a constant, or that have no float64 form."""
     uncompared: tuple[list[str], list[str]]
     """The outputs that only the port has, and only the original."""
     moved: Sequence[tuple[str, str]]
@@ -50,7 +50,7 @@ class Agreement:
     def lines(self) -> list[str]:
         """The last one is the conclusion."""
         (ours, our_total), (theirs, their_total) = self.coverage
-        is_mended = self.slips and not (self.errors or self.stops_early)
+        is_mended = self.mistakes and not (self.errors or self.stops_early)
         mended = "With the original's value put in at each finding, " if is_mended else ""
         lines = [
             f"{mended}{ours} of the port's {our_total} computed values and {theirs} of the original's "
@@ -61,14 +61,14 @@ class Agreement:
         lines += [f"Rounding differs: {one} has {a}, and {other} has {b}." for one, a, other, b in self.casts]
         if self.rounded:
             lines.append(
-                f"Held to the rounding of a constant or an opaque step: {slips.some(list(self.rounded))}."
+                f"Held to the rounding of a constant or an opaque step: {mistakes.some(list(self.rounded))}."
             )
         if extra := self.uncompared[0]:
-            lines.append(f"Not compared, since only the port has it: {slips.some(extra)}.")
+            lines.append(f"Not compared, since only the port has it: {mistakes.some(extra)}.")
         if moved := [f"{ours} is the original's {theirs}" for ours, theirs in dict.fromkeys(self.moved)]:
-            lines.append(f"In another order: {slips.some(moved)}.")
+            lines.append(f"In another order: {mistakes.some(moved)}.")
         if turned := [f"{name} {ours} for {theirs}" for name, ours, theirs in dict.fromkeys(self.turned)]:
-            lines.append(f"In another order of axes than the original's: {slips.some(turned)}.")
+            lines.append(f"In another order of axes than the original's: {mistakes.some(turned)}.")
         if self.not_finite:
             lines.append(
                 f"Not compared, being NaN or infinite on both sides: {self.not_finite} output values."
@@ -76,17 +76,17 @@ class Agreement:
         return [*lines, self._conclusion()]
 
     def unchecked(self) -> str:
-        """Why a part of the original went unchecked, if one did. After the last slip, any may have."""
+        """Why a part of the original went unchecked, if one did. After the last mistake, any may have."""
         if self.stops_early or not (lacking := self.uncompared[1]):
             return ""
         return (
-            f"the port has nothing for the original's {slips.some(lacking)}. To leave that out on purpose, "
+            f"the port has nothing for the original's {mistakes.some(lacking)}. To leave that out on purpose, "
             "wrap the original so that it returns only the rest, or accept this row in a known file"
         )
 
     def _cause(self) -> str:
         assert self.errors is not None
-        if self.slips:
+        if self.mistakes:
             return "which is more than the original's rounding explains"
         if math.isinf(self.errors[1]):
             return "and the original overflows in its own dtypes"
@@ -104,13 +104,14 @@ class Agreement:
                 if self.stops_early
                 else ""
             )
-            places = "one place" if self.slips == 1 else f"{self.slips} places"
+            places = "one place" if self.mistakes == 1 else f"{self.mistakes} places"
             return f"The port departs from the original in {places}.{apart}{'.' if apart else ''}{rest}"
         ours, theirs = self.errors
         partly = " in the outputs that were compared" if any(self.uncompared) or self.not_finite else ""
-        lead = f"The port computes what the original does{partly}: they agree in float64."
-        if self.slips:
-            lead = f"The two agree in float64{partly}, but not in their own dtypes."
+        how = "to within the roundings named above" if self.rounded else "in float64"
+        lead = f"The port computes what the original does{partly}: they agree {how}."
+        if self.mistakes:
+            lead = f"The two agree {how}{partly}, but not in their own dtypes."
         errors = f"The port is {ours:.2g} from float64, and the original {theirs:.2g}."
         return f"{lead}{apart}, {self._cause()}. {errors}"
 
@@ -136,7 +137,7 @@ class PortFinding(Finding):
 
     def add(self, row: Row, fault: Fault, known: Known | None, new_case: bool) -> None:
         super().add(row, fault, known, new_case)
-        self.cells["remedy"] = slips.cure(self.fault.reason, self.fault.facts)
+        self.cells["remedy"] = mistakes.remedy(self.fault.reason, self.fault.facts)
 
     def _family(self, row: Row) -> str:
         return ""

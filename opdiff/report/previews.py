@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from opdiff.cases import WHOLE_MODEL
 from opdiff.judge import Fault
-from opdiff.report import slips, words
+from opdiff.report import mistakes as slips
+from opdiff.report import words
 from opdiff.report.findings import Finding
 from opdiff.report.known import Known, Versions, function_of
 from opdiff.report.published import TPUS, far_worse_among

@@ -9,7 +9,7 @@ from opdiff.judge import Fault, Summary
 from opdiff.judge.fault import Shown, literal
 from opdiff.judge.float_pair import FLOAT_PAIR
 from opdiff.judge.summation import CUT_OPERANDS, NARROW_ACCUMULATOR, SHORT_ACCUMULATOR
-from opdiff.report import slips
+from opdiff.report import mistakes
 
 _APART = "{share:.0%} of {name} differs, {how_far}"
 REASONS = {
@@ -32,6 +32,10 @@ REASONS = {
     "rounds off": "what it rounds off moves {name} {how_far}",
     "unexplained": "rounding moves {name} {how_far}, and no single line answers for that",
     "never finite": "the infinities of a mask or a constant fill all of {name}",
+    "other choice": "rounding changes {count} of its {size} choices, which moves {name} {how_far}",
+    "rounded table": "it uses a table that was rounded while tracing. One such rounding moves {name} {how_far}",
+    "loses float64": "even in float64, one rounding of each value before it moves {name} {how_far}",
+    "unwritten": "memory that the kernel never wrote reaches {name} from here",
     "other stream": "the random numbers are others, since {option} has changed",
     "wrong rule": "the derivative by {name}: the rule disagrees with the values {how_far}",
     "wrong rule along": "the derivative in a random direction: it disagrees with the values {how_far}",
@@ -85,12 +89,13 @@ def circumstances(fault: Fault) -> str:
 
 
 def _reason(fault: Fault) -> str:
-    if fault.reason in slips.SENTENCES:
-        return slips.sentence(fault.reason, fault.facts)
+    if fault.reason in mistakes.SENTENCES:
+        return mistakes.sentence(fault.reason, fault.facts)
     if fault.reason in (CUT_OPERANDS, SHORT_ACCUMULATOR):
         return _summation(fault.reason, **fault.facts)
+    lists = {key: mistakes.some(one) for key, one in fault.facts.items() if key in ("ops", "lines")}
     far = how_far(fault.facts.get("norm", 0))
-    return REASONS[fault.reason].format(**fault.facts, how_far=far) if fault.reason else ""
+    return REASONS[fault.reason].format(**{**fault.facts, **lists}, how_far=far) if fault.reason else ""
 
 
 def how_far(norm: float) -> str:

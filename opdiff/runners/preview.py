@@ -1,6 +1,6 @@
 """A traced program with its dots and convolutions as a chip would compute them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,9 +9,6 @@ from jax.interpreters import mlir
 
 from opdiff.ops.record import Function
 from opdiff.runners.cutting import PRODUCTS, Cut, cut_of, cut_product
-
-Choice = Callable[[Any, tuple[Any, ...]], Cut | None]
-"""The cut of a dot or convolution, from its equation and those around it, outermost first."""
 
 
 def _product(*operands: Any, equation: Any, cut: Cut | None) -> Any:
@@ -32,10 +29,15 @@ _product_p.def_abstract_eval(lambda *_, equation, cut: equation.outvars[0].aval)
 mlir.register_lowering(_product_p, mlir.lower_fun(_product, multiple_results=False))
 
 
-def rewritten(program: Any, choose: Choice, outer: tuple[Any, ...] = ()) -> Any:
-    """This also takes any parameter of an equation."""
+def with_cut(equation: Any, cut: Cut | None) -> Any:
+    """A dot or a convolution whose operands are cut so, or keep all of their bits."""
+    return equation.replace(primitive=_product_p, params={"equation": equation, "cut": cut})
+
+
+def rewritten(program: Any, chip: str) -> Any:
+    """The program with each product as the chip computes it. This also takes any parameter of an equation."""
     if isinstance(program, tuple):
-        parts = [rewritten(one, choose, outer) for one in program]
+        parts = [rewritten(one, chip) for one in program]
         if all(new is old for new, old in zip(parts, program, strict=True)):
             return program
         return type(program)(*parts) if hasattr(program, "_fields") else tuple(parts)
@@ -43,14 +45,12 @@ def rewritten(program: Any, choose: Choice, outer: tuple[Any, ...] = ()) -> Any:
         return program
     jaxpr: Any = program
     if isinstance(program, ClosedJaxpr) and ClosedJaxpr is not Jaxpr:
-        return ClosedJaxpr(rewritten(jaxpr.jaxpr, choose, outer), jaxpr.consts)
+        return ClosedJaxpr(rewritten(jaxpr.jaxpr, chip), jaxpr.consts)
 
     def equation_for(one: Any) -> Any:
         if one.primitive.name in PRODUCTS:
-            return one.replace(primitive=_product_p, params={"equation": one, "cut": choose(one, outer)})
-        return one.replace(
-            params={key: rewritten(value, choose, (*outer, one)) for key, value in one.params.items()}
-        )
+            return with_cut(one, cut_of(one, chip))
+        return one.replace(params={key: rewritten(value, chip) for key, value in one.params.items()})
 
     return jaxpr.replace(eqns=list(map(equation_for, jaxpr.eqns)))
 
@@ -61,13 +61,9 @@ def evaluated(program: Any, arguments: Sequence[Any]) -> list[Any]:
     return list(run(program.consts, arguments))
 
 
-def as_on(chip: str) -> Choice:
-    return lambda equation, _: cut_of(equation, chip)
-
-
 def previewed(function: Function, chip: str) -> Function:
     def on_chip(*operands: Any) -> Any:
-        program = rewritten(jax.make_jaxpr(function)(*operands), as_on(chip))
+        program = rewritten(jax.make_jaxpr(function)(*operands), chip)
         return jax.core.eval_jaxpr(program.jaxpr, program.consts, *operands)
 
     return on_chip

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from opdiff.cluster.session import has_local_device
+from opdiff.engine.cluster.session import has_local_device
 from tests.benchmarks.measure import OPDIFF, measure
 
 AIMS = "The aims on an H100: 5 times jax-op-diff cold, 10 times warm, and under 2 s for all 2^32 inputs."

@@ -8,7 +8,7 @@ import sys
 import jax
 import numpy as np
 
-from opdiff.kinds.selection import plan
+from opdiff.engine.kinds.selection import plan
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.runners.program import OpProgram
 from opdiff.settings import Limits, RunnerSpec, Selection, Suite

@@ -27,7 +27,7 @@ jax.block_until_ready(jax.jit(fn)(*args))
 LIBRARIES = f"""
 import sys
 sys.path.insert(0, {str(PORTS)!r})
-import jax, minilm, opdiff.sweep.command, originals, ray, torch
+import jax, minilm, opdiff.engine.sweep.command, originals, ray, torch
 jax.numpy.ones(1) + 1, torch.ones(1) + 1
 """
 

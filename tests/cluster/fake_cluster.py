@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from opdiff.cluster import loopback
+from opdiff.engine.cluster import loopback
 from opdiff.settings import PRETENDED_TPU
 
 QUICK_TO_NOTICE_A_LOSS = {

@@ -16,7 +16,7 @@ ANY_NODE = {"subject_node": "", "baseline_node": ""}
 def forked_workers(command):
     with suppress(psutil.Error):
         for child in psutil.Process(command.process.pid).children():
-            if "opdiff.cluster.forking.server" in child.cmdline():
+            if "opdiff.engine.cluster.forking.server" in child.cmdline():
                 return child.children()
     return []
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from opdiff.cluster.quick_start import is_tested_ray
+from opdiff.engine.cluster.quick_start import is_tested_ray
 from tests.runs import ROOT, Command
 
 UNSHARE = ("unshare", "--net", "--map-root-user")
@@ -65,7 +65,7 @@ def assert_stays_on_loopback(folder, *, starts_plainly):
     assert addresses and all(address.is_loopback for address in addresses)
     commands = "\n".join(seen["commands"])
     assert ("log_monitor.py" in commands) == starts_plainly
-    assert ("opdiff.cluster.forking.server" in commands) != starts_plainly
+    assert ("opdiff.engine.cluster.forking.server" in commands) != starts_plainly
 
 
 def test_a_default_run_stays_on_loopback(tmp_path):

@@ -8,10 +8,10 @@ import pytest
 from jax import lax
 
 from opdiff.cases import Case
+from opdiff.engine.kinds.catalogue import judge_op
+from opdiff.engine.kinds.selection import check_names, plan
 from opdiff.errors import Refusal
 from opdiff.judge import Question
-from opdiff.kinds.catalogue import judge_op
-from opdiff.kinds.selection import check_names, plan
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.ops.transforms.transformed import transformed
 from opdiff.runners.jax_runner import JaxRunner

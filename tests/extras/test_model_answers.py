@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opdiff
-from opdiff.model.inside.programs import program_inside
+from opdiff.graph.jax.inside import program_inside
 from tests.models import derivative, fusion, inputs, library, lost, matters, names, opaque, structured
 
 FILES = (derivative, fusion, inputs, library, lost, matters, names, opaque, structured)

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from opdiff import explain
+from opdiff.checks.kernel.equation import Kernel
+from opdiff.checks.kernel.facts import Facts
 from opdiff.judge import Question
-from opdiff.model.facts import Facts
-from opdiff.model.kernel import Kernel
 from tests.models import reported
 
 GRAD = "transforms=grad"

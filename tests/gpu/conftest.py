@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from opdiff.cluster.session import has_local_device
+from opdiff.engine.cluster.session import has_local_device
 from tests.runs import Command
 
 CHIP = os.environ.get("OPDIFF_TEST_CHIP", "gpu").lower()

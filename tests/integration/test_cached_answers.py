@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from opdiff.kinds import catalogue, indexing
+from opdiff.engine.kinds import catalogue, indexing
 from opdiff.runners.base import Runner
 from opdiff.runners.jax_runner import JaxRunner
 from tests.runs import PLANTED
@@ -69,7 +69,7 @@ def test_a_verdict_does_not_outlive_what_it_depends_on(opdiff, judged, monkeypat
     assert is_judged()
     monkeypatch.setenv("NPY_DISABLE_CPU_FEATURES", "AVX512F")
     assert is_judged()
-    monkeypatch.setattr("opdiff.worker.process.build", lambda: "edited")
+    monkeypatch.setattr("opdiff.engine.worker.process.build", lambda: "edited")
     assert is_judged()
     version = importlib.metadata.version
     monkeypatch.setattr(importlib.metadata, "version", lambda name: version(name) + "1" * (name == "scipy"))
@@ -103,7 +103,7 @@ def test_an_index_does_not_outlive_what_it_depends_on(opdiff, monkeypatch, tmp_p
     (stored,) = tmp_path.glob("cache/index-*/*")
     stored.write_bytes(stored.read_bytes().replace(b"tanh", b"tamh"))
     assert is_made()
-    monkeypatch.setattr("opdiff.index.stored.build", lambda: "edited")
+    monkeypatch.setattr("opdiff.engine.index.stored.build", lambda: "edited")
     assert is_made()
     version = importlib.metadata.version
     monkeypatch.setattr(importlib.metadata, "version", lambda name: version(name) + "1" * (name == "jax"))
@@ -122,7 +122,7 @@ def test_a_fork_keeps_the_cache_keys_of_the_code_that_it_runs(tmp_path):
         Path(indexing.__file__).parents[1], tmp_path / "opdiff", ignore=shutil.ignore_patterns("__pycache__")
     )
     keys = "from opdiff.identity import *; print(build(), programs_digest())"
-    preload = "from opdiff.cluster.forking.server import preload; preload([])"
+    preload = "from opdiff.engine.cluster.forking.server import preload; preload([])"
     edit = "open('opdiff/ops/new.py', 'w').write('#')"
     before, forked, after = (
         subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).split()

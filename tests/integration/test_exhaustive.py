@@ -11,7 +11,7 @@ from jax import lax
 
 from opdiff.cases import DTYPES, Case
 from opdiff.cases.ranges import BINADE_PATTERNS, HOST_BLOCK, RANGE_PATTERNS, Range
-from opdiff.exhaustive.sweep import RangeSweep
+from opdiff.engine.exhaustive.sweep import RangeSweep
 from opdiff.judge import Question, Status
 from opdiff.judge.case import judge
 from opdiff.judge.profile import ErrorProfile

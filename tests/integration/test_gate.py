@@ -153,8 +153,8 @@ def test_no_distance_is_given_that_was_not_measured(opdiff, model, body, said):
 def test_outputs_that_turn_to_nan_are_not_apart_by_zero():
     import numpy as np
 
-    from opdiff.model.facts import Facts
-    from opdiff.model.outputs import judge_outputs
+    from opdiff.checks.kernel.facts import Facts
+    from opdiff.checks.kernel.outputs import judge_outputs
     from opdiff.report import words
     from opdiff.settings import Tolerance
 

@@ -4,11 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from opdiff.cases import Case
+from opdiff.engine.kinds.program_case import ProgramCase
+from opdiff.engine.plan import workload
 from opdiff.judge import Rule
 from opdiff.judge.charted import charted
 from opdiff.judge.expectation import Expectation
-from opdiff.kinds.program_case import ProgramCase
-from opdiff.plan import workload
 from opdiff.runners.program import FunctionProgram
 
 

@@ -10,12 +10,12 @@ from jax import lax
 
 from opdiff.cases import memory
 from opdiff.cases.dtypes import DTYPES
+from opdiff.checks.kernel.equation import Kernel
+from opdiff.checks.kernel.facts import Facts
+from opdiff.graph.jax.op import EquationOp
+from opdiff.graph.primitives import tiles
 from opdiff.judge import output
 from opdiff.judge.question import Question, WhatChanged
-from opdiff.model import tiles
-from opdiff.model.equation import EquationProgram
-from opdiff.model.facts import Facts
-from opdiff.model.kernel import Kernel
 from opdiff.report.words import cell
 
 EQUATIONS = {
@@ -49,10 +49,10 @@ def equation(name, dtype):
     operands = [np.asarray(normal(shape), DTYPES[dtype].numpy) for shape in shapes]
     with jax.enable_x64(dtype == "float64"):
         (only,) = jax.make_jaxpr(function)(*operands).eqns
-    program = EquationProgram(only, operands)
-    outputs = [one[None] for one in program.run(operands)]
-    reruns = [] if program.expectation(operands) else program.in_float64(operands, operands)
-    facts = Facts(program.primitive, 1, params=program.params, outputs=[one.dtype.name for one in outputs])
+    program = EquationOp(only)
+    outputs = [one[None] for one in program.real(operands)]
+    reruns = [] if program.expectation() else program.rerun(operands)
+    facts = Facts(program.name, 1, params=program.params, outputs=[one.dtype.name for one in outputs])
     return Kernel(facts, [one[None] for one in reruns]), [one[None] for one in operands], outputs
 
 

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from opdiff.lowering import stablehlo
+from opdiff.engine.lowering import stablehlo
 from opdiff.names import file_name
 from tests.runs import PLANTED
 

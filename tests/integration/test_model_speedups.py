@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 from jax import lax
 
-from opdiff.cluster.retry import after_death
+from opdiff.engine.cluster.retry import after_death
+from opdiff.engine.worker.task import Attempt
+from opdiff.engine.worker.watch import Watch, take_evidence
 from opdiff.errors import Poisoned
-from opdiff.model.equation import EquationProgram
+from opdiff.graph.jax.op import EquationOp
 from opdiff.runners import jax_export
 from opdiff.store import Dump
-from opdiff.worker.task import Attempt
-from opdiff.worker.watch import Watch, take_evidence
 
 SOURCE = """import numpy as np
 from jax.extend.core import Primitive
@@ -89,7 +89,7 @@ def test_threads_and_spilling_change_no_bit_and_a_replay_gives_those_of_the_dump
     )
     record = "mode=record", "model=net.py:make"
     plain = stored(opdiff(*record, "cluster.workers=1"))
-    monkeypatch.setattr("opdiff.model.spill._MOST_IN_MEMORY", 0)
+    monkeypatch.setattr("opdiff.graph.spill._MOST_IN_MEMORY", 0)
     assert stored(opdiff(*record, "cluster.workers=3")) == plain
     assert {row["status"] for row in opdiff("mode=replay", "trust_programs=true").rows} == {"exact"}
 
@@ -108,14 +108,14 @@ def test_an_export_stands_for_a_program_only_if_they_are_the_same_text():
 
 
 def test_a_kernel_that_gives_other_bits_the_second_time_is_unstable(opdiff, tmp_path, monkeypatch):
-    run, calls = EquationProgram.run, []
+    run, calls = EquationOp.real, []
 
     def drifting(self, operands):
-        calls.append(self.primitive)
+        calls.append(self.name)
         outputs = run(self, operands)
         return [np.nextafter(outputs[0], 9)] if calls.count("own") == 2 and calls[-1] == "own" else outputs
 
-    monkeypatch.setattr(EquationProgram, "run", drifting)
+    monkeypatch.setattr(EquationOp, "real", drifting)
     (tmp_path / "net.py").write_text(SOURCE.format(**PLAIN))
     assert opdiff("mode=accuracy", "model=net.py:make").verdicts == {("own", "unstable", "subject")}
 
@@ -197,8 +197,8 @@ def test_cached_programs_that_do_not_fit_on_the_disk_are_compiled_again(opdiff, 
 def test_a_second_run_that_kills_its_worker_is_left_out_of_the_next_attempt(opdiff, tmp_path, monkeypatch):
     runs, attempt = [], Attempt.run
 
-    def dying(self, operands, run=EquationProgram.run):
-        runs.append(self.primitive)
+    def dying(self, operands, run=EquationOp.real):
+        runs.append(self.name)
         if runs == ["own", "own"]:
             raise KeyboardInterrupt
         return run(self, operands)
@@ -213,7 +213,7 @@ def test_a_second_run_that_kills_its_worker_is_left_out_of_the_next_attempt(opdi
         stem.with_suffix(".trace").write_text("Fatal Python error: Segmentation fault")
         return attempt(after_death(self, take_evidence(stem), 2), stem, node, watched)
 
-    monkeypatch.setattr(EquationProgram, "run", dying)
+    monkeypatch.setattr(EquationOp, "real", dying)
     monkeypatch.setattr(
         Attempt, "run", lambda self, *rest, watched: (attempt if runs else retried)(self, *rest, watched)
     )

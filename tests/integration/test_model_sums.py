@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from jax import lax
 
+from opdiff.checks.kernel.equation import Kernel
+from opdiff.checks.kernel.facts import Facts
+from opdiff.graph.jax import jaxprs
+from opdiff.graph.jax.op import EquationOp
+from opdiff.graph.primitives.sums import sum_of
 from opdiff.judge import Question
-from opdiff.model import jaxprs
-from opdiff.model.equation import EquationProgram
-from opdiff.model.facts import Facts
-from opdiff.model.kernel import Kernel
-from opdiff.model.sums import sum_of
 from opdiff.report.words import circumstances
 
 ROWS = np.int32([3, 0, 3, 9, -1, 3])
@@ -69,17 +69,19 @@ def test_each_form_and_those_of_its_gradient_are_what_jax_computes(name):
     )
     assert equations
     for equation in equations:
-        program = EquationProgram(equation, operands := operands_of(equation))
-        function = sum_of(program.primitive, program.params, operands, equation.outvars[0].aval)
-        np.testing.assert_allclose(function(*operands), program.run(operands)[0], rtol=1e-4, atol=1e-4)
+        program = EquationOp(equation)
+        operands = operands_of(equation)
+        function = sum_of(program.name, program.params, operands, equation.outvars[0].aval)
+        np.testing.assert_allclose(function(*operands), program.real(operands)[0], rtol=1e-4, atol=1e-4)
 
 
 def faults(fn, shape, result_of):
     """In bfloat16, for the result that `result_of` makes of the truth and the operands."""
     (equation,) = equations_of(fn, jnp.zeros(shape, jnp.bfloat16))
-    program = EquationProgram(equation, operands := operands_of(equation))
+    program = EquationOp(equation)
+    operands = operands_of(equation)
     (true,) = program.references(operands)
-    kernel = Kernel(Facts(program.primitive, 1, params=program.params, outputs=["bfloat16"]), [true[None]])
+    kernel = Kernel(Facts(program.name, 1, params=program.params, outputs=["bfloat16"]), [true[None]])
     result = result_of(true, *operands).astype(jnp.bfloat16)
     return kernel.judge([one[None] for one in operands], [[result[None]]], Question()).faults
 

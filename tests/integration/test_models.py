@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pytest
 
+from opdiff.checks.kernel.equation import Kernel
+from opdiff.checks.kernel.facts import Facts
 from opdiff.examples import transformer
 from opdiff.judge.question import Question
-from opdiff.model.facts import Facts
-from opdiff.model.kernel import Kernel
 
 EXAMPLE = "model=opdiff.examples.transformer"
 HEADER = """import jax, jax.numpy as jnp, numpy as np

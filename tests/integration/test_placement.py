@@ -3,14 +3,14 @@
 import pytest
 
 from opdiff.cases.case import Case
-from opdiff.cluster.nodes import capacity
-from opdiff.cluster.retry import after_death, after_loss
+from opdiff.engine.cluster.nodes import capacity
+from opdiff.engine.cluster.retry import after_death, after_loss
+from opdiff.engine.kinds.task import JudgeTask
+from opdiff.engine.worker.task import Attempt
+from opdiff.engine.worker.watch import Death
 from opdiff.errors import Refusal, Unfinished
 from opdiff.judge.verdict import Status
-from opdiff.kinds.task import JudgeTask
 from opdiff.settings import Backend
-from opdiff.worker.task import Attempt
-from opdiff.worker.watch import Death
 
 CASE = Case("neg", "default", "float32", "7", "normal")
 

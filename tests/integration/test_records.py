@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from opdiff.cases.dtypes import DTYPES
-from opdiff.kinds.selection import plan
+from opdiff.engine.kinds.selection import plan
 from opdiff.ops.catalogue import BUILT_IN, by_name
 from opdiff.ops.record import MalformedOp, Variant
 from opdiff.ops.shapes import Shapes

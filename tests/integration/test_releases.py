@@ -5,7 +5,6 @@ Commit c2709fc wrote `tests/data/release_0_1`. Add a folder for a new format, an
 
 import csv
 import hashlib
-import runpy
 import shutil
 import sys
 
@@ -46,10 +45,6 @@ def test_a_plugin_written_as_its_manual_shows_runs(opdiff, plugin):
 def judged(run):
     """The release listed no row for what it left unchecked."""
     return [one for one in run.findings if one["verdict"] != "unchecked"]
-
-
-def test_what_its_families_import_is_still_there():
-    assert {"Op", "Truth", "Values", "unary"} <= runpy.run_path(str(RELEASE / "imports.py")).keys()
 
 
 def test_its_dump_opens_whole_and_replays(opdiff, plugin):

@@ -27,7 +27,7 @@ def test_a_report_is_rendered_again_without_running(opdiff, monkeypatch):
     reports = run.folder / "output/reports"
     before = snapshot(reports)
     (reports / "precision_report.html").unlink()
-    monkeypatch.setattr("opdiff.sweep.command.open_session", None)
+    monkeypatch.setattr("opdiff.engine.sweep.command.open_session", None)
     assert opdiff("mode=report", "fail_on=diff").code == 1
     assert snapshot(reports) == before
 

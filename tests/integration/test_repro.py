@@ -8,7 +8,7 @@ import time
 import jax
 import pytest
 
-from opdiff.scripts.script import script
+from opdiff.report.script import script
 from tests.runs import PLANTED
 
 # With None in its place, importing opdiff fails.

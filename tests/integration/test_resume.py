@@ -61,7 +61,7 @@ def test_a_run_that_stops_after_merging_its_one_large_shard_still_has_it(opdiff,
     command = "mode=jax-only", "cases=exp2/default/float32/4099/uniform"
     monkeypatch.setattr("opdiff.store.merge._MOST_COPIED", 0)
     with monkeypatch.context() as patch:
-        patch.setattr("opdiff.sweep.run.install", interrupt)
+        patch.setattr("opdiff.engine.sweep.run.install", interrupt)
         assert opdiff(*command).code == 3
     assert "going on from 1 finished" in opdiff(*command).err
 
@@ -71,7 +71,7 @@ def test_a_run_that_stops_after_its_merge_ends_with_its_own_dump(opdiff, monkeyp
     other, own = "abs/default/float32/7/normal", "neg/default/float32/7/normal"
     opdiff("mode=jax-only", f"cases={other}")
     with monkeypatch.context() as patch:
-        patch.setattr("opdiff.sweep.run.investigate", interrupt)
+        patch.setattr("opdiff.engine.sweep.run.investigate", interrupt)
         assert opdiff("mode=jax-only", f"cases={own}").code == 3
     if is_replaced:
         opdiff("mode=jax-only", f"cases={other}")

@@ -19,9 +19,9 @@ from packaging.requirements import Requirement
 
 from opdiff.cli.compose import compose_points
 from opdiff.cli.convert import to_settings
-from opdiff.cluster.nodes import capacity
+from opdiff.engine.cluster.nodes import capacity
+from opdiff.engine.worker.process import _LIBRARIES
 from opdiff.errors import ExitCode, Refusal
-from opdiff.worker.process import _LIBRARIES
 
 ROOT = Path(__file__).parents[2]
 GCP, PINS, SLURM = "launch/gcp.yaml", "launch/constraints.txt", "launch/slurm.sh"

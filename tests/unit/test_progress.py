@@ -2,8 +2,8 @@
 
 import io
 
+from opdiff.engine.worker.watch import Watch, progress_in
 from opdiff.terminal import Terminal
-from opdiff.worker.watch import Watch, progress_in
 from tests.runs import wait_until
 
 

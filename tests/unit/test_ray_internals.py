@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from packaging.requirements import Requirement
 
-from opdiff.cluster import loopback, quick_start
+from opdiff.engine.cluster import loopback, quick_start
 from opdiff.errors import Refusal
 from tests.runs import ROOT
 

@@ -5,14 +5,14 @@ import sys
 
 import pytest
 
+from opdiff.engine.worker.watch import take_evidence
 from opdiff.judge import Status
-from opdiff.worker.watch import take_evidence
 
 SCRIPT = """
 import signal, sys, time
 from pathlib import Path
 {before}
-from opdiff.worker.watch import Watch
+from opdiff.engine.worker.watch import Watch
 
 with Watch(Path(sys.argv[1])) as watch, watch.running("a case", "a stage", {timeout}):
     {call}

@@ -1,0 +1,147 @@
+"""Roundings that float64 cannot undo. Such a value is moved by one rounding, to see what follows from that."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from opdiff.cases import Array, dtype_of, widen
+from opdiff.cases.memory import largest
+from opdiff.checks.formula import VICTIM, FormulaRun
+from opdiff.checks.result import WHOLE, CheckResult
+from opdiff.checks.run import Run
+from opdiff.graph.graph import Node
+from opdiff.graph.op import Given, Op, Role, is_float
+from opdiff.graph.shadow import ShadowRun
+from opdiff.graph.step import Step
+from opdiff.graph.value import Maker, Value
+from opdiff.judge import Blame, Cause, Diagnosis, Fault
+from opdiff.judge.apart import gaps, harmful, is_noise, relative_error
+
+_MOST_TABLES = 8
+"""Each table costs a run."""
+_ROUNDINGS = 16
+"""A table whose rounding moves the outputs by fewer roundings than these does what any weight does."""
+_NOISE = 2.0**-41
+"""An output that is all rounding error and moves by less is mathematically 0, as a residual is."""
+_EXACT_OPS = (
+    *(
+        "abs",
+        "neg",
+        "sign",
+        "max",
+        "min",
+        "clamp",
+        "floor",
+        "ceil",
+        "round",
+        "select_n",
+        "iota",
+        "sort",
+        "top_k",
+    ),
+    *("reduce_max", "reduce_min", "gather", "scatter", "pad", "dynamic_slice", "dynamic_update_slice"),
+)
+_LOW_BITS = np.uint64((1 << 26) - 1)
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def rounded_tables(run: Run) -> Iterator[CheckResult]:
+    """The tables that were rounded while the model was traced, and whose rounding costs half of the digits."""
+    tables = {
+        node.op: node.op.value
+        for node in run.graph.walk()
+        if isinstance(node.op, Given) and node.role is Role.ARGUMENT and node.op.roundoff and node.is_live
+    }
+    if not tables or not _is_harmful(_table_movement(run, tables)[1], min(op.roundoff for op in tables)):
+        return
+    for number, (op, table) in enumerate(list(tables.items())[:_MOST_TABLES], 1):
+        output, norm = _table_movement(run, [op])
+        if _is_harmful(norm, op.roundoff) and (maker := run.first.first_uses.get(id(table))):
+            yield _result(run, f"table{number}", maker, "rounded table", output, norm)
+
+
+def _is_harmful(norm: float, roundoff: float) -> bool:
+    return norm > max(roundoff**0.5 / 2, _ROUNDINGS * roundoff)
+
+
+def _table_movement(run: Run, tables: Collection[Op]) -> tuple[int, float]:
+    """The output that moves most, and how far."""
+    moved, excused = _TablesNudged(tables).run(run.graph), run.right_together()
+    norms = {
+        at: relative_error(moved[at].best, one.best)
+        for at, one in run.floats().items()
+        if at not in excused and not is_noise(one.real, one.best, dtype_of(one.real))
+    }
+    return max(norms.items(), key=lambda pair: pair[1], default=(0, 0.0))
+
+
+class _TablesNudged(ShadowRun):
+    def __init__(self, tables: Collection[Op]) -> None:
+        super().__init__()
+        self._tables = tables
+
+    def given(self, node: Node) -> Value:
+        value = super().given(node)
+        if node.op not in self._tables:
+            return value
+        best = widen(value.best)
+        return Value.of(value.real, best * (1 + node.op.roundoff / 2 * _signs(best)), value.history)
+
+
+def lost_float64_digits(run: Run) -> Iterator[CheckResult]:
+    """For a model that is itself in float64, the first line that multiplies one rounding until it shows."""
+    if not any(one.dtype == "float64" for one in run.graph.walk()) or any(
+        one.has(VICTIM) for one in run.outputs
+    ):
+        return
+    steps: dict[int, Maker] = {}
+    moved = run.again(
+        _ResultsNudged(lambda step: steps.update({step.number: step.maker()} if step.faults else {}))
+    )
+    sizes = [
+        float(np.abs(np.nan_to_num(one.real, posinf=0, neginf=0)).max(initial=0))
+        for one in run.operands
+        if is_float(one.real)
+    ]
+    floor, excused = _NOISE * min(max(sizes, default=1), 1), run.right_together()
+    for at, value in run.floats().items():
+        norm = relative_error(value.best, moved[at].best)
+        is_zero = norm > 1 / _ROUNDINGS and largest(gaps, value.best, moved[at].best)[0] < floor
+        if at in excused or is_zero or norm <= harmful(dtype_of(value.real)):
+            continue
+        growth = max(moved[at].history.growth.values(), key=lambda one: one.error, default=None)
+        maker = steps.get(moved[at].history.marks.get(VICTIM, 0)) or (growth.maker if growth else WHOLE)
+        yield _result(run, "rounding", replace(maker, dtype="float64"), "loses float64", at, norm)
+        return
+
+
+class _ResultsNudged(FormulaRun):
+    def shadows(self, step: Step, reals: Sequence[Array]) -> Sequence[Any]:
+        shadows = super().shadows(step, reals)
+        operands = [one for one in step.reals if one.dtype == np.float64]
+        # What is computed from whole numbers and their like is often exact, and a later step may rely on that.
+        is_short = not any((one.view(np.uint64) & _LOW_BITS).any() for one in operands)
+        if is_short or step.op.role is Role.MOVE or step.op.name in _EXACT_OPS:
+            return shadows
+        return [
+            np.where(np.isfinite(one) & (one != 0), np.nextafter(one, _signs(real) * np.inf), one)
+            if one is not None and real.dtype == np.float64
+            else one
+            for one, real in zip(shadows, reals, strict=True)
+        ]
+
+
+def _signs(values: Array) -> Array:
+    """A random sign for each float64. Equal values get the same one, since they are rounded alike."""
+    with np.errstate(over="ignore"):
+        bits = values.view(np.uint64)
+        return np.where((bits ^ bits >> np.uint64(32)) * _ODD >> np.uint64(63), 1.0, -1.0)
+
+
+def _result(run: Run, variant: str, maker: Maker, reason: str, output: int, norm: float) -> CheckResult:
+    """No run gives the right value, so it has neither that nor a script."""
+    facts = {"name": run.output_name(output), "norm": norm}
+    fault = Fault(Cause.ACCURACY, Blame.NEITHER, reason=reason, facts=facts, diagnosis=Diagnosis.FORMULA)
+    return CheckResult(variant, maker, replace(fault, error=norm if np.isfinite(norm) else None))

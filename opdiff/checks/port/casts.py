@@ -1,0 +1,75 @@
+"""The lines on which the port's values pass through another format than the original's."""
+
+import math
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from opdiff.cases import DTYPES
+from opdiff.graph.alignment.matching import Matching
+from opdiff.graph.op import Role
+from opdiff.graph.trace import Trace
+
+_NONE = -1
+
+
+@dataclass
+class Cast:
+    ours: int
+    theirs: int
+    formats: tuple[str, str]
+    nodes: set[int] = field(default_factory=set)
+    """The port's nodes that have another format than the original's because of it."""
+    places: int = 0
+
+    @property
+    def is_narrower(self) -> bool:
+        return precision(self.formats[0]) < precision(self.formats[1])
+
+
+def precision(format: str) -> float:
+    """Its significand's bits. An integer is never rounded."""
+    if format == "tf32":
+        return 11
+    return DTYPES[format].precision if DTYPES[format].is_inexact else math.inf
+
+
+def casts_of(matching: Matching) -> list[Cast]:
+    """Each matched value is compared by the narrowest format since the matched values before it."""
+    port, original = matching.port, matching.original
+    ours, theirs = _narrowest(port, matching.matches), _narrowest(original, matching.covered)
+    by_line: dict[tuple[str, ...], Cast] = {}
+    cast_of: dict[int, Cast] = {}
+    for at, node in enumerate(port.nodes):
+        cast = next((cast_of[one] for one in node.inputs if one in cast_of), None)
+        matches = [one for one in matching.matches.get(at, ()) if original.nodes[one].role is not Role.MOVE]
+        if not matches:
+            if cast:
+                cast_of[at] = cast
+                cast.nodes.add(at)
+            continue
+        mine, other = ours[at], theirs[matches[0]]
+        formats = port.nodes[mine].format, original.nodes[other].format
+        if precision(formats[0]) == precision(formats[1]) or math.inf in map(precision, formats):
+            continue
+        # What only stays in the format of an earlier cast belongs to that one.
+        held = [node.format, *(port.nodes[one].format for one in port.nodes[mine].inputs)]
+        if not (cast and cast.formats == formats and formats[0] in held):
+            line = port.source(port.with_a_line(mine)) if port.nodes[mine].inputs else ""
+            cast = by_line.setdefault((line, *formats), Cast(mine, other, formats))
+            cast.places += 1
+        cast.nodes |= {mine, at}
+        if node.format == formats[0]:
+            cast_of[at] = cast
+    return list(by_line.values())
+
+
+def _narrowest(trace: Trace, matched: Container[int]) -> list[int]:
+    """For each node, the first one with the fewest bits on its way from the matched values before it."""
+    nodes, narrowest = trace.nodes, list[int]()
+    for at, node in enumerate(nodes):
+        arrays = [one for one in node.inputs if nodes[one].value.size > 1]
+        before = [narrowest[one] for one in arrays if one not in matched or nodes[one].role is Role.MOVE]
+        keeps_format = node.role is Role.MOVE and node.inputs and node.format == nodes[node.inputs[0]].format
+        options = [one for one in before if one != _NONE] + ([] if keeps_format else [at])
+        narrowest.append(min(options, key=lambda one: precision(nodes[one].format), default=_NONE))
+    return narrowest

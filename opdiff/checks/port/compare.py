@@ -1,0 +1,148 @@
+"""A port against its original's trace: the arguments, then the mathematics, then the rounding."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from opdiff.checks.port.mistake import Mistake, at_output
+from opdiff.checks.port.repair import Repair
+from opdiff.checks.port.rounding import Rounding, judge_rounding
+from opdiff.checks.port.shares import share_out
+from opdiff.errors import Refusal
+from opdiff.graph.alignment.arguments import pair_arguments
+from opdiff.graph.alignment.candidates import Substitution
+from opdiff.graph.alignment.matching import Matching
+from opdiff.graph.alignment.outputs import Outputs, likeliest_pairs, noise_of, pair_outputs
+from opdiff.graph.alignment.pairing import Pair
+from opdiff.graph.alignment.search import WINDOW, Search
+from opdiff.graph.op import is_float
+from opdiff.graph.trace import Trace
+from opdiff.graph.values import Index, is_distinctive
+
+_MOST_WRONG_ARGUMENTS = 8
+
+
+@dataclass
+class Comparison:
+    matching: Matching
+    outputs: Outputs
+    """As they pair once every mistake is corrected."""
+    mistakes: list[Mistake] = field(default_factory=list)
+    pairs: list[Pair] = field(default_factory=list)
+    """Of the outputs, with the likeliest for those that still differ."""
+    rounded: list[int] = field(default_factory=list)
+    """The port's nodes that differ only by the rounding of a constant."""
+    rounding: Rounding | None = None
+    """None unless the mathematics agree."""
+
+
+def compare(port: Trace, original: Trace) -> Comparison:
+    """The port's trace is left with the original's values wherever it departed."""
+    for name, trace in (("the port", port), ("the original", original)):
+        if not any(one.size for one in trace.returned):
+            raise Refusal(f"{name} returns no array, so there is nothing to compare.")
+    arguments = pair_arguments(port, original)
+    noise = noise_of(port), noise_of(original)
+    matching = Matching(port, original, arguments)
+    result, repair = Comparison(matching, pair_outputs(port, original, arguments, noise)), Repair(matching)
+    if result.outputs.differ and (mistake := _other_arguments(matching, result.outputs)):
+        result.mistakes = [mistake]
+    elif ends := _ends_to_search(port, result.outputs):
+        repair.run(ends, _their_outputs(port, original, result.outputs))
+        result.outputs = pair_outputs(port, original, arguments, noise)
+        repair.name_the_rest(_ends_that_differ(port, result.outputs))
+        result.mistakes = sorted(
+            repair.mistakes, key=lambda mistake: ("argument" not in mistake.facts, mistake.ours)
+        )
+        result.rounded = [patch.substitution.ours for patch in repair.patches if patch.mistake is None]
+    outputs = result.outputs
+    result.pairs = [*outputs.pairs, *likeliest_pairs(port.wide_outputs, original.wide_outputs, outputs)]
+    result.mistakes += [_transposed_output(matching, pair) for pair in outputs.transposed]
+    result.mistakes += [at_output(matching, pair, "misnamed output", None) for pair in outputs.misnamed[:1]]
+    result.mistakes += _cut_outputs(matching, outputs)[:1]
+    if not result.mistakes:
+        _require_evidence(port, result.pairs)
+        result.rounding = judge_rounding(matching, result.pairs)
+        result.mistakes = result.rounding.mistakes
+    elif repair.mistakes and not outputs.differ:
+        share_out(matching, repair.mistakes, repair.patches, result.pairs)
+    return result
+
+
+def _ends_that_differ(port: Trace, outputs: Outputs) -> list[int]:
+    return [port.outputs[at].node for at in outputs.our_rest] if outputs.differ else []
+
+
+def _ends_to_search(port: Trace, outputs: Outputs) -> set[int]:
+    """A class or a token can be the same on both sides although what it was chosen from is not."""
+    if outputs.differ or any(is_distinctive(port.wide_outputs[pair.ours]) for pair in outputs.pairs):
+        return set(_ends_that_differ(port, outputs))
+    return set(port.ends)
+
+
+def _their_outputs(port: Trace, original: Trace, outputs: Outputs) -> list[Substitution]:
+    """For each output that differs, the likeliest of the original's."""
+    ours, theirs = port.wide_outputs, original.wide_outputs
+    return [
+        Substitution(
+            port.outputs[one.ours].node, original.outputs[one.theirs].node, one.aligned(ours, theirs)[1]
+        )
+        for one in likeliest_pairs(ours, theirs, outputs)
+    ]
+
+
+def _require_evidence(port: Trace, pairs: list[Pair]) -> None:
+    """Zeros and NaN agree whatever the two programs compute."""
+    values = [port.wide_outputs[pair.ours][pair.our_part] for pair in pairs]
+    for pair, value in zip(pairs, values, strict=True):
+        if np.isnan(value).all():
+            raise Refusal(
+                f"the {port.outputs[pair.ours].name} is NaN on both sides, which proves nothing. "
+                "mode=accuracy finds where that starts."
+            )
+    if not any(is_distinctive(one) or (not is_float(one) and one.any()) for one in values):
+        raise Refusal(
+            "the outputs of both sides are zeros or constants, which prove nothing. Use other inputs."
+        )
+
+
+def _other_arguments(matching: Matching, outputs: Outputs) -> Mistake | None:
+    """Many arrays of the same sizes with other values, as when no checkpoint was loaded."""
+    port, original, arguments = matching.port, matching.original, matching.arguments
+    ours, theirs = (
+        [port.nodes[at] for at in arguments.our_rest],
+        [original.nodes[at] for at in arguments.their_rest],
+    )
+    if len(ours) <= min(_MOST_WRONG_ARGUMENTS, max(len(arguments.ours) // 2, 1)):
+        return None
+    is_shuffled = is_distinctive(ours[0].value) and Index([node.value for node in theirs]).find(ours[0].value)
+    if is_shuffled or sum(node.value.size for node in ours) != sum(node.value.size for node in theirs):
+        return None
+    # Weights that were folded or scaled as they were loaded lead back to the original's values.
+    end = next(
+        (at for at, depth in enumerate(matching.depth) if depth >= WINDOW),
+        _ends_that_differ(port, outputs)[0],
+    )
+    if any(Search(matching, end, ()).nearly_matched()):
+        return None
+    first = port.with_a_line(min(arguments.our_rest, key=lambda at: port.consumers[at][:1]))
+    our_names, their_names = ([node.name or "a constant" for node in side] for side in (ours, theirs))
+    facts = {
+        "count": len(ours),
+        "total": len(arguments.ours),
+        "our_names": our_names,
+        "their_names": their_names,
+    }
+    other = original.with_a_line(arguments.their_rest[0])
+    return Mistake(first, other, port.source(first), "arguments", facts, places=1, is_last=True)
+
+
+def _cut_outputs(matching: Matching, outputs: Outputs) -> list[Mistake]:
+    """An output that is right as far as it goes, but is only a part of the other side's."""
+    cut = [one for one in outputs.pairs if one.ours in outputs.our_rest or one.theirs in outputs.their_rest]
+    return [] if outputs.differ else [at_output(matching, pair, "cut output", None) for pair in cut]
+
+
+def _transposed_output(matching: Matching, pair: Pair) -> Mistake:
+    ours, theirs = matching.port.returned[pair.ours], matching.original.returned[pair.theirs]
+    return at_output(matching, pair, "transposed output", (ours, theirs.reshape(ours.shape)))

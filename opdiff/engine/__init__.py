@@ -1,0 +1,1 @@
+"""Plans a job's cases, runs them on workers, and stores and reports their results."""

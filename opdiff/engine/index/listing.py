@@ -1,0 +1,39 @@
+"""`mode=list`: what the catalogue covers, and what it leaves out."""
+
+from opdiff.engine.index.data import Index
+from opdiff.engine.index.resolve import NothingSelected, is_allowed, resolved
+from opdiff.settings import Selection
+from opdiff.terminal import Terminal, aligned
+
+_FEW = 8
+
+
+def show_catalogue(index: Index, selection: Selection, terminal: Terminal) -> None:
+    selection, categories = resolved(selection, index.names), index.names.categories
+    ops = {
+        name: op
+        for name, op in index.descriptions.items()
+        if is_allowed(name, selection.ops)
+        and is_allowed(categories[name], selection.categories)
+        and any(is_allowed(dtype, selection.dtypes) for dtype in op.dtypes)
+    }
+    if not ops:
+        raise NothingSelected("no op has all of these filters.")
+    rows = [
+        [name, categories[name], "truth" if op.has_truth else "-", "torch" if op.has_twin else "-", op.takes]
+        for name, op in sorted(ops.items(), key=lambda item: (categories[item[0]], item[0]))
+    ]
+    for line in aligned([["op", "category", "truth", "twin", "dtypes"], *rows], widest=32):
+        terminal.say(line)
+    for name, op in ops.items() if len(ops) <= _FEW else ():
+        terminal.say()
+        terminal.say(f"{name}: {op.rule}", "bold")
+        for line in op.variants:
+            terminal.say(f"  {line}")
+    if len(ops) == len(categories):
+        terminal.say()
+        terminal.say("Functions of jax.lax and of the library that are excluded", "bold")
+        for line in aligned(index.excluded, widest=32):
+            terminal.say(line)
+    terminal.say()
+    terminal.say(f"{len(ops)} of {len(categories)} ops. ops=NAME shows an op's variants and shapes.")

@@ -1,0 +1,69 @@
+"""The driver's part: a task for the cases of each finding, and its answers in the report."""
+
+from collections import defaultdict
+
+from opdiff.engine.cluster.pool import Pool
+from opdiff.engine.investigate.budget import within_budget
+from opdiff.engine.investigate.task import Brief, InvestigateTask, Investigation
+from opdiff.engine.kinds.kind import Request
+from opdiff.engine.kinds.program_case import ProgramCase
+from opdiff.engine.plan.workload import Workload
+from opdiff.engine.worker.config import WorkerConfig
+from opdiff.names import file_name
+from opdiff.report.files import REPRO, evidence_folder
+from opdiff.report.findings import Finding
+from opdiff.report.review import Review
+from opdiff.settings import Settings
+
+
+def investigate(
+    review: Review, workload: Workload, settings: Settings, pool: Pool, worker: WorkerConfig, request: Request
+) -> None:
+    """Adds its results to the findings and files of `review`."""
+    wanted = {finding.row["case_id"] for finding in review.findings}
+    cases = {
+        kind.row_id(case): case
+        for case, kind in workload.kinds.items()
+        if issubclass(kind, ProgramCase) and kind.row_id(case) in wanted
+    }
+    findings = [finding for finding in review.findings if finding.row["case_id"] in cases]
+    briefs = defaultdict(list)
+    sizes = [workload.size_of(cases[finding.row["case_id"]]) for finding in findings]
+    for finding, in_budget in zip(findings, within_budget(sizes, settings.investigate), strict=True):
+        claim = f"{finding.row['op_name']} in {finding.row['dtype']}: {finding.culprit}, {finding.summary}."
+        briefs[cases[finding.row["case_id"]].id].append(
+            Brief(finding.key, finding.fault, claim, finding.known is not None, in_budget)
+        )
+    writes_scripts = settings.investigate > 0
+    tasks = [
+        InvestigateTask(
+            worker, settings.timeout, some, workload.excerpt(some), kind, request, briefs, writes_scripts
+        )
+        for kind, some in workload.batches(list(cases.values()), pool.size(worker))
+        if issubclass(kind, ProgramCase)
+    ]
+    answers = [one for answer in pool.run(tasks) for one in answer]
+    # Two outputs of a case can share a key. The finding that no entry covers comes first, and so wins.
+    by_key = {one.key: one for one in reversed(answers)}
+    scripts = workload.captured.scripts if workload.captured else ()
+    captured = {(row["case_id"], row["verdict"]): row for row in scripts}
+    for finding in findings:
+        found = by_key[finding.key]
+        if row := captured.get((finding.row["case_id"], finding.fault.diagnosis)):
+            found.script, found.reproduces = row["script"], row["reproduces"]
+        _attach(review, finding, found)
+
+
+def _attach(review: Review, finding: Finding, found: Investigation) -> None:
+    for name, text in (("stablehlo.mlir", found.stablehlo), ("optimised.hlo", found.optimised)):
+        if text:
+            finding.cells["evidence"] = evidence_folder(review.job, finding.row["case_id"])
+            review.files[f"{finding.cells['evidence']}/{name}"] = text
+    if found.remedy:
+        finding.cells["remedy"] = found.remedy
+    elif found.remedy_search:
+        finding.cells["remedy_search"] = found.remedy_search
+    if found.script:
+        path = f"{REPRO}/repro-{file_name('/'.join(found.key.split()))}.py"
+        review.files[path] = found.script
+        finding.cells |= {"repro": path, "reproduces": str(found.reproduces)}

@@ -1,0 +1,48 @@
+"""The first capture of a model, which also has the checks find what only the whole run shows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opdiff.cases import WHOLE_MODEL
+from opdiff.checks.fusion import fusion_of
+from opdiff.checks.kernel.facts import Facts
+from opdiff.checks.lines import Weighed
+from opdiff.checks.model import examine
+from opdiff.checks.result import Symptom
+from opdiff.engine.models.capture import Capture
+from opdiff.engine.models.encoding import RESTART
+from opdiff.engine.models.records import Draft, result_record
+from opdiff.engine.models.scripts import Showing
+from opdiff.graph.graph import Graph
+
+
+def capture_examined(capture: Capture, checks_derivative: bool = False) -> list[Showing]:
+    """Add all of the model's records, and return how a script can show each of their faults."""
+    graph, showings = capture.graph, list[Showing]()
+
+    def add(
+        draft: Draft, symptoms: Sequence[Symptom] = (), part: tuple[Graph, Symptom] | None = None
+    ) -> None:
+        capture.add(draft)
+        faults, line = draft.facts.faults, draft.facts.source
+        showings.extend(Showing(draft.record.case.id, one, line, symptoms, part) for one in faults[:1])
+
+    def keep(weighed: Weighed) -> None:
+        add(capture.draft_of(weighed.step, weighed.share), weighed.symptoms)
+
+    with capture.traced.source.blamed("cannot be run"):
+        run, results = examine(graph, keep, checks_derivative, observe=capture.variant_of)
+        plain = capture.plain_outputs()
+    for result in results:
+        add(result_record(result), result.symptoms)
+    restarts = sorted(run.first.restarts)
+    notes = [*run.notes, *(f"{RESTART} {name}" for name in restarts)]
+    facts = Facts(WHOLE_MODEL, 0, note="; ".join(notes), restarts=restarts)
+    if fusion := fusion_of(run, plain, capture.tolerance):
+        facts = replace(
+            facts.at(fusion.place), faults=[fusion.fault], share=fusion.share, harm_dtype=fusion.dtype
+        )
+    outputs = [one.real for one in run.outputs] if capture.is_eager else plain
+    whole = capture.whole_record(facts, outputs, [one.best for one in (run.in_float64 or run).outputs])
+    add(whole, [fusion.symptom] if fusion else (), fusion.part if fusion else None)
+    return showings

@@ -1,0 +1,138 @@
+"""The task that loads a user's model and captures it into a shard."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Self
+
+import jax
+import pyarrow as pa
+
+from opdiff.cases import WHOLE_MODEL, Case
+from opdiff.engine.kinds.kind import Captured
+from opdiff.engine.models.capture import Capture
+from opdiff.engine.models.examination import capture_examined
+from opdiff.engine.models.options import changed_since
+from opdiff.engine.models.recapture import recapture
+from opdiff.engine.models.recorded import Recorded
+from opdiff.engine.models.records import Draft
+from opdiff.engine.models.scripts import scripts_of
+from opdiff.engine.worker.config import WorkerConfig
+from opdiff.engine.worker.context import Context
+from opdiff.engine.worker.task import Result, Task
+from opdiff.errors import Refusal
+from opdiff.graph.jax.ahead import compiling_ahead
+from opdiff.graph.jax.traced import Traced
+from opdiff.graph.source import ModelSource
+from opdiff.graph.spill import spilling, stowed
+from opdiff.report.schema import Row, to_table
+from opdiff.runners.jax_runner import JaxRunner
+from opdiff.runners.options import own_options
+from opdiff.settings import Limits, Mode, Settings, Tolerance
+from opdiff.store import Excerpt, Outcome, Record
+
+TIMEOUT_FACTOR = 30
+"""`timeout` is for one kernel, and a model runs thousands."""
+WHOLE_CASE = Case(WHOLE_MODEL, "default", "bool", "scalar", "all")
+"""Stands for a model whose equations are not known yet."""
+_SCRIPTS = b"scripts"
+
+
+@contextmanager
+def running_users_code(context: Context, source: ModelSource) -> Iterator[None]:
+    """Its changes to JAX's options are undone afterwards, and what it compiles is cached."""
+    runner = context.worker.runners[0]
+    user = f"{source.place}:{source.function}"
+    with runner.caching_every_jit(user) if isinstance(runner, JaxRunner) else nullcontext(), own_options():
+        yield
+
+
+def _compile_threads(settings: Settings) -> int | None:
+    """On a CPU each worker has one, and a capture has the place of all workers."""
+    backend = settings.subject.backend
+    is_one_each = backend.platform == "cpu" and backend.compile_threads == 1
+    return settings.cluster.workers if is_one_each else backend.compile_threads
+
+
+@dataclass(frozen=True)
+class CaptureTask(Task[Captured]):
+    """Its one case stands for the model. With `stored` cases, it holds the model to those."""
+
+    source: ModelSource
+    tolerance: Tolerance
+    limits: Limits
+    checks_derivative: bool
+    writes_scripts: bool
+    compile_threads: int | None
+    stores_outputs: bool
+    finish: Callable[[Context, Draft], Row] | None
+    """Judges and stores a case as soon as it is captured. None if the job has a second runner for it."""
+    writes_shard = True
+
+    @classmethod
+    def of(cls, settings: Settings, stored: Excerpt, finish: Callable[[Context, Draft], Row] | None) -> Self:
+        assert settings.model is not None
+        worker = replace(WorkerConfig.of(settings, settings.subject), most_workers=1)
+        source = ModelSource.named(settings.model)
+        writes_scripts = settings.investigate > 0 and settings.mode is not Mode.JAX_ONLY
+        own = source, settings.tolerance, settings.limits, settings.checks_derivative, writes_scripts
+        threads, stores_outputs = _compile_threads(settings), settings.dump and finish is not None
+        return cls(worker, settings.timeout, (WHOLE_CASE,), stored, *own, threads, stores_outputs, finish)
+
+    def records(self) -> list[Record]:
+        """It reads its own once it can move their arrays to disk."""
+        return []
+
+    def run(self, context: Context) -> pa.Table:
+        rows: list[Row] = []
+        count = itertools.count(1)
+        context.shard.is_disposable = True  # The next run captures the model again.
+
+        def add(draft: Draft) -> None:
+            if self.finish:
+                rows.append(self.finish(context, draft))
+            else:
+                context.shard.add(draft.exported().record)
+            context.watch.tell(f"{next(count)} cases")
+
+        extra = self.timeout * (TIMEOUT_FACTOR - 1)
+        scripts = context.guarded(self.cases[0], "capture", lambda: self._capture(context, add), extra)
+        if isinstance(scripts, Outcome):
+            raise Refusal(f"the model {scripts.reason} while it was captured.")
+        return to_table(rows).replace_schema_metadata({_SCRIPTS: json.dumps(scripts)})
+
+    def read(self, result: Result) -> Captured:
+        assert result.shard is not None
+        scripts = json.loads(result.table.schema.metadata[_SCRIPTS])
+        return Captured(
+            result.shard, scripts, result.table.replace_schema_metadata() if self.finish else None
+        )
+
+    def _capture(self, context: Context, add: Callable[[Draft], None]) -> list[Row]:
+        """Gives the scripts of its findings. They name the user's file, and so stay out of the dump."""
+        runner = self.worker.runner
+        with running_users_code(context, self.source), spilling(context.shard.folder), ExitStack() as stack:
+            recorded = Recorded(self.stored.records(stowed)) if self.stored.entries else None
+            before = dict(jax.config.values)
+            traced = Traced.of(self.source, *self.source.load_aligned())
+            options = changed_since(before)
+            # Without threads, a crash can be traced to one case, and options can change between two programs.
+            threads = 1 if context.is_retry or context.failed_calls or options else self.compile_threads
+            capture = Capture(
+                traced,
+                self.tolerance,
+                self.limits,
+                lambda draft: add(replace(draft, export_options=options)),
+                is_eager=runner.path == "eager",
+                forget_programs=context.worker.forget_programs,
+                compiler=stack.enter_context(compiling_ahead(threads)),
+                runs_export=self.stores_outputs and runner.path == "jit",
+            )
+            if recorded:
+                recapture(capture, recorded)
+                return []
+            showings = capture_examined(capture, self.checks_derivative)
+            seen_with = f"jax {jax.__version__} on {context.worker.sites[0].device}"
+            return scripts_of(showings if self.writes_scripts else (), traced, seen_with)

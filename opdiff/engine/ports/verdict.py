@@ -1,0 +1,184 @@
+"""A comparison as a verdict with a fault for each mistake, and that as rows of the results."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from opdiff.cases import DTYPES, Array, Case, Dims, identical, in_pieces
+from opdiff.cases.case import shape_label
+from opdiff.cases.memory import largest
+from opdiff.checks.port.compare import Comparison
+from opdiff.checks.port.mistake import Mistake
+from opdiff.graph.alignment.matching import Matching
+from opdiff.graph.alignment.pairing import Pair
+from opdiff.graph.place import users_frame
+from opdiff.graph.trace import Trace, TracedNode
+from opdiff.graph.values import TOLERANCE, scale_of
+from opdiff.judge import Blame, Cause, Diagnosis, Fault, Status, Verdict
+from opdiff.judge.apart import distance_figures, gaps, norm_apart, value_at
+from opdiff.report.ports import CATEGORY, Agreement
+from opdiff.report.rows import case_cells, verdict_cells
+from opdiff.report.schema import DISTANCES, Row, faults_of
+
+WHOLE_PORT = Case(CATEGORY, "default", "bool", "scalar", "all")
+"""The one case that a pair of programs is planned as."""
+_OUTPUTS = replace(WHOLE_PORT, op="output", variant="missing")
+_MOST_CASTS = 8
+_POSITIONAL = re.compile(r"output\[\d+\]")
+
+
+def verdict_of(result: Comparison) -> Verdict:
+    reals = result.matching.port.returned, result.matching.original.returned
+    pairs = [pair.aligned(*reals) for pair in result.pairs]
+    figures: Row = {**distance_figures(pairs), "all_close": not result.mistakes}
+    figures["line_matches"] = _line_matches(result.matching)
+    is_exact = all(identical(*pair) for pair in pairs)
+    status = Status.DIFF if result.mistakes else Status.EXACT if is_exact else Status.CLOSE
+    faults = tuple(_fault(result, mistake) for mistake in result.mistakes)
+    agreement = _agreement(result, pairs)
+    return Verdict(status, faults, figures, "\n".join(agreement.lines()), unchecked=agreement.unchecked())
+
+
+def _line_matches(matching: Matching) -> list[Row]:
+    """`Matching.coverage` by source line, with the original's lines that each of the port's matches."""
+    lines: dict[tuple[str, str], Row] = {}
+    sides: list[tuple[str, Trace, dict[int, list[int]]]] = [
+        ("subject", matching.port, matching.matches),
+        ("baseline", matching.original, {at: [] for at in matching.covered}),
+    ]
+    for side, trace, matches in sides:
+        for at in sorted(trace.ancestors(trace.ends)):
+            if trace.nodes[at].counts and (source := trace.nodes[at].place.line):
+                empty = {"side": side, "source": source, "matched": 0, "computed": 0, "matches": []}
+                line = lines.setdefault((side, source), empty)
+                line["computed"] += 1
+                line["matched"] += at in matches
+                theirs = (matching.original.nodes[one].place.line for one in matches.get(at, [])[:1])
+                line["matches"] += [one for one in theirs if one and one not in line["matches"]]
+    return list(lines.values())
+
+
+def _agreement(result: Comparison, pairs: list[tuple[Array, Array]]) -> Agreement:
+    matching, outputs, rounding = result.matching, result.outputs, result.rounding
+    port, original, arguments = matching.port, matching.original, matching.arguments
+    casts = [
+        (_place(port, cast.ours), cast.formats[0], _place(original, cast.theirs), cast.formats[1])
+        for cast in (rounding.casts[:_MOST_CASTS] if rounding else ())
+    ]
+    given = [at for at in arguments.ours if port.nodes[at].value.size > 1]
+    names = [(port.outputs[pair.ours].name, original.outputs[pair.theirs].name) for pair in outputs.pairs]
+    return Agreement(
+        mistakes=len(result.mistakes),
+        stops_early=any(mistake.is_last for mistake in result.mistakes),
+        coverage=matching.coverage(),
+        arguments=(len(set(given) - set(arguments.our_rest)), len(given)),
+        gap=max((norm_apart(*pair) for pair in pairs), default=None),
+        errors=rounding.errors if rounding else None,
+        has_ties=bool(rounding and rounding.has_ties),
+        is_less_accurate=bool(rounding and rounding.is_less_accurate),
+        casts=casts,
+        rounded=list(
+            dict.fromkeys([*(_place(port, at) for at in result.rounded), *_opaque_lines(port, original)])
+        ),
+        uncompared=(
+            _unpaired(port, {pair.ours for pair in result.pairs}, outputs.our_rest),
+            _unpaired(original, {pair.theirs for pair in result.pairs}, outputs.their_rest),
+        ),
+        moved=[one for one in names if one[0] != one[1] and all(map(_POSITIONAL.fullmatch, one))],
+        turned=[_turned(result, pair) for pair in outputs.pairs if not pair.layout.is_plain],
+        not_finite=sum(int((~np.isfinite(left) & ~np.isfinite(right)).sum()) for left, right in pairs),
+    )
+
+
+def _opaque_lines(*traces: Trace) -> Iterator[str]:
+    """The lines of the steps that have no form in float64."""
+    for trace in traces:
+        nodes = (trace.nodes[at] for at in trace.ancestors(trace.ends))
+        yield from (node.place.line or "an output" for node in nodes if node.inputs and node.roundoff)
+
+
+def _unpaired(trace: Trace, paired: set[int], rest: list[int]) -> list[str]:
+    return [f"{trace.outputs[at].name} {trace.returned[at].shape}" for at in rest if at not in paired]
+
+
+def _turned(result: Comparison, pair: Pair) -> tuple[str, Dims, Dims]:
+    port, original = result.matching.port, result.matching.original
+    shapes = (
+        port.returned[pair.ours][pair.our_part].shape,
+        original.returned[pair.theirs][pair.their_part].shape,
+    )
+    return port.outputs[pair.ours].name, *shapes
+
+
+def _place(trace: Trace, at: int) -> str:
+    node = trace.nodes[at]
+    return node.name if node.name and not node.inputs else trace.source(trace.with_a_line(at))
+
+
+def _fault(result: Comparison, mistake: Mistake) -> Fault:
+    """Its facts hold the cells of its row too, since a task gives one row for a case."""
+    ours = result.matching.port.nodes[mistake.ours]
+    theirs = None if mistake.theirs is None else result.matching.original.nodes[mistake.theirs]
+    facts = {**mistake.facts, "places": mistake.places, "others": list(mistake.arguments)[1:]}
+    facts["cells"] = {
+        **case_cells(_case(mistake, ours, result.mistakes.index(mistake) + 1)),
+        "source": mistake.source,
+        "stack": " < ".join(ours.place.stack),
+        "equation": result.mistakes.index(mistake) + 1,
+        "baseline_source": theirs.place.line if theirs else "",
+        "baseline_stack": " < ".join(theirs.place.stack) if theirs else "",
+        "function": ours.place.call,
+        "module": next(
+            (node.place.module for node in (theirs, ours) if node and node.inputs and node.place.module), ""
+        ),
+        "share": mistake.share,
+    }
+    fault = Fault(Cause.VALUE, Blame.NEITHER, reason=mistake.reason, facts=facts, diagnosis=Diagnosis.PORT)
+    return _at_worst(fault, *mistake.values, ours) if mistake.values and mistake.values[0].size else fault
+
+
+def _case(mistake: Mistake, node: TracedNode, number: int) -> Case:
+    """It is named by its op, its function and its kind, which an edit elsewhere does not move."""
+    function = users_frame(node.place.stack).rpartition(" (")[2]
+    op, variant = (
+        re.sub(r"\W+", "_", one, flags=re.ASCII).strip("_").lower()
+        for one in (node.op.name, f"{function} {mistake.reason}")
+    )
+    dtype = node.format if node.format in DTYPES else "float32"
+    return Case(
+        "slice" if op.isdigit() else op, variant, dtype, shape_label([node.value.shape]), f"slip{number}"
+    )
+
+
+def _at_worst(fault: Fault, ours: Array, theirs: Array, node: TracedNode) -> Fault:
+    size, place = largest(gaps, ours, theirs)
+    scale, dtype = scale_of(theirs), DTYPES.get(node.format, DTYPES["float32"])
+    count = sum(np.count_nonzero(gaps(*pieces) > TOLERANCE * scale) for pieces in in_pieces(ours, theirs))
+    # In ULP of the array's typical size, which gives `accept=` a bound.
+    ulp = float(size / dtype.spacing(np.array([scale]))[0]) if dtype.is_inexact else None
+    return replace(
+        fault,
+        elements=int(count),
+        ulp=ulp if ulp is not None and np.isfinite(ulp) else None,
+        subject_value=value_at(ours, place),
+        baseline_value=value_at(theirs, place),
+        index=tuple(map(int, place)),
+    )
+
+
+def rows_of_mistakes(row: Row) -> list[Row]:
+    """A row for each mistake in the place of the comparison's own, and one for what it left unchecked.
+
+    The first keeps its notes.
+    """
+    rows: list[Row] = []
+    for fault in (one for one in faults_of(row) if one.diagnosis is Diagnosis.PORT):
+        facts = dict(fault.facts)
+        cells = facts.pop("cells")
+        verdict = Verdict(Status.DIFF, (replace(fault, facts=facts),), note="" if rows else row["notes"])
+        rows.append({**row, **verdict_cells(verdict), **cells, "verdict": Diagnosis.PORT})
+    unchecked = {**row, **verdict_cells(Verdict.not_checked(row["unchecked"])), **case_cells(_OUTPUTS)}
+    unchecked |= dict.fromkeys(("all_close", "line_matches", *DISTANCES))
+    return [*(rows or [{**row, "unchecked": ""}]), *([unchecked] if row["unchecked"] else [])]

@@ -1,0 +1,1 @@
+"""A program as a graph, and the interpreter that runs it. Only `jax` and `torch` know a framework."""

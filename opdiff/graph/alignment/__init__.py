@@ -1,0 +1,1 @@
+"""Which values of one program's trace are which of another's."""

@@ -1,0 +1,64 @@
+"""The weights and inputs of the two programs, paired before anything that is computed from them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from opdiff.cases import Array, DType, dtype_of
+from opdiff.graph.alignment.pairing import WHOLE, Pair, Pairing, pair
+from opdiff.graph.op import is_float
+from opdiff.graph.trace import Trace
+from opdiff.graph.values import is_distinctive
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """Arguments are given by their nodes."""
+
+    pairs: list[Pair]
+    ours: list[int]
+    theirs: list[int]
+    our_rest: list[int]
+    """Those that the other side lacks, in whole or in part."""
+    their_rest: list[int]
+
+    @property
+    def whole(self) -> dict[int, Pair]:
+        """By our node."""
+        return {self.ours[one.ours]: one for one in self.pairs if one.our_part == one.their_part == WHOLE}
+
+
+def pair_arguments(port: Trace, original: Trace) -> Arguments:
+    """An argument that the port has in another dtype gets the original's values, and the port runs again."""
+    ours, theirs = port.arguments, original.arguments
+    left, right = [port.nodes[at].value for at in ours], [original.nodes[at].value for at in theirs]
+    pairing = pair(left, right)
+    if recast := _recast(left, right, pairing):
+        port.give({ours[at]: value for at, value in recast.items()})
+        pairing = pair([recast.get(at, value) for at, value in enumerate(left)], right)
+    our_rest, their_rest = [ours[at] for at in pairing.our_rest], [theirs[at] for at in pairing.their_rest]
+    return Arguments(pairing.pairs, ours, theirs, our_rest, their_rest)
+
+
+def _recast(ours: list[Array], theirs: list[Array], pairing: Pairing) -> dict[int, Array]:
+    """Those of our unpaired arrays that equal one of theirs once both are rounded, with their values."""
+    left = {dtype_of(ours[at]) for at in pairing.our_rest if is_float(ours[at])}
+    right = {dtype_of(theirs[at]) for at in pairing.their_rest if is_float(theirs[at])}
+    if not (left and right and len(left | right) > 1):
+        return {}
+    narrowest = max(left | right, key=lambda dtype: (dtype.roundoff, dtype.name))
+    widest = np.dtype(np.float64 if any(dtype.bits == 64 for dtype in left | right) else np.float32)
+    pairs = pair(
+        _rounded(ours, pairing.our_rest, narrowest), _rounded(theirs, pairing.their_rest, narrowest)
+    ).pairs
+    recast = {one.ours: ours[one.ours].astype(widest) for one in pairs}
+    for one in pairs:
+        recast[one.ours][one.our_part] = one.aligned(ours, theirs)[1]
+    return recast
+
+
+def _rounded(arrays: list[Array], wanted: Collection[int], dtype: DType) -> list[Array]:
+    """The others are left empty, so that the places stay."""
+    kept = {at for at in wanted if arrays[at].dtype.kind != "c" and is_distinctive(arrays[at])}
+    return [one.astype(dtype.numpy) if at in kept else np.empty(0) for at, one in enumerate(arrays)]

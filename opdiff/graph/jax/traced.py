@@ -1,0 +1,228 @@
+"""A user's JAX function as `jax.jit` sees it, or as one eager call ran it."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr
+
+from opdiff.cases import Array
+from opdiff.graph.graph import Graph, Node, Output
+from opdiff.graph.interpreter import Evaluation
+from opdiff.graph.jax import eager, jaxprs
+from opdiff.graph.jax.ahead import Compiler
+from opdiff.graph.jax.build import Builder
+from opdiff.graph.jax.constants import Constants, address_of
+from opdiff.graph.jax.op import Compiled, EquationOp, JaxprOp, key_of
+from opdiff.graph.jax.slopes import JaxSlopes, WithoutRules
+from opdiff.graph.jax.wide import Widening
+from opdiff.graph.op import Op, wide_dtype
+from opdiff.graph.program import Point, Program, Slopes
+from opdiff.graph.source import ModelSource, named_values
+from opdiff.runners.jax_export import export_or_reason
+from opdiff.runners.jit_cache import uncached
+from opdiff.runners.preview import evaluated, rewritten
+
+_MOST_CONSTANT_BYTES = 1 << 23
+_OPTIONS: tuple[dict[str, Any], ...] = (
+    {"xla_allow_excess_precision": False},
+    {"xla_disable_hlo_passes": "algsimp"},
+    {"xla_disable_hlo_passes": "fusion"},
+)
+_TRACED = jax.Array | np.ndarray | np.generic | float
+
+
+@dataclass
+class Traced(Program):
+    source: ModelSource
+    staged: Any
+    """What `jax.jit` has traced. It takes `arrays`."""
+    arrays: list[Any]
+    """The arrays and floats among the arguments. The other leaves are passed as they are."""
+    places: list[int]
+    """The position of each of those among all of the leaves."""
+    names: list[str]
+    constants: Constants
+    eager_outputs: list[Any] | None = None
+    """For a function that cannot be jitted, what its one call gave."""
+
+    def __post_init__(self) -> None:
+        self.is_compiled, self.platform = self.eager_outputs is None, jax.default_backend()
+        self.scalars = self.constants.scalars
+        self._compiled: Callable[[], Any] | None = None
+        self.builder = Builder(self.source, self.constants)
+        self.kept = [at for at, one in enumerate(self.jaxpr.out_avals) if jaxprs.is_storable(one)]
+        """The position of each of the graph's outputs among the function's, which may not all be arrays."""
+
+    @classmethod
+    def of(
+        cls, source: ModelSource, function: Any, arguments: tuple[Any, ...], scalars: Collection[float] = ()
+    ) -> "Traced":
+        """`scalars` are those of the program that it will be compared with."""
+        leaves, structure = jax.tree.flatten(arguments)
+        places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, _TRACED)]
+
+        def of_arrays(*arrays: Any) -> Any:
+            given = dict(zip(places, arrays, strict=True))
+            return function(
+                *jax.tree.unflatten(structure, [given.get(at, leaf) for at, leaf in enumerate(leaves)])
+            )
+
+        arrays, outputs = [leaves[at] for at in places], None
+        with source.blamed("cannot be traced"):
+            try:
+                staged = jax.jit(of_arrays).trace(*arrays)
+            except (
+                TypeError,
+                IndexError,
+            ):  # JAX's errors for a value that is needed too early are among these.
+                again, result = eager.recorded(of_arrays, arrays)
+                staged, outputs = jax.jit(again).trace(*arrays), jax.tree.leaves(result)
+        named = [_leaves_by_path(*pair) for pair in named_values(function, arguments)]
+        paths = [path for leaves_of_one in named[: len(arguments)] for path, _ in leaves_of_one]
+        held = [
+            pair for some in reversed(named) for pair in some if isinstance(pair[1], jax.Array | np.ndarray)
+        ]
+        constants = Constants(scalars, {address_of(leaf): path for path, leaf in held}, outputs is not None)
+        if outputs is None:
+            constants.learn(staged.jaxpr, partial(_traced_again, of_arrays, staged.jaxpr))
+        return cls(source, staged, arrays, places, [paths[at] for at in places], constants, outputs)
+
+    @property
+    def jaxpr(self) -> Any:
+        return self.staged.jaxpr
+
+    def graph(self) -> Graph:
+        with self.source.blamed("cannot be traced"):
+            graph = self.builder.graph(self.jaxpr, self.arrays, self.names)
+        names = _leaves_by_path("output", self.staged.out_info)
+        graph.outputs = [Output(node, names[at][0]) for node, at in zip(graph.ends, self.kept, strict=True)]
+        graph.program = self
+        return graph
+
+    # Running it whole.
+
+    def outputs(self, chip: str | None = None) -> list[Array]:
+        if chip:
+            return self._on_host(evaluated(rewritten(self.jaxpr, chip), self.arrays))
+        return self._on_host(self.eager_outputs or jax.tree.leaves(self._executable()(*self.arrays)))
+
+    def _on_host(self, outputs: Sequence[Any]) -> list[Array]:
+        return [jaxprs.on_host(outputs[at], self.jaxpr.out_avals[at]) for at in self.kept]
+
+    def compile_ahead(self, compiler: Compiler) -> None:
+        if self.is_compiled and not self._holds_weights:
+            self._compiled = compiler.ahead(self.staged.lower())
+
+    def _executable(self) -> Any:
+        if self._compiled is None:
+            with uncached() if self._holds_weights else nullcontext():
+                executable = self.staged.lower().compile()
+            self._compiled = lambda: executable
+        return self._compiled()
+
+    @property
+    def _holds_weights(self) -> bool:
+        """Whether it has large constants, of which the compiler makes copies."""
+        return (
+            sum(getattr(one, "nbytes", 0) for one in jaxprs.opened(self.jaxpr).consts) > _MOST_CONSTANT_BYTES
+        )
+
+    def with_other_options(self) -> Iterator[tuple[Mapping[str, Any], list[Array]]]:
+        for options in _OPTIONS:
+            try:
+                outputs = self.staged.lower().compile(options)(*self.arrays)
+            except jax.errors.JaxRuntimeError:  # This backend or version does not have the option.
+                continue
+            yield options, self._on_host(jax.tree.leaves(outputs))
+
+    def compiled_together(self, part: Graph, barriers: Collection[Node] = ()) -> list[Array]:
+        return list(map(np.asarray, jax.jit(as_function(part, barriers))(*part.given())))
+
+    def slopes(
+        self, op: Op | None, point: Point, moving: Sequence[int], without: Collection[Op] = ()
+    ) -> Slopes:
+        if not self.is_compiled:
+            raise NotImplementedError("it only runs eagerly")
+        dropped = {key_of(one.equation) for one in without if isinstance(one, EquationOp)}
+        whole = JaxprOp(self.jaxpr, Widening(), takes_constants=True)
+        bind = (lambda operands: WithoutRules(dropped).run(*whole.split(operands))) if dropped else None
+        function = partial((op if isinstance(op, EquationOp) else whole).on_bits, bind=bind)
+        return JaxSlopes(function, point, moving, self.builder)
+
+    def exported(self, operands: Sequence[Array]) -> tuple[Array | None, str]:
+        """The artifact's bytes, or why there are none. Its constants are operands, so that it holds no weights."""
+        jaxpr, constants = jaxprs.opened(self.jaxpr)
+        whole = JaxprOp(jaxprs.Opened(_without_prints(jaxpr), constants), Widening(), takes_constants=True)
+        return export_or_reason(
+            lambda *arrays: [one for at, one in enumerate(whole.on_bits(*arrays)) if at in self.kept],
+            operands,
+        )
+
+
+def as_function(part: Graph, barriers: Collection[Node] = ()) -> Callable[..., list[Any]]:
+    """A graph of equations as a function of its parameters, which JAX can trace."""
+    return lambda *operands: _Staging(barriers).run(part, operands)
+
+
+class _Staging(Evaluation):
+    def __init__(self, barriers: Collection[Node]) -> None:
+        super().__init__(False, {}, None)
+        self._barriers = barriers
+
+    def compute(self, node: Node, operands: list[Any]) -> list[Any]:
+        results = node.op.on_bits(*operands) if isinstance(node.op, Compiled) else node.op.real(operands)
+        return list(lax.optimization_barrier(results)) if node in self._barriers else results
+
+
+def _traced_again(function: Callable[..., Any], program: Any, is_wide: bool) -> Any:
+    avals = [name.aval for name in jaxprs.opened(program).jaxpr.invars]
+    widen = wide_dtype if is_wide else lambda dtype: dtype
+    try:
+        with warnings.catch_warnings(action="ignore"), jax.enable_x64(True) if is_wide else nullcontext():
+            types = [
+                jax.ShapeDtypeStruct(one.shape, widen(one.dtype), weak_type=one.weak_type) for one in avals
+            ]
+            return (
+                jax.jit(partial(function)).trace(*types).jaxpr
+            )  # JAX has no trace of a new function to reuse.
+    except Exception:  # It need not work in another dtype. Its constants then count as rounded.
+        return None
+
+
+def _leaves_by_path(name: str, tree: Any) -> list[tuple[str, Any]]:
+    try:
+        leaves = jax.tree.flatten_with_path(tree)[0]
+    except (TypeError, ValueError):  # A global of the function's need not be a pytree.
+        return []
+    return [((name + jax.tree_util.keystr(keys)).lstrip("."), leaf) for keys, leaf in leaves]
+
+
+def _without_prints(program: Any) -> Any:
+    """A program that prints cannot be exported. This also takes any parameter of an equation."""
+    if type(program) is tuple:
+        return tuple(map(_without_prints, program))
+    if not (isinstance(program, Jaxpr | ClosedJaxpr) and program.effects):
+        return program
+    jaxpr, constants = jaxprs.opened(program)
+    if isinstance(program, ClosedJaxpr) and ClosedJaxpr is not Jaxpr:
+        return ClosedJaxpr(_without_prints(jaxpr), constants)
+
+    def others(effects: Any) -> Any:
+        return type(effects)(one for one in effects if not jaxprs.is_print(one))
+
+    equations = [
+        one.replace(
+            params={key: _without_prints(value) for key, value in one.params.items()},
+            effects=others(one.effects),
+        )
+        for one in jaxpr.eqns
+        if one.primitive.name not in jaxprs.PRINTS
+    ]
+    return jaxpr.replace(eqns=equations, effects=others(jaxpr.effects))

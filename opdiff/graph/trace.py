@@ -1,0 +1,193 @@
+"""A graph's run in float64 as a graph of its own, with every loop unrolled and every value kept."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from opdiff.cases import DTYPES, Array
+from opdiff.errors import Refusal
+from opdiff.graph.graph import Graph, Node, Output
+from opdiff.graph.interpreter import Change, Interpreter, changed
+from opdiff.graph.op import Function, Given, Op, Role
+from opdiff.graph.values import is_distinctive
+from opdiff.settings import Limits
+
+
+@dataclass(eq=False, slots=True)
+class TracedNode(Node):
+    """A node with its value in the run."""
+
+    value: Array = field(kw_only=True)
+    """Floats are in float64, except that an argument and its moves keep their dtype."""
+    format: str = ""
+    """Its dtype, or the narrower format to which a product cuts its operands."""
+    roundoff: float = 0.0
+    """The relative error that its value may have, if it was rounded beforehand or has no form in float64."""
+
+    def wide(self, *operands: Array) -> Array:
+        """Its value for other operands."""
+        return self.op.widest(operands)[self.result]
+
+    @property
+    def leeway(self) -> float:
+        """For an argument or a constant, the relative error that a rounding before the run may have left.
+
+        It is at least float32's, since the other program's may have been rounded to that.
+        """
+        return max(
+            self.roundoff,
+            roundoff_of(self.value.dtype.name),
+            min(roundoff_of(self.dtype), roundoff_of("float32")),
+        )
+
+    @property
+    def counts(self) -> bool:
+        """Whether it is a computed value that a match would say something about."""
+        return self.role is Role.COMPUTE and is_distinctive(self.value)
+
+    @property
+    def is_row(self) -> bool:
+        """Whether it is what one round of a scan takes from a stack. Its op is then named like `[3]`."""
+        return self.op.name.startswith("[")
+
+
+@dataclass(eq=False)
+class Trace(Graph):
+    nodes: list[TracedNode] = field(default_factory=list)  # type: ignore[assignment]
+    returned: Sequence[Array] = ()
+    """The outputs of a plain call of the real program."""
+    scalars: set[float] = field(default_factory=set)
+    platform: str = "cpu"
+
+    @classmethod
+    def of(cls, graph: Graph, limits: Limits, chip: str | None = None) -> "Trace":
+        """`chip` is one whose products the real outputs are to preview."""
+        program = graph.program
+        assert program is not None
+        # The plain call comes first, so that its memory is free before the trace takes its own.
+        trace = cls(returned=program.outputs(chip), scalars=set(program.scalars), platform=program.platform)
+        ends = _Unrolling(trace, limits, chip or program.platform).run(graph)
+        trace.outputs = [Output(at, one.name) for at, one in zip(ends, graph.outputs, strict=True)]
+        return trace
+
+    @property
+    def wide_outputs(self) -> list[Array]:
+        return [self.nodes[at].value for at in self.ends]
+
+    @property
+    def arguments(self) -> list[int]:
+        """The arguments that an output depends on."""
+        return [at for at in self.ancestors(self.ends) if self.nodes[at].role is Role.ARGUMENT]
+
+    def operands(self, at: int) -> list[Array]:
+        return [self.nodes[one].value for one in self.nodes[at].inputs]
+
+    def origin(self, at: int) -> int:
+        """The node whose elements this one holds, through any moves."""
+        while self.nodes[at].role is Role.MOVE and len(self.nodes[at].inputs) == 1:
+            at = self.nodes[at].inputs[0]
+        return at
+
+    def is_argument(self, at: int) -> bool:
+        """Whether it is an argument, or a move of one."""
+        return self.nodes[self.origin(at)].role is Role.ARGUMENT
+
+    def with_a_line(self, at: int) -> int:
+        """The node itself, or its first use if it is an argument or a scan's row of one."""
+        while self.consumers[at] and not self.nodes[at].counts:
+            node = self.nodes[at]
+            if node.place.stack and not (node.is_row and self.is_argument(at)):
+                break
+            at = self.consumers[at][0]
+        return at
+
+    def source(self, at: int) -> str:
+        return self.nodes[at].place.line
+
+    def rerun(self, changes: Mapping[int, Change], among: Iterable[int]) -> Iterator[tuple[int, Array]]:
+        """The new value of each of these nodes that a change reaches. No other is computed, and none altered."""
+        values: dict[int, Array] = {}
+        for at in among:
+            node = self.nodes[at]
+            if at in changes or any(one in values for one in node.inputs):
+                operands = [values.get(one, self.nodes[one].value) for one in node.inputs]
+                values[at] = changed(changes.get(at, node.wide), operands)
+                yield at, values[at]
+
+    def give(self, arguments: Mapping[int, Array]) -> None:
+        """Give some arguments other values for good, and compute again what follows from them."""
+        for at, value in arguments.items():
+            self.nodes[at].op, self.nodes[at].roundoff = Given("argument", Role.ARGUMENT, value=value), 0.0
+        for at, value in self.rerun(arguments, range(len(self.nodes))):
+            self.nodes[at].value = value
+
+
+class _Unrolling(Interpreter[int]):
+    """Its values are positions in the trace."""
+
+    def __init__(self, trace: Trace, limits: Limits, chip: str) -> None:
+        self._trace, self._limits, self._chip = trace, limits, chip
+        self._bytes = 0
+
+    def array(self, value: int) -> Array:
+        return self._trace.nodes[value].value
+
+    def move(self, op: Op, loop: Node, operands: list[int]) -> int:
+        dtype = self._trace.nodes[operands[-1]].dtype
+        return self.compute(Node(op, (), dtype, loop.place), operands)[0]
+
+    def compute(self, node: Node, operands: list[int]) -> list[int]:
+        op, arrays = node.op, list(map(self.array, operands))
+        if not op.is_on_arrays:
+            raise NotImplementedError(
+                f"opdiff cannot follow {op.name} at {node.place.line}, which is not on arrays"
+            )
+        if not node.dtype:  # Such as a print.
+            return []
+        wide, cut = op.wide(arrays), op.cut_on(self._chip)
+        values = op.widest(arrays) if wide is None else wide
+        inputs, results = self._with_inner_steps(node, operands, wide[0]) if wide else tuple(operands), []
+        for one, value in zip(node.results, values, strict=True):
+            format = cut.format if cut and cut.products == 1 and one.dtype == "float32" else one.dtype
+            roundoff = roundoff_of(format) if wide is None else op.roundoff
+            fields = op, inputs, one.dtype, one.place, one.name, one.result
+            results.append(TracedNode(*fields, value=value, format=format, roundoff=roundoff))
+        results[0].siblings = tuple(results[1:])
+        return list(map(self._add, results))
+
+    def _with_inner_steps(self, node: Node, operands: list[int], result: Array) -> tuple[int, ...]:
+        """The node's inputs, followed by the last of its inner steps. A fused op keeps those in float32 at least."""
+        inputs, dtype = tuple(operands), "float64" if node.dtype == "float64" else "float32"
+        for name, value in node.op.inner_steps(list(map(self.array, operands)), result):
+            op = Function(f"{node.op.name}: {name}", function=partial(_inner_step, node.op, name))
+            inputs = (
+                *operands,
+                self._add(TracedNode(op, inputs, dtype, node.place, value=value, format=dtype)),
+            )
+        return inputs
+
+    def _add(self, node: TracedNode) -> int:
+        limits, nodes = self._limits, self._trace.nodes
+        self._bytes += 0 if node.role is Role.MOVE else node.value.nbytes
+        if len(nodes) >= limits.cases:
+            raise Refusal(
+                f"it has more than {limits.cases} values. Use smaller inputs, or raise limits.cases."
+            )
+        if self._bytes > limits.model_bytes:
+            raise Refusal(
+                f"its weights and values take more than {limits.model_bytes} bytes. "
+                "Use smaller inputs, or raise limits.model_bytes."
+            )
+        nodes.append(node)
+        return len(nodes) - 1
+
+
+def _inner_step(op: Op, name: str, *operands: Array) -> Array:
+    return dict(op.inner_steps(operands, op.widest(operands)[0]))[name]
+
+
+def roundoff_of(format: str) -> float:
+    """The unit roundoff of a dtype or of TF32. An integer has none."""
+    if format == "tf32":
+        return 2.0**-11
+    return DTYPES[format].roundoff if format in DTYPES and DTYPES[format].is_inexact else 0.0

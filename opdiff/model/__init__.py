@@ -1,1 +1,0 @@
-"""A user's model, taken apart into equations that are cases."""

@@ -1,1 +1,0 @@
-"""What goes wrong in a model's run as a whole, each traced back to a line or an argument."""

@@ -1,0 +1,125 @@
+"""What differs at a mistake in a port, and what would correct it, in words."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Sentence(NamedTuple):
+    """Templates that take a mistake's facts."""
+
+    what: str
+    remedy: str = ""
+    """It has been tried on the port's values, except for the way out of random numbers."""
+
+
+_REPLACED = "With the original's {theirs} in its place, what follows agrees"
+SENTENCES = {
+    "meaning": Sentence("{name}: {what}", "{cure} agrees"),
+    "function": Sentence("it is {ours}, and the original has another function", "{theirs} agrees"),
+    "ddof": Sentence("the variance divides by {ours}, and the original's by {theirs}", "ddof={ddof} agrees"),
+    "divisor": Sentence("it divides by {ours}, and the original by {theirs}", "Dividing by {theirs} agrees"),
+    "padding": Sentence("it pads by {ours}, and the original otherwise", "padding={theirs} agrees"),
+    "flipped kernel": Sentence(
+        "its kernel is flipped against the original's", "Reversing the kernel's spatial axes agrees"
+    ),
+    "turned kernel": Sentence(
+        "it reads its kernel's height as the width", "Exchanging the kernel's spatial axes agrees"
+    ),
+    "counts": Sentence(
+        "the original's mean leaves out padded or masked elements",
+        "Dividing each sum by its own count, from {least} to {most}, agrees",
+    ),
+    "epsilon inside": Sentence(
+        "the epsilon is inside the square root, and the original's is outside", "sqrt(x) + {epsilon:g} agrees"
+    ),
+    "epsilon outside": Sentence(
+        "the epsilon is outside the square root, and the original's is inside", "sqrt(x + {epsilon:g}) agrees"
+    ),
+    "epsilon": Sentence(
+        "its epsilon is {ours:g}, and the original has another", "An epsilon of {theirs:.12g} agrees"
+    ),
+    "number": Sentence(
+        "it computes with {ours:.9g}, and the original does not", "{theirs:.12g} in its place agrees"
+    ),
+    "pairs halves": Sentence(
+        "it rotates the two halves of the last axis, and the original its neighbours",
+        "Pairing x[..., ::2] with x[..., 1::2] agrees",
+    ),
+    "pairs neighbours": Sentence(
+        "it rotates neighbours along the last axis, and the original its two halves",
+        "Pairing the first half with the second agrees",
+    ),
+    "mask": Sentence("it masks {ours} of {size} elements, and the original {theirs}, or in other places"),
+    "factor": Sentence("it is off by a constant factor", "Multiplying by {factor:.9g} agrees"),
+    "random": Sentence(
+        "{draws} random numbers here, as a live dropout does, and no two frameworks draw the same",
+        "Turn it off (eval(), deterministic=True), or pass both the same mask or noise as an argument",
+    ),
+    "transposed": Sentence(
+        "{argument} is the original's {theirs} with its axes in the wrong order", _REPLACED
+    ),
+    "flipped": Sentence("{argument} is the original's {theirs}, flipped", _REPLACED),
+    "shuffled": Sentence("{argument} has the numbers of the original's {theirs} in another order", _REPLACED),
+    "swapped": Sentence("{argument} holds the original's {holds}, where that uses {theirs}", _REPLACED),
+    "initial": Sentence(
+        "{argument} is {value:g} throughout, as if it was never loaded from {theirs}", _REPLACED
+    ),
+    "other values": Sentence("{argument} has other values than the original's {theirs}", _REPLACED),
+    "arguments": Sentence(
+        "{count} of its {total} arguments ({our_list}) have other values than the original's ({their_list}), "
+        "as when no checkpoint is loaded or each side draws its own inputs"
+    ),
+    "exchanged": Sentence("it uses {first} and {second} in each other's place", "Exchanging them agrees"),
+    "order": Sentence("it has the right numbers in the wrong places, as after a wrong reshape or transpose"),
+    "other operand": Sentence("it uses {first}, where the original uses {second}"),
+    "other weights": Sentence("it uses {our_list}, where the original uses {their_list}"),
+    "other mask": Sentence("its mask is not the original's{until}"),
+    "other indices": Sentence("its integers are not the original's{until}"),
+    "missing step": Sentence("a step of the original's is missing {between}: {steps}"),
+    "extra step": Sentence("the original has no such step{until}"),
+    "differs": Sentence("its values are not the original's{until}"),
+    "unresolved": Sentence(
+        "its values are not the original's, and none of the original's in their place helps"
+    ),
+    "transposed output": Sentence("{ours} is the transpose of the original's {theirs}"),
+    "misnamed output": Sentence("{ours} holds what the original returns as {theirs}"),
+    "cut output": Sentence("{ours} has the shape {shapes[0]}, and the original's {theirs} has {shapes[1]}"),
+    "less accurate": Sentence(
+        "the mathematics agree, but {ours} is far less accurate than the original's {theirs}. "
+        "mode=accuracy looks for the line"
+    ),
+    "narrower": Sentence("the mathematics agree, but {what} in {ours}, and the original in {theirs}"),
+}
+_ADDITIONS = {
+    "others": "The same goes for {}",
+    "calls": "The original has {}",
+    "lacking": "The port has no copy of the original's {}",
+    "strangers": "The original has no copy of its {}",
+}
+_MOST_NAMES = 4
+
+
+def sentence(reason: str, facts: Mapping[str, Any]) -> str:
+    parts = [SENTENCES[reason].what.format_map({**_phrases(facts), **facts})]
+    parts += [template.format(some(facts[key])) for key, template in _ADDITIONS.items() if facts.get(key)]
+    return ". ".join(parts)
+
+
+def remedy(reason: str, facts: Mapping[str, Any]) -> str:
+    return SENTENCES[reason].remedy.format_map(facts) if reason in SENTENCES else ""
+
+
+def some(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
+def _phrases(facts: Mapping[str, Any]) -> dict[str, str]:
+    after, before = facts.get("after"), facts.get("next")
+    return {
+        "until": f", up to {facts['last']}" if facts.get("last") else "",
+        "between": f"between {after} and {before}" if after and before and after != before else "here",
+        "what": f"it holds {facts['name']}" if facts.get("name") else "it computes here",
+        **{f"{side}_list": some(facts.get(f"{side}_names", [])) for side in ("our", "their")},
+        "draws": "both draw" if facts.get("sides") == "both" else f"the {facts.get('sides')} draws",
+    }

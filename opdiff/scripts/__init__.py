@@ -1,1 +1,0 @@
-"""The text of scripts that show a finding without opdiff."""
