@@ -11,10 +11,8 @@ from opdiff.checks.result import CheckResult
 from opdiff.checks.run import Run
 from opdiff.checks.shares import share_removed
 from opdiff.errors import Unchecked
+from opdiff.graph import History, Maker, Step, Value, is_float
 from opdiff.graph.choices import BACKWARD, ChoosingRun
-from opdiff.graph.op import is_float
-from opdiff.graph.step import Step
-from opdiff.graph.value import History, Maker, Value
 from opdiff.judge.apart import error_of, harmful, is_noise
 
 _MOST_LINES = 8

@@ -14,14 +14,8 @@ from opdiff.checks.rules import Rule, rules_of, tolerance_of
 from opdiff.checks.run import Run, dotted
 from opdiff.checks.slopes import Mismatch, aside, is_real, mismatch, sizes_of
 from opdiff.errors import first_line
-from opdiff.graph.control import Call, Control
-from opdiff.graph.graph import Graph
-from opdiff.graph.op import Op, is_float
+from opdiff.graph import Call, Control, Graph, Maker, Op, Point, ShadowRun, Slopes, Step, Value, is_float
 from opdiff.graph.primitives import truths
-from opdiff.graph.program import Point, Slopes
-from opdiff.graph.shadow import ShadowRun
-from opdiff.graph.step import Step
-from opdiff.graph.value import Maker, Value
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.judge.apart import norm_apart
 

@@ -8,12 +8,19 @@ import numpy as np
 
 from opdiff.cases import Array, dtype_of, widen
 from opdiff.cases.memory import largest
-from opdiff.graph.control import Control
-from opdiff.graph.graph import Node
-from opdiff.graph.op import Given, Role, is_float
-from opdiff.graph.shadow import ShadowRun
-from opdiff.graph.step import Step
-from opdiff.graph.value import FROM_UNWRITTEN, History, Maker, Value
+from opdiff.graph import (
+    FROM_UNWRITTEN,
+    Control,
+    Given,
+    History,
+    Maker,
+    Node,
+    Role,
+    ShadowRun,
+    Step,
+    Value,
+    is_float,
+)
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.judge.apart import harmful, relative_error, value_at
 from opdiff.judge.fault import Scalar

@@ -13,12 +13,7 @@ from opdiff.checks.kernel.outputs import outputs_apart
 from opdiff.checks.result import WHOLE, Symptom, Where
 from opdiff.checks.run import Run
 from opdiff.checks.shares import share_removed
-from opdiff.graph.graph import Graph, Node, Output
-from opdiff.graph.op import Given, is_float
-from opdiff.graph.place import Place
-from opdiff.graph.shadow import ShadowRun
-from opdiff.graph.step import Step
-from opdiff.graph.value import Value
+from opdiff.graph import Given, Graph, Node, Output, Place, ShadowRun, Step, Value, is_float
 from opdiff.judge import Diagnosis, Fault
 from opdiff.judge.apart import error_of, gaps, norm_apart, value_at
 from opdiff.settings import Tolerance
@@ -103,7 +98,7 @@ class _Steps:
         self._last_use |= {id(one.real): len(ran) + 1 for one in self.outputs}
 
     def graph(self, steps: Sequence[Step], results: Sequence[Value]) -> tuple[Graph, dict[Step, Node]]:
-        """These steps as a graph, with the node of each. Literals are no parameters, so the compiler folds them."""
+        """These steps as a graph, with the node of each. Literals stay in it, for the compiler to fold."""
         graph, places, nodes = Graph(), dict[int, int](), {}
 
         def place_of(array: Array) -> int:
@@ -124,7 +119,7 @@ class _Steps:
     def worse(
         self, steps: Sequence[Step], results: Sequence[Value] = (), barriers: Collection[Step] = ()
     ) -> Value | None:
-        """The first result that is worse when the steps are one program. By default, all that are used later."""
+        """The first of the results, or else of those used later, that is worse in one program."""
         made = (one for step in steps for one in step.results)
         results = results or [
             one for one in made if self._last_use.get(id(one.real), np.inf) > steps[-1].number

@@ -11,8 +11,7 @@ from opdiff.checks.libraries import is_library_s_fault
 from opdiff.checks.result import WHOLE, CheckResult
 from opdiff.checks.run import Element, Run
 from opdiff.checks.shares import effect_of
-from opdiff.graph.step import SUMS, Step
-from opdiff.graph.value import History, Maker, Value
+from opdiff.graph import SUMS, History, Maker, Step, Value
 from opdiff.judge import Blame
 from opdiff.judge.apart import harmful, norm_apart
 

@@ -10,11 +10,7 @@ from opdiff.cases import Array, in_pieces, widen
 from opdiff.checks.result import CheckResult, Symptom, Where
 from opdiff.checks.run import Run, dotted
 from opdiff.checks.shares import share_removed
-from opdiff.graph.graph import Graph
-from opdiff.graph.op import is_float
-from opdiff.graph.place import Place
-from opdiff.graph.step import Step
-from opdiff.graph.value import FROM_INPUT, Maker
+from opdiff.graph import FROM_INPUT, Graph, Maker, Place, Step, is_float
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.judge.apart import norm_apart, value_at
 

@@ -7,12 +7,8 @@ import numpy as np
 
 from opdiff.cases import dtype_of
 from opdiff.checks.run import Run
-from opdiff.graph.op import is_float
-from opdiff.graph.place import Place
+from opdiff.graph import Maker, Place, ShadowRun, Step, Value, is_float
 from opdiff.graph.primitives import truths
-from opdiff.graph.shadow import ShadowRun
-from opdiff.graph.step import Step
-from opdiff.graph.value import Maker, Value
 from opdiff.judge.apart import harmful, norm_apart
 from opdiff.loading import is_installed
 

@@ -15,9 +15,8 @@ from opdiff.checks.result import CheckResult, Symptom, Where
 from opdiff.checks.run import Element, Run
 from opdiff.checks.shares import Effect, effect_of
 from opdiff.checks.updates import lost_updates
+from opdiff.graph import SUMS, Step, Value
 from opdiff.graph.primitives import truths
-from opdiff.graph.step import SUMS, Step
-from opdiff.graph.value import Value
 from opdiff.judge import Blame, Cause
 from opdiff.judge.apart import is_noise, norm_apart
 
@@ -156,7 +155,7 @@ def _never_finite(run: Run, output: int) -> CheckResult:
 
 
 def _only_weighs_anew(step: Step) -> bool:
-    """Whether no element's relative error grew in it, and small ones that were off only came to count more."""
+    """Whether no element's error grew in it, and small ones that were off only came to count more."""
     is_amplified = step.faults and not is_origin(step)
     # Such an operand is mathematically 0, as the gradient of a bias before a norm is.
     if is_amplified and any(is_noise(one.real, one.best, dtype_of(one.real)) for one in step.operands):

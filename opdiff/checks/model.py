@@ -12,10 +12,7 @@ from opdiff.checks.nudges import lost_float64_digits, rounded_tables
 from opdiff.checks.result import WHOLE, CheckResult
 from opdiff.checks.run import Run
 from opdiff.checks.unwritten import unwritten_memory
-from opdiff.graph.control import Loop
-from opdiff.graph.graph import Graph
-from opdiff.graph.op import Role
-from opdiff.graph.step import Step
+from opdiff.graph import Graph, Loop, Role, Step
 
 
 def unwatched_parts(run: Run) -> Iterator[CheckResult]:
@@ -24,8 +21,8 @@ def unwatched_parts(run: Run) -> Iterator[CheckResult]:
         assert watch.loop is not None and isinstance(watch.loop.op, Loop)
         if body is watch.loop.op.bodies[0] and watch.opened < watch.rounds:
             run.notes.append(
-                f"the loop at {watch.loop.place.line} was compared with float64 in each of its {watch.rounds} "
-                f"rounds, and judged op by op in {watch.opened}"
+                f"the loop at {watch.loop.place.line} was compared with float64 "
+                f"in each of its {watch.rounds} rounds, and judged op by op in {watch.opened}"
             )
         if watch.lacks_float64:
             maker = replace(WHOLE, op="loop", place=watch.loop.place)
@@ -61,7 +58,7 @@ def examine(
     checks_derivative: bool = False,
     observe: Callable[[Step], object] = lambda _: None,
 ) -> tuple[Run, list[CheckResult]]:
-    """`observe` gets each step as it runs, and `keep` once it is known whether the step's formula has a fault."""
+    """`observe` gets each step as it runs, and `keep` once it is known whether the step has a fault."""
     bad, lines, modules = bad_inputs(graph), Lines(), Modules(graph)
 
     def take(step: Step) -> None:

@@ -7,9 +7,7 @@ import re
 from dataclasses import dataclass, replace
 
 from opdiff.checks.run import dotted
-from opdiff.graph.graph import Graph
-from opdiff.graph.place import Place
-from opdiff.graph.step import Step
+from opdiff.graph import Graph, Place, Step
 
 _CALL = re.compile(r"(.*):(\d+) \((.*__call__)\)")
 

@@ -1,4 +1,4 @@
-"""Roundings that float64 cannot undo. Such a value is moved by one rounding, to see what follows from that."""
+"""Roundings that float64 cannot undo. Such a value is moved by one rounding, to see what follows."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -11,11 +11,7 @@ from opdiff.cases.memory import largest
 from opdiff.checks.formula import VICTIM, FormulaRun
 from opdiff.checks.result import WHOLE, CheckResult
 from opdiff.checks.run import Run
-from opdiff.graph.graph import Node
-from opdiff.graph.op import Given, Op, Role, is_float
-from opdiff.graph.shadow import ShadowRun
-from opdiff.graph.step import Step
-from opdiff.graph.value import Maker, Value
+from opdiff.graph import Given, Maker, Node, Op, Role, ShadowRun, Step, Value, is_float
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.judge.apart import gaps, harmful, is_noise, relative_error
 
@@ -48,7 +44,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def rounded_tables(run: Run) -> Iterator[CheckResult]:
-    """The tables that were rounded while the model was traced, and whose rounding costs half of the digits."""
+    """The tables that were rounded while tracing, and whose rounding costs half of the digits."""
     tables = {
         node.op: node.op.value
         for node in run.graph.walk()
@@ -121,7 +117,7 @@ class _ResultsNudged(FormulaRun):
     def shadows(self, step: Step, reals: Sequence[Array]) -> Sequence[Any]:
         shadows = super().shadows(step, reals)
         operands = [one for one in step.reals if one.dtype == np.float64]
-        # What is computed from whole numbers and their like is often exact, and a later step may rely on that.
+        # What is computed from whole numbers is often exact, and a later step may rely on that.
         is_short = not any((one.view(np.uint64) & _LOW_BITS).any() for one in operands)
         if is_short or step.op.role is Role.MOVE or step.op.name in _EXACT_OPS:
             return shadows

@@ -7,7 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from opdiff.cases import Array, dtype_of
-from opdiff.graph.graph import Graph, Node
+from opdiff.graph import Graph, Node
 from opdiff.judge.apart import norm_apart
 from opdiff.runners.cutting import PRODUCTS
 from opdiff.settings import Tolerance

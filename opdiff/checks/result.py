@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from opdiff.cases import NO_TRANSFORM, WHOLE_MODEL
-from opdiff.graph.place import Place
-from opdiff.graph.value import Maker
+from opdiff.graph import Maker, Place
 from opdiff.judge import Fault
 from opdiff.judge.fault import Scalar
 

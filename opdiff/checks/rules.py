@@ -8,13 +8,7 @@ from opdiff.cases import Array
 from opdiff.checks.run import Run
 from opdiff.checks.slopes import Mismatch, aside, is_real, mismatch
 from opdiff.errors import first_line
-from opdiff.graph.control import Call
-from opdiff.graph.graph import Graph, Node
-from opdiff.graph.op import Op
-from opdiff.graph.program import Slopes
-from opdiff.graph.shadow import ShadowRun
-from opdiff.graph.trace import roundoff_of
-from opdiff.graph.value import Maker, Value
+from opdiff.graph import Call, Graph, Maker, Node, Op, ShadowRun, Slopes, Value, roundoff_of
 
 _STEP, _ASIDE, _LARGE_COTANGENT = 1e-6, 1e-3, 2.0**12
 _MOST_CALLS = 4

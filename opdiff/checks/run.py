@@ -15,12 +15,8 @@ from opdiff.cases.memory import largest
 from opdiff.checks.formula import FormulaRun
 from opdiff.checks.result import Symptom, Where
 from opdiff.errors import Unchecked
+from opdiff.graph import FROM_INPUT, Graph, ShadowRun, Step, Value, is_float
 from opdiff.graph.choices import ChoosingRun
-from opdiff.graph.graph import Graph
-from opdiff.graph.op import is_float
-from opdiff.graph.shadow import ShadowRun
-from opdiff.graph.step import Step
-from opdiff.graph.value import FROM_INPUT, Value
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.judge.apart import error_of, harmful, norm_apart, value_at
 

@@ -9,12 +9,7 @@ import numpy as np
 from opdiff.cases import Array, dtype_of, identical, widen
 from opdiff.checks.formula import FormulaRun
 from opdiff.checks.run import Element, Run, pooled_error
-from opdiff.graph.control import Call
-from opdiff.graph.graph import Graph, Node
-from opdiff.graph.loops import LoopWatch
-from opdiff.graph.op import is_float
-from opdiff.graph.step import Step
-from opdiff.graph.value import Value
+from opdiff.graph import Call, Graph, LoopWatch, Node, Step, Value, is_float
 from opdiff.judge.apart import error_of, harmful, norm_apart
 
 _ROUNDS_OP_BY_OP = 256

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opdiff.cases import Array, widen
-from opdiff.graph.op import is_float
-from opdiff.graph.program import Point, Slopes
+from opdiff.graph import Point, Slopes, is_float
 
 _LARGEST_STEP, _STEP_FACTOR = 1e-3, 32
 _ROUNDINGS = 16 * np.finfo(np.float64).eps

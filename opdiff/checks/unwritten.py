@@ -6,8 +6,7 @@ from dataclasses import replace
 from opdiff.checks.formula import READS_UNWRITTEN
 from opdiff.checks.result import WHOLE, CheckResult
 from opdiff.checks.run import Run
-from opdiff.graph.op import is_float
-from opdiff.graph.value import FROM_UNWRITTEN
+from opdiff.graph import FROM_UNWRITTEN, is_float
 from opdiff.judge import Cause
 
 

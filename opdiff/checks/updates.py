@@ -10,7 +10,7 @@ from opdiff.cases import Array, in_pieces, widen
 from opdiff.checks.result import CheckResult
 from opdiff.checks.run import Run
 from opdiff.checks.shares import effect_of
-from opdiff.graph.value import Value
+from opdiff.graph import Value
 
 _LEAST_ELEMENTS, _LEAST_NORM = 0.1, 0.3
 """The shares of a line's update that must be lost."""

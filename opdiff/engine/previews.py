@@ -14,7 +14,7 @@ from opdiff.engine.kinds.kind import CaseKind
 from opdiff.engine.models.records import case_of
 from opdiff.engine.models.task import TIMEOUT_FACTOR, WHOLE_CASE
 from opdiff.errors import Refusal
-from opdiff.graph.control import Control
+from opdiff.graph import Control
 from opdiff.graph.jax.op import EquationOp
 from opdiff.graph.jax.traced import Traced
 from opdiff.judge import Blame, Cause, Diagnosis, Fault, Status, Verdict

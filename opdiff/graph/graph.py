@@ -121,7 +121,7 @@ class Graph:
     def ancestors(
         self, ends: Collection[int], goes_on: Callable[[int], bool] = lambda _: True, most: float = math.inf
     ) -> list[int]:
-        """The `ends` and what they read, in order. It looks behind up to `most` nodes that `goes_on` accepts."""
+        """The `ends` and what they read, in order. It passes up to `most` nodes that `goes_on` accepts."""
         found, waiting = set(ends), list(ends)
         while waiting and most > 0:
             if goes_on(at := waiting.pop()):

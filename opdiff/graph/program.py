@@ -25,7 +25,7 @@ class Differences(NamedTuple):
 
 
 class Slopes(Protocol):
-    """The derivative of a function by its `moving` operands, from the framework's rules and from its values."""
+    """A function's derivative by its `moving` operands, from the framework's rules and from its values."""
 
     moving: Sequence[int]
     weights: list[Array]

@@ -62,7 +62,7 @@ class Step:
         return Maker(self.op.name, self.number, self.place, real.dtype.name, real.shape, swallowed)
 
     def answering_for(self, real: Array) -> Maker | None:
-        """The maker of one of its results. An op that only passes elements on leaves that to an earlier one."""
+        """The maker of one of its results. An op that only passes elements on names an earlier one."""
         name, makers = self.op.name, [one.maker for one in self.operands if one.maker]
         if name in SUMS and len(self.operands) == 2:
             adds_constant = real.ndim > 0 and any(

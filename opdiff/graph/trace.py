@@ -105,7 +105,7 @@ class Trace(Graph):
         return self.nodes[at].place.line
 
     def rerun(self, changes: Mapping[int, Change], among: Iterable[int]) -> Iterator[tuple[int, Array]]:
-        """The new value of each of these nodes that a change reaches. No other is computed, and none altered."""
+        """The new value of each of these nodes that a change reaches. No node is altered."""
         values: dict[int, Array] = {}
         for at in among:
             node = self.nodes[at]
@@ -156,7 +156,7 @@ class _Unrolling(Interpreter[int]):
         return list(map(self._add, results))
 
     def _with_inner_steps(self, node: Node, operands: list[int], result: Array) -> tuple[int, ...]:
-        """The node's inputs, followed by the last of its inner steps. A fused op keeps those in float32 at least."""
+        """The node's inputs and the last of its inner steps, which a fused op keeps in float32 at least."""
         inputs, dtype = tuple(operands), "float64" if node.dtype == "float64" else "float32"
         for name, value in node.op.inner_steps(list(map(self.array, operands)), result):
             op = Function(f"{node.op.name}: {name}", function=partial(_inner_step, node.op, name))

@@ -52,7 +52,7 @@ class History:
     origin: int | None = None
     """The number of the step that made its NaN or infinities."""
     marks: Mapping[str, int] = field(default_factory=dict)
-    """A check can mark a value, and all that is computed from it inherits that. Each mark has its first step."""
+    """A check's marks, each with the step that set it. All that is computed from a value inherits them."""
 
     @classmethod
     def of(cls, values: Sequence["Value"]) -> "History":
@@ -114,8 +114,12 @@ class Value:
         history, kept = self.history, min(self.error / inherited, 1) if inherited else 1
         growth = {line: Growth(one.error * kept, one.maker) for line, one in history.growth.items()}
         if maker and self.error > inherited:
-            before = growth[maker.place.line].error if maker.place.line in growth else 0
-            growth[maker.place.line] = Growth(before + self.error - inherited, maker)
+            added, before = self.error - inherited, growth.get(maker.place.line, Growth(0.0, maker))
+            # A product that adds a little does not hide the sum that made most of the line's error.
+            keeps_sum = (
+                maker.swallowed is None and before.maker.swallowed is not None and added < before.error
+            )
+            growth[maker.place.line] = Growth(before.error + added, before.maker if keeps_sum else maker)
             history = replace(
                 history, narrowest=_narrowest([history.narrowest, dtype or dtype_of(self.real)])
             )

@@ -21,7 +21,7 @@ def numbers(array: Array) -> Array:
 
 
 def sample(array: Array) -> Array:
-    """A few elements, from the same places in all arrays of one size. An odd stride keeps them off any one row or column."""
+    """A few elements, at the same places in all arrays of one size, and spread over rows and columns."""
     places = (
         np.arange(min(array.size, _SAMPLE)) * (2654435761 if array.size > _SAMPLE else 1) % max(array.size, 1)
     )

@@ -80,8 +80,9 @@ class Agreement:
         if self.stops_early or not (lacking := self.uncompared[1]):
             return ""
         return (
-            f"the port has nothing for the original's {mistakes.some(lacking)}. To leave that out on purpose, "
-            "wrap the original so that it returns only the rest, or accept this row in a known file"
+            f"the port has nothing for the original's {mistakes.some(lacking)}. "
+            "To leave that out on purpose, wrap the original so that it returns only the rest, "
+            "or accept this row in a known file"
         )
 
     def _cause(self) -> str:

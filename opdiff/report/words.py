@@ -33,7 +33,7 @@ REASONS = {
     "unexplained": "rounding moves {name} {how_far}, and no single line answers for that",
     "never finite": "the infinities of a mask or a constant fill all of {name}",
     "other choice": "rounding changes {count} of its {size} choices, which moves {name} {how_far}",
-    "rounded table": "it uses a table that was rounded while tracing. One such rounding moves {name} {how_far}",
+    "rounded table": "its table was rounded while tracing, and one rounding moves {name} {how_far}",
     "loses float64": "even in float64, one rounding of each value before it moves {name} {how_far}",
     "unwritten": "memory that the kernel never wrote reaches {name} from here",
     "other stream": "the random numbers are others, since {option} has changed",

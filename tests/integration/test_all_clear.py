@@ -92,7 +92,7 @@ def callback_model():
 
 
 def test_a_loop_says_that_it_dropped_its_float64_run():
-    found = rows(lambda x: jax.lax.fori_loop(0, 20, lambda _, y: through_numpy(y), x), X[0])
+    found = rows(lambda x: jax.lax.fori_loop(0, 200, lambda _, y: through_numpy(y), x), X[0])
     assert any(one["verdict"] == "unchecked" and "later rounds" in one["detail"] for one in found)
 
 

@@ -134,7 +134,9 @@ def test_any_call_is_opened(wrap):
         return 1 - jnp.cos(x)  # here
 
     found = rows(wrap(cancel), np.linspace(1e-4, 1e-3, 9, dtype=np.float32))
-    assert [(place, row["verdict"]) for place, row in zip(places(found), found)] == [(at(cancel), "formula")]
+    assert [(place, row["verdict"]) for place, row in zip(places(found), found, strict=True)] == [
+        (at(cancel), "formula")
+    ]
 
 
 def test_memory_that_a_kernel_never_wrote_is_not_a_fault_of_jax():

@@ -73,10 +73,10 @@ def test_a_dump_replays_without_its_source_once_it_is_trusted(opdiff, model, tmp
         "    x, sums = lax.scan(jax.checkpoint(lambda x, w: (jnp.tanh(x * w), x.max())), X, p['w'])",
         "    x = lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] / 2), (0, x))[1]",
         "    return lax.cond(sums[1] > 9, jnp.sin, jax.nn.relu, x) + jax.random.uniform(key, x.shape)",
-        "return f, ({'w': np.full(40, 1.5, 'f')}, jax.random.key(0))",
+        "return f, ({'w': np.full(200, 1.5, 'f')}, jax.random.key(0))",
     )
     recorded = opdiff("mode=jax-only", choice)
-    assert "was sampled: 15 of 40 rounds" in recorded.out
+    assert "each of its 200 rounds, and judged op by op in 17" in recorded.out
     sources = {(row["op_name"], row["source"]) for row in recorded.rows}
     assert {("tanh", "my net.py:6"), ("div", "my net.py:7"), ("max", "my net.py:8")} <= sources
     assert "sin" not in {op for op, _ in sources}
@@ -138,9 +138,7 @@ def test_a_move_is_exact_beside_a_mask():
 )
 def test_moves_of_keys_of_references_and_out_of_range_have_no_finding(opdiff, model, expression):
     run = opdiff("mode=accuracy", model(f"return (lambda x: {expression}), (X,)"))
-    assert run.rows and "are 0 from float64" in run.out
-    unchecked = {(op, "unchecked", "") for op in ("new_ref", "get") if "new_ref" in expression}
-    assert run.verdicts == unchecked
+    assert run.rows and not run.findings and "are 0 from float64" in run.out
 
 
 def test_what_cannot_be_exported_is_named(opdiff, model):
@@ -200,5 +198,5 @@ def test_what_is_read_from_a_reference_is_judged_like_any_array(opdiff, tmp_path
         "    return summed, (np.random.default_rng(0).standard_normal(64, 'f'),)\n"
     )
     run = opdiff("mode=accuracy", "model=net.py:make")
-    assert run.verdicts == {(op, "unchecked", "") for op in ("new_ref", "get", "swap")}
+    assert not run.findings
     assert [row["all_close"] for row in run.rows if row["op_name"] in ("mul", "add")] == ["True"] * 2

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from opdiff.graph.place import Place
+from opdiff.graph import Place
 from opdiff.judge import Fault
 
 _ONLY_EFFECTS = ("debug_print", "debug_callback", "io_callback", "create_token", "after_all")

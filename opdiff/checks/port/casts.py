@@ -5,9 +5,8 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from opdiff.cases import DTYPES
+from opdiff.graph import Role, Trace
 from opdiff.graph.alignment.matching import Matching
-from opdiff.graph.op import Role
-from opdiff.graph.trace import Trace
 
 _NONE = -1
 

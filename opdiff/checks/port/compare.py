@@ -9,14 +9,13 @@ from opdiff.checks.port.repair import Repair
 from opdiff.checks.port.rounding import Rounding, judge_rounding
 from opdiff.checks.port.shares import share_out
 from opdiff.errors import Refusal
+from opdiff.graph import Trace, is_float
 from opdiff.graph.alignment.arguments import pair_arguments
 from opdiff.graph.alignment.candidates import Substitution
 from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.alignment.outputs import Outputs, likeliest_pairs, noise_of, pair_outputs
 from opdiff.graph.alignment.pairing import Pair
 from opdiff.graph.alignment.search import WINDOW, Search
-from opdiff.graph.op import is_float
-from opdiff.graph.trace import Trace
 from opdiff.graph.values import Index, is_distinctive
 
 _MOST_WRONG_ARGUMENTS = 8

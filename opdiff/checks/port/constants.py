@@ -9,7 +9,7 @@ from scipy import optimize
 
 from opdiff.cases import DTYPES, Array
 from opdiff.checks.port.segment import Segment
-from opdiff.graph.op import Role, is_float
+from opdiff.graph import Role, is_float
 from opdiff.graph.values import MASKED, TOLERANCE, agree, is_distinctive, numbers, sample, scale_of
 
 _FLOAT32 = DTYPES["float32"].roundoff
@@ -83,7 +83,8 @@ def _is_within_sensitivity(segment: Segment) -> bool:
 def _fitted_literals(segment: Segment) -> dict[int, Array]:
     """For each literal whose exact value is not known, the one within its rounding that fits best.
 
-    A rounding of bfloat16 moves a result as far as many a mistake does, but only in the way that its literal can.
+    A rounding of bfloat16 moves a result as far as many a mistake does. But it only moves it in the one
+    direction that its literal has.
     """
     unknown = {
         at: node for at, node in segment.unmatched.items() if node.role is Role.LITERAL and node.roundoff

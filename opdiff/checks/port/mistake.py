@@ -13,11 +13,9 @@ from opdiff.cases import Array
 from opdiff.checks.port import wiring
 from opdiff.checks.port.remedies import other_paddings, remedy_for
 from opdiff.checks.port.segment import Explanation, Segment
+from opdiff.graph import Role, Trace, TracedNode, source_of, users_frame
 from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.alignment.pairing import Pair
-from opdiff.graph.op import Role
-from opdiff.graph.place import source_of, users_frame
-from opdiff.graph.trace import Trace, TracedNode
 from opdiff.graph.values import is_distinctive
 from opdiff.loading import is_installed
 

@@ -13,9 +13,7 @@ from scipy import optimize
 from opdiff.cases import Array, Dims
 from opdiff.checks.port.functions import DEFAULT_CALLS, functions_of, meaning_of
 from opdiff.checks.port.segment import Explanation, Segment
-from opdiff.graph.interpreter import Change
-from opdiff.graph.op import Op, Role, is_float
-from opdiff.graph.trace import Trace
+from opdiff.graph import Change, Op, Role, Trace, is_float
 from opdiff.graph.values import MASKED, TOLERANCE, agree, is_distinctive, numbers
 
 # The original's value may be a table that was rounded to float32.

@@ -12,10 +12,10 @@ from opdiff.checks.port.constants import is_rounding
 from opdiff.checks.port.mistake import Mistake, blame_the_caller, describe, unresolved
 from opdiff.checks.port.remedies import remedy_for
 from opdiff.checks.port.segment import Segment
+from opdiff.graph import is_float
 from opdiff.graph.alignment.candidates import Site, Substitution, site_of
 from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.alignment.search import WINDOW, Candidate, Search
-from opdiff.graph.op import is_float
 from opdiff.graph.values import numbers
 
 _MOST_FAILURES = 3
@@ -151,7 +151,7 @@ class Repair:
             else None
         )
         mistake = mistake or describe(segment)
-        # What only collects or picks from earlier values, at an output, shows what is left of earlier mistakes.
+        # An output that only collects or picks from earlier values shows what is left of earlier mistakes.
         is_output = any(self._port.origin(one.node) == segment.end for one in self._port.outputs)
         only_collects = is_output and not any(node.counts for node in segment.unmatched.values())
         if self.mistakes and only_collects and mistake.reason in ("differs", "other indices"):

@@ -12,11 +12,10 @@ from opdiff.checks.port.casts import Cast, casts_of, precision
 from opdiff.checks.port.mistake import Mistake, at_output
 from opdiff.checks.port.shares import MOST_RERUNS
 from opdiff.checks.shares import shares_of
+from opdiff.graph import Trace, TracedNode, is_float, roundoff_of
 from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.alignment.outputs import gap
 from opdiff.graph.alignment.pairing import Pair
-from opdiff.graph.op import is_float
-from opdiff.graph.trace import Trace, TracedNode, roundoff_of
 from opdiff.graph.values import is_distinctive, numbers, scale_of
 from opdiff.judge.apart import norm_apart
 from opdiff.judge.summation import keep_bits
@@ -42,7 +41,7 @@ class Rounding:
 
 
 def judge_rounding(matching: Matching, pairs: Sequence[Pair]) -> Rounding:
-    """A port that is far less accurate than its original has a mistake, at its casts if they account for it."""
+    """A port that is far less accurate than its original has a mistake, at the casts that cause that."""
     port, original = matching.port, matching.original
     real, wide = (port.returned, original.returned), (port.wide_outputs, original.wide_outputs)
     ours = theirs = allowed = 0.0

@@ -5,11 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from opdiff.cases import Array
+from opdiff.graph import Change, Role, TracedNode
 from opdiff.graph.alignment.candidates import Substitution
 from opdiff.graph.alignment.matching import Matching
-from opdiff.graph.interpreter import Change
-from opdiff.graph.op import Role
-from opdiff.graph.trace import TracedNode
 from opdiff.graph.values import TOLERANCE, agree, is_distinctive
 
 _MOST_NODES = 2000

@@ -7,10 +7,10 @@ from opdiff.cases import Array
 from opdiff.checks.port.mistake import Mistake
 from opdiff.checks.port.repair import Patch
 from opdiff.checks.shares import shares_of
+from opdiff.graph import Trace
 from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.alignment.outputs import gap
 from opdiff.graph.alignment.pairing import Pair
-from opdiff.graph.trace import Trace
 
 MOST_RERUNS = 12
 """Each share takes one run of the port in float64."""

@@ -9,9 +9,8 @@ import numpy as np
 
 from opdiff.cases import Array, Dims
 from opdiff.checks.port.segment import Explanation, Segment
+from opdiff.graph import Role, Trace, is_float
 from opdiff.graph.alignment.layouts import layout_of, layouts
-from opdiff.graph.op import Role, is_float
-from opdiff.graph.trace import Trace
 from opdiff.graph.values import agree, are_shuffled, numbers
 
 

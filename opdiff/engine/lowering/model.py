@@ -20,12 +20,9 @@ from opdiff.engine.worker.config import WorkerConfig
 from opdiff.engine.worker.context import Context
 from opdiff.engine.worker.task import Result, Task
 from opdiff.errors import Refusal
-from opdiff.graph.control import Call, Control
-from opdiff.graph.graph import Graph
+from opdiff.graph import Call, Control, Graph, Op, Place, source_of
 from opdiff.graph.jax.op import Compiled, EquationOp
 from opdiff.graph.jax.traced import Traced
-from opdiff.graph.op import Op
-from opdiff.graph.place import Place, source_of
 from opdiff.graph.source import ModelSource
 from opdiff.judge import Status, Verdict
 from opdiff.report.equations import EquationFinding

@@ -15,13 +15,11 @@ from opdiff.checks.kernel.facts import Facts
 from opdiff.checks.run import dotted
 from opdiff.engine.models.records import Draft, step_record
 from opdiff.errors import Refusal
-from opdiff.graph.graph import Graph
+from opdiff.graph import Given, Graph, Op, Step
 from opdiff.graph.jax.ahead import Compiler
 from opdiff.graph.jax.op import EquationOp, is_repeatable
 from opdiff.graph.jax.traced import Traced
-from opdiff.graph.op import Given, Op
 from opdiff.graph.spill import release_stowed, stowed
-from opdiff.graph.step import Step
 from opdiff.runners import jax_export
 from opdiff.settings import Limits, Tolerance
 
@@ -50,7 +48,8 @@ class Capture:
         graph = self.traced.graph()
         if (size := sum(getattr(one, "nbytes", 0) for one in graph.given())) > self.limits.model_bytes:
             raise Refusal(
-                f"the model has {size} bytes of arrays, more than {self.limits.model_bytes}. Raise limits.model_bytes."
+                f"the model has {size} bytes of arrays, more than {self.limits.model_bytes}. "
+                "Raise limits.model_bytes."
             )
         if not (graph.outputs and any(not isinstance(node.op, Given) for node in graph.nodes)):
             raise Refusal("the model computes nothing from its arguments, so it has no equation to check.")

@@ -13,7 +13,7 @@ from opdiff.engine.models.capture import Capture
 from opdiff.engine.models.encoding import RESTART
 from opdiff.engine.models.records import Draft, result_record
 from opdiff.engine.models.scripts import Showing
-from opdiff.graph.graph import Graph
+from opdiff.graph import Graph
 
 
 def capture_examined(capture: Capture, checks_derivative: bool = False) -> list[Showing]:

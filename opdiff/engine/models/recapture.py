@@ -13,15 +13,11 @@ from opdiff.engine.models.capture import Capture
 from opdiff.engine.models.recorded import Recorded, RecordedEquation, types_of
 from opdiff.engine.models.records import Draft, facts_of
 from opdiff.errors import Refusal
-from opdiff.graph.graph import Graph
+from opdiff.graph import Graph, LoopWatch, ShadowRun, Step, Value
 from opdiff.graph.jax import jaxprs
 from opdiff.graph.jax.op import EquationOp
 from opdiff.graph.jax.streams import changed_option
 from opdiff.graph.jax.traced import Traced
-from opdiff.graph.loops import LoopWatch
-from opdiff.graph.shadow import ShadowRun
-from opdiff.graph.step import Step
-from opdiff.graph.value import Value
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.judge.apart import all_identical, error_of, norm_apart
 

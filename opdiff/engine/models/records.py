@@ -1,4 +1,4 @@
-"""The records that a capture writes: one for each step, one for each result of a check, and one for the whole."""
+"""The records that a capture writes: one for each step, for each result of a check, and for the whole."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -16,12 +16,10 @@ from opdiff.checks.kernel.outputs import from_float64
 from opdiff.checks.result import CheckResult
 from opdiff.engine.models.encoding import facts_as_json
 from opdiff.engine.models.options import Options
+from opdiff.graph import FROM_UNWRITTEN, Step, Value, is_float
 from opdiff.graph.jax.op import EquationOp
-from opdiff.graph.op import is_float
 from opdiff.graph.primitives import truths
 from opdiff.graph.spill import stowed
-from opdiff.graph.step import Step
-from opdiff.graph.value import FROM_UNWRITTEN, Value
 from opdiff.judge import Cause, Status
 from opdiff.judge.apart import norm_apart
 from opdiff.store import NOWHERE, Outcome, Record

@@ -1,4 +1,4 @@
-"""Scripts that fail for as long as a model has a fault, and need no opdiff. Each is run before it is said to."""
+"""Scripts that fail for as long as a model has a fault. They need no opdiff, and each is tried first."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import jax
 
 from opdiff.checks.result import Symptom, Where
-from opdiff.graph.graph import Graph
+from opdiff.graph import Graph
 from opdiff.graph.jax.traced import Traced, as_function
 from opdiff.graph.jax.transcript import Transcript, parameters
 from opdiff.graph.source import ModelSource

@@ -48,7 +48,7 @@ class StoredEquation:
         return Kernel(self.facts, self.references).judge(inputs, results, self._question)
 
     def live_verdict(self, before: Outcome | None = None) -> Verdict:
-        """The verdict on the outputs of the user's own program, against the truth or those of an earlier dump."""
+        """The verdict on what the user's own program gave, against the truth or an earlier dump."""
         if not self.live:
             return Verdict(Status.UNSUPPORTED, note=self.facts.unexported)
         if before and before.outputs and self.facts.primitive in (WHOLE_MODEL, RETRACED):

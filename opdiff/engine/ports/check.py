@@ -6,10 +6,9 @@ import numpy as np
 
 from opdiff.checks.port.compare import compare
 from opdiff.engine.ports.verdict import verdict_of
-from opdiff.graph.graph import Graph
+from opdiff.graph import Graph, Trace
 from opdiff.graph.jax.traced import Traced
 from opdiff.graph.source import ModelSource
-from opdiff.graph.trace import Trace
 from opdiff.judge import Verdict
 from opdiff.settings import Limits
 

@@ -15,8 +15,8 @@ from opdiff.engine.ports.check import check_port, trace_original
 from opdiff.engine.ports.stored import from_stored, to_stored
 from opdiff.engine.ports.verdict import WHOLE_PORT, rows_of_mistakes
 from opdiff.errors import Refusal, first_line
+from opdiff.graph import Trace
 from opdiff.graph.source import ModelSource
-from opdiff.graph.trace import Trace
 from opdiff.judge import Status, Verdict
 from opdiff.report.ports import CATEGORY, PortFinding
 from opdiff.report.rows import result_row

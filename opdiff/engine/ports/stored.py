@@ -9,15 +9,12 @@ import numpy as np
 from opdiff.cases import Array
 from opdiff.engine.models.records import as_draws
 from opdiff.errors import Refusal, first_line
-from opdiff.graph.graph import Output
-from opdiff.graph.op import Op, Role
-from opdiff.graph.place import Place
-from opdiff.graph.trace import Trace, TracedNode, roundoff_of
+from opdiff.graph import Op, Output, Place, Role, Trace, TracedNode, roundoff_of
 from opdiff.store.record import Record, StoredTrace
 
 
 def to_stored(trace: Trace) -> tuple[StoredTrace, tuple[Array, ...]]:
-    """The trace and its real outputs. A view of an earlier node, such as a transposed weight, takes no new array."""
+    """The trace and its real outputs. A view, such as a transposed weight, takes no new array."""
     arrays: list[Array] = []
     homes: list[int] = []
     nodes = []

@@ -11,10 +11,9 @@ from opdiff.cases.case import shape_label
 from opdiff.cases.memory import largest
 from opdiff.checks.port.compare import Comparison
 from opdiff.checks.port.mistake import Mistake
+from opdiff.graph import Trace, TracedNode, users_frame
 from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.alignment.pairing import Pair
-from opdiff.graph.place import users_frame
-from opdiff.graph.trace import Trace, TracedNode
 from opdiff.graph.values import TOLERANCE, scale_of
 from opdiff.judge import Blame, Cause, Diagnosis, Fault, Status, Verdict
 from opdiff.judge.apart import distance_figures, gaps, norm_apart, value_at

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from opdiff.cases import Array, DType, dtype_of
+from opdiff.graph import Trace, is_float
 from opdiff.graph.alignment.pairing import WHOLE, Pair, Pairing, pair
-from opdiff.graph.op import is_float
-from opdiff.graph.trace import Trace
 from opdiff.graph.values import is_distinctive
 
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from opdiff.cases import Array
+from opdiff.graph import Role, Trace, is_float
 from opdiff.graph.alignment.layouts import layouts, spread
 from opdiff.graph.alignment.matching import Matching
-from opdiff.graph.op import Role, is_float
-from opdiff.graph.trace import Trace
 from opdiff.graph.values import MASKED, agree, is_distinctive, sample, similarity
 
 _NEAR = 8

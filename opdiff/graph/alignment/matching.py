@@ -5,10 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from opdiff.cases import Array
+from opdiff.graph import Role, Trace, TracedNode, is_float
 from opdiff.graph.alignment.arguments import Arguments
 from opdiff.graph.alignment.layouts import is_transpose, layout_of
-from opdiff.graph.op import Role, is_float
-from opdiff.graph.trace import Trace, TracedNode
 from opdiff.graph.values import Index, is_distinctive
 
 _MOST_NODES = 12

@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 
 from opdiff.cases import Dims
+from opdiff.graph import Trace
 from opdiff.graph.alignment.arguments import Arguments
-from opdiff.graph.trace import Trace
 
 Path = tuple[str, ...]
 _PART = re.compile(r"\[\d+\]|\w+")

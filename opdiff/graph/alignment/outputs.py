@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from opdiff.cases import DTYPES, Array, Dims, dtype_of, in_pieces
+from opdiff.graph import Trace, is_float
 from opdiff.graph.alignment.arguments import Arguments
 from opdiff.graph.alignment.layouts import layouts
 from opdiff.graph.alignment.names import namesakes
 from opdiff.graph.alignment.pairing import WHOLE, Pair, pair
-from opdiff.graph.op import is_float
-from opdiff.graph.trace import Trace
 from opdiff.graph.values import Index, agree, numbers, scale_of, similarity
 from opdiff.judge.apart import norm_apart
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from opdiff.cases import Array
+from opdiff.graph import Role, is_float
 from opdiff.graph.alignment.candidates import Candidates, Site, Substitution, ranks_of, site_of
 from opdiff.graph.alignment.layouts import layout_of
 from opdiff.graph.alignment.matching import Matching
-from opdiff.graph.op import Role, is_float
 from opdiff.graph.values import agree, is_distinctive, scale_of
 
 WINDOW = 40

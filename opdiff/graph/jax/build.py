@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 
 from opdiff.cases import DTYPES
-from opdiff.graph.control import Branch, Call, Control, Scan, While
-from opdiff.graph.graph import Graph, Output
+from opdiff.graph import UNWRITTEN, Branch, Call, Control, Given, Graph, Op, Output, Place, Role, Scan, While
 from opdiff.graph.jax import jaxprs
 from opdiff.graph.jax.constants import Constants
 from opdiff.graph.jax.inside import program_inside
 from opdiff.graph.jax.op import EquationOp, JaxprOp, key_of
 from opdiff.graph.jax.places import is_jax_s_own_stop, place_of
+from opdiff.graph.jax.references import without_references
 from opdiff.graph.jax.wide import Widening
-from opdiff.graph.op import UNWRITTEN, Given, Op, Role
-from opdiff.graph.place import Place
 from opdiff.graph.source import ModelSource
 
 
@@ -41,7 +39,10 @@ class Builder:
             graph.parameters += graph.add(op, (), [_dtype_of(name.aval)], Place())
             graph.nodes[-1].name = names[at] if names else ""
         held = [_Placed(at) for at in graph.parameters[: graph.held]]
-        ends = self._inline(graph, Place(), jaxprs.Opened(jaxpr, held), graph.parameters[graph.held :])
+        if (plain := without_references(program)) is not None:
+            ends = self._inline(graph, Place(), plain, graph.parameters)
+        else:
+            ends = self._inline(graph, Place(), jaxprs.Opened(jaxpr, held), graph.parameters[graph.held :])
         graph.outputs = [
             Output(at) for at, name in zip(ends, jaxpr.outvars, strict=True) if jaxprs.is_storable(name.aval)
         ]

@@ -15,9 +15,9 @@ import numpy as np
 from jax.extend.core import Literal
 
 from opdiff.cases import DTYPES, Array, DType, dtype_of, widen
+from opdiff.graph import Given, Role, is_float
 from opdiff.graph.jax import jaxprs
 from opdiff.graph.jax.inside import program_inside
-from opdiff.graph.op import Given, Role, is_float
 
 _WELL_KNOWN = (
     math.pi,
@@ -156,7 +156,7 @@ def _is_short(values: Array, dtype: DType) -> bool:
 
 
 def _by_use(program: Any) -> dict[Any, list[tuple[Any, Any]]]:
-    """Its float constants and their types, in order: arrays by their shape, and numbers by what reads them."""
+    """Its float constants and their types, in order: arrays by their shape, and numbers by their reader."""
     groups = defaultdict(list)
     for reader, value, aval in _constants(program):
         if jaxprs.is_storable(aval) and jaxprs.is_inexact(aval):

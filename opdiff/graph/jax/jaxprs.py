@@ -88,7 +88,7 @@ def nested(program: Any) -> Iterator[Any]:
 
 
 def scan_counts(equation: Any) -> tuple[int, int]:
-    """How many operands stay fixed, and how many are carried. The others have an axis more than in the body."""
+    """How many operands are fixed, and how many carried. The others have an axis more than in the body."""
     body, _ = opened(equation.params["jaxpr"])
     same_in, same_out = (
         sum(outer.aval.ndim == inner.aval.ndim for outer, inner in zip(outside, inside, strict=True))
@@ -146,7 +146,7 @@ def is_storable(aval: Any) -> bool:
 
 
 def has_effects(holder: Any) -> bool:
-    """Whether an equation or a jaxpr does something such as writing to a reference. A print does not count."""
+    """Whether an equation or a jaxpr changes something, such as a reference. A print does not count."""
     return any(not is_print(one) for one in holder.effects)
 
 

@@ -13,11 +13,12 @@ from jax.extend.core import jaxprs_in_params
 
 from opdiff.cases import Array, dtype_of, in_pieces, widen
 from opdiff.cases.memory import aligned_copy
+from opdiff.graph import Op, Role, wide_dtype, widened
 from opdiff.graph.jax import jaxprs
 from opdiff.graph.jax.ahead import Compiler
 from opdiff.graph.jax.inside import program_inside
 from opdiff.graph.jax.wide import Widening, on_the_cpu_with_x64, to_wide
-from opdiff.graph.op import Op, Role, of_one_width, wide_dtype, widened
+from opdiff.graph.op import of_one_width
 from opdiff.graph.primitives import truths
 from opdiff.graph.primitives.forms import numpy_form
 from opdiff.graph.primitives.sums import sum_of

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from opdiff.graph import UNWRITTEN
 from opdiff.graph.jax import jaxprs
+from opdiff.graph.jax.references import WithoutReferences
 from opdiff.graph.jax.retrace import Ref, Retrace
-from opdiff.graph.op import UNWRITTEN
 
 
 def on_arrays(equation: Any, *operands: Any) -> list[Any]:
@@ -83,41 +84,11 @@ class _Blocks:
         return lax.dynamic_update_slice(array, block, starts, allow_negative_indices=False)
 
 
-class _Body(Retrace):
+class _Body(WithoutReferences):
     def __init__(self, point: Sequence[Any]) -> None:
         self._point = point
 
     def equation(self, equation: Any, operands: list[Any]) -> list[Any]:
-        name = equation.primitive.name
-        if name == "program_id":
+        if equation.primitive.name == "program_id":
             return [self._point[equation.params["axis"]]]
-        if name == "multiple_of":
-            return operands
-        if name not in ("get", "swap", "addupdate"):
-            return super().equation(equation, operands)
-        ref, indices = operands[0], operands[1 if name == "get" else 2 :]
-        places = _places(ref.content.shape, jax.tree.unflatten(equation.params["tree"], indices))
-        old = ref.content if places is None else jnp.ravel(ref.content)[places]
-        if name != "get":
-            new = operands[1] if name == "swap" else old + operands[1]
-            whole = new if places is None else jnp.ravel(ref.content).at[places].set(new)
-            ref.content = jnp.reshape(whole, ref.content.shape)
-        return [] if name == "addupdate" else [old]
-
-
-def _places(shape: tuple[int, ...], indexers: Sequence[Any]) -> Any:
-    """The flat positions that a reference's indices pick, or None for all of it as it is."""
-    every = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
-    places: Any = every
-    for indexer in indexers:
-        if not hasattr(indexer, "indices"):
-            raise NotImplementedError("it views a reference as another type")
-        is_static = isinstance(places, np.ndarray) and not any(
-            isinstance(one, jax.Array) for one in jax.tree.leaves(indexer)
-        )
-        places = places if is_static else jnp.asarray(places)
-        for axis, index in enumerate(indexer.indices):
-            if hasattr(index, "stride"):
-                places = places.take(index.start + index.stride * np.arange(index.size, dtype=np.int32), axis)
-        places = places[tuple(slice(None) if hasattr(one, "stride") else one for one in indexer.indices)]
-    return None if isinstance(places, np.ndarray) and np.array_equal(places, every) else places
+        return operands if equation.primitive.name == "multiple_of" else super().equation(equation, operands)

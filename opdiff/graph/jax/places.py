@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.scipy.special
 
+from opdiff.graph import Place, users_frame
 from opdiff.graph.jax import eager, jaxprs
-from opdiff.graph.place import Place, users_frame
 from opdiff.graph.source import ModelSource
 from opdiff.loading import is_installed
 

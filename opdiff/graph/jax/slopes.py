@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from opdiff.cases import Array, widen
-from opdiff.graph.graph import Graph
+from opdiff.graph import Differences, Graph, Point, widened
 from opdiff.graph.jax import jaxprs
 from opdiff.graph.jax.build import Builder
 from opdiff.graph.jax.inside import program_inside
@@ -19,8 +19,6 @@ from opdiff.graph.jax.op import key_of
 from opdiff.graph.jax.places import is_jax_s_own_stop
 from opdiff.graph.jax.retrace import Retrace
 from opdiff.graph.jax.wide import Widening, on_the_cpu_with_x64
-from opdiff.graph.op import widened
-from opdiff.graph.program import Differences, Point
 
 _POINTS = "opdiff_points"
 

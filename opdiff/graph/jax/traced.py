@@ -13,8 +13,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from opdiff.cases import Array
-from opdiff.graph.graph import Graph, Node, Output
-from opdiff.graph.interpreter import Evaluation
+from opdiff.graph import Evaluation, Graph, Node, Op, Output, Point, Program, Slopes, wide_dtype
 from opdiff.graph.jax import eager, jaxprs
 from opdiff.graph.jax.ahead import Compiler
 from opdiff.graph.jax.build import Builder
@@ -22,8 +21,6 @@ from opdiff.graph.jax.constants import Constants, address_of
 from opdiff.graph.jax.op import Compiled, EquationOp, JaxprOp, key_of
 from opdiff.graph.jax.slopes import JaxSlopes, WithoutRules
 from opdiff.graph.jax.wide import Widening
-from opdiff.graph.op import Op, wide_dtype
-from opdiff.graph.program import Point, Program, Slopes
 from opdiff.graph.source import ModelSource, named_values
 from opdiff.runners.jax_export import export_or_reason
 from opdiff.runners.jit_cache import uncached
@@ -157,7 +154,7 @@ class Traced(Program):
         return JaxSlopes(function, point, moving, self.builder)
 
     def exported(self, operands: Sequence[Array]) -> tuple[Array | None, str]:
-        """The artifact's bytes, or why there are none. Its constants are operands, so that it holds no weights."""
+        """The artifact's bytes, or why there are none. It takes its constants, and so holds no weights."""
         jaxpr, constants = jaxprs.opened(self.jaxpr)
         whole = JaxprOp(jaxprs.Opened(_without_prints(jaxpr), constants), Widening(), takes_constants=True)
         return export_or_reason(

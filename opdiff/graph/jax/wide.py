@@ -9,9 +9,9 @@ import jax
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
+from opdiff.graph import wide_dtype
 from opdiff.graph.jax import jaxprs
 from opdiff.graph.jax.inside import program_inside
-from opdiff.graph.op import wide_dtype
 
 _DTYPE_PARAMS = ("new_dtype", "preferred_element_type", "dtype", "out_dtype")
 

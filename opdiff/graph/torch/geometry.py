@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from opdiff.cases import DTYPES, Array
 from opdiff.cases.memory import aligned_empty
-from opdiff.graph.op import Op, Role, wide_dtype, widened
+from opdiff.graph import Op, Role, wide_dtype, widened
 
 
 def dtype_name(dtype: Any) -> str:
@@ -70,7 +70,7 @@ class Geometry:
         return np.asarray(-array) if self.is_neg else array
 
     def flat(self, array: Array, copies: bool = False) -> Array:
-        """The memory from its first element to its last, if it holds this array. It is the array's own if that lies so."""
+        """The memory from its first element to its last, with this array in it. It may be the array's own."""
         steps = zip(self.shape, self.strides, array.strides, strict=True)
         if not copies and all(length < 2 or ours * array.itemsize == its for length, ours, its in steps):
             return as_strided(array, [self.span], [array.itemsize])

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from opdiff.graph.graph import Graph
-from opdiff.graph.op import Given, Role
-from opdiff.graph.place import Place
+from opdiff.graph import Given, Graph, Place, Role
 from opdiff.graph.torch.geometry import Geometry, View, to_numpy
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from opdiff.cases import DTYPES, Array
-from opdiff.graph.op import Op, Role, is_float, widened
+from opdiff.graph import Op, Role, is_float, widened
 from opdiff.graph.primitives import truths
 from opdiff.graph.torch.geometry import Geometry, to_numpy
 from opdiff.graph.torch.inner import steps_of

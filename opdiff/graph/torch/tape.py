@@ -19,16 +19,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opdiff.cases import Array
 from opdiff.errors import Refusal
-from opdiff.graph.graph import Graph, Output
-from opdiff.graph.op import Function
-from opdiff.graph.place import Place
-from opdiff.graph.program import Program
+from opdiff.graph import Function, Graph, Output, Place, Program, roundoff_of
 from opdiff.graph.source import ModelSource, named_values
 from opdiff.graph.torch.geometry import Geometry, dtype_name, to_numpy
 from opdiff.graph.torch.leaves import leaves_of, outputs_of, tensor_behind, tensors_in
 from opdiff.graph.torch.memory import Memory
 from opdiff.graph.torch.op import AtenOp, results_of
-from opdiff.graph.trace import roundoff_of
 
 _NOT_THE_USERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
 _WRITTEN_DIGITS = 6
