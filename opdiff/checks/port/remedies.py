@@ -226,6 +226,8 @@ def _fitted(segment: Segment, at: int) -> tuple[int, float] | None:
 
 def _root(function: Callable[[float], float], start: float) -> float:
     """It gives NaN, or a point that is no root, where the search fails."""
+    if not np.isfinite(start):
+        return np.nan
     with warnings.catch_warnings(action="ignore"):
         return float(
             optimize.newton(function, start, x1=start * 1.25 or 1e-3, tol=1e-300, maxiter=30, disp=False)
