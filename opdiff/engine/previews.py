@@ -12,11 +12,11 @@ from opdiff.checks.preview import Preview
 from opdiff.checks.shares import shares_of
 from opdiff.engine.kinds.kind import CaseKind
 from opdiff.engine.models.records import case_of
-from opdiff.engine.models.task import TIMEOUT_FACTOR, WHOLE_CASE
+from opdiff.engine.models.task import WHOLE_CASE, guarded_model
 from opdiff.errors import Refusal
-from opdiff.graph import Control
 from opdiff.graph.jax.op import EquationOp
 from opdiff.graph.jax.traced import Traced
+from opdiff.graph.source import ModelSource
 from opdiff.judge import Blame, Cause, Diagnosis, Fault, Status, Verdict
 from opdiff.judge.apart import distance_figures
 from opdiff.report.previews import CATEGORY, PreviewFinding, Summary
@@ -24,7 +24,7 @@ from opdiff.report.rows import case_cells, result_row, verdict_cells
 from opdiff.report.schema import Row, faults_of, rows_of, to_table
 from opdiff.runners.options import own_options
 from opdiff.settings import Mode, Selection, Settings
-from opdiff.store import Outcome, Site
+from opdiff.store import Site
 
 
 class PreviewCase(CaseKind):
@@ -42,18 +42,19 @@ class PreviewCase(CaseKind):
         return [WHOLE_CASE]
 
     def run(self) -> Row:
+        source = self.request.model
+        assert source is not None
         with own_options():
-            extra = self.context.timeout * (TIMEOUT_FACTOR - 1)
-            verdict = self.context.guarded(self.case, "preview", self._verdict, extra)
-        if isinstance(verdict, Outcome):
-            raise Refusal(f"the model {verdict.reason} while it was previewed.")
+            verdict = guarded_model(
+                self.context, self.case, source, "preview", "previewed", lambda: self._verdict(source)
+            )
         site = self.context.worker.sites[0]
         plain = Site("jax:cpu:jit", site.device, site.resource, site.node)
         return result_row(self.case, CATEGORY, verdict, site, plain)
 
-    def _verdict(self) -> Verdict:
-        source, chip = self.request.model, self.context.worker.runners[0].spec.previewed_chip
-        assert source is not None and chip is not None
+    def _verdict(self, source: ModelSource) -> Verdict:
+        chip = self.context.worker.runners[0].spec.previewed_chip
+        assert chip is not None
         graph = Traced.of(source, *source.load()).graph()
         with source.blamed("cannot be run"):
             preview = Preview(graph, chip, self.question.tolerance)
@@ -71,13 +72,7 @@ class PreviewCase(CaseKind):
             uncut=preview.uncut,
             kept=kept,
             left=preview.movement(set(preview.lines) - set(kept)).norm,
-            ops=sorted(
-                {
-                    (one.op.name, one.dtype)
-                    for one in graph.walk()
-                    if one.inputs and not isinstance(one.op, Control)
-                }
-            ),
+            ops=sorted({(one.op.name, one.dtype) for one in graph.walk() if isinstance(one.op, EquationOp)}),
         )
         figures = {**distance_figures(zip(moved, preview.plain, strict=True)), "all_close": not kept}
         status = Status.DIFF if kept else Status.CLOSE if whole.norm else Status.EXACT

@@ -35,7 +35,7 @@ class EquationFinding(Finding):
 
     @classmethod
     def notes(cls, table: pa.Table) -> list[str]:
-        """How far the outputs are off, which loops were sampled, and which equations did not run."""
+        """How far the outputs are off, which loops were long, and which equations did not run."""
         notes, unjudged = [], Counter[str]()
         for row in rows_of(_equations(table)):
             if row["status"] == Status.UNSUPPORTED or row["lacks_program"]:

@@ -13,13 +13,12 @@ from opdiff.engine.cluster.pool import OpenPool
 from opdiff.engine.lowering.compilers import Compiler, compilers_of
 from opdiff.engine.lowering.task import Step, failures_of, refusals_of, step, texts_of
 from opdiff.engine.models.records import CATEGORY, case_of
-from opdiff.engine.models.task import TIMEOUT_FACTOR, WHOLE_CASE
+from opdiff.engine.models.task import TIMEOUT_FACTOR, WHOLE_CASE, guarded_model
 from opdiff.engine.plan.jobs import Job
 from opdiff.engine.plan.workers import provenance_of
 from opdiff.engine.worker.config import WorkerConfig
 from opdiff.engine.worker.context import Context
 from opdiff.engine.worker.task import Result, Task
-from opdiff.errors import Refusal
 from opdiff.graph import Call, Control, Graph, Op, Place, source_of
 from opdiff.graph.jax.op import Compiled, EquationOp
 from opdiff.graph.jax.traced import Traced
@@ -33,7 +32,7 @@ from opdiff.report.schema import Row, to_table
 from opdiff.runners.options import own_options
 from opdiff.runners.program import FunctionProgram
 from opdiff.scratch import scratch_folder
-from opdiff.store import Excerpt, Outcome
+from opdiff.store import Excerpt
 
 
 @dataclass(frozen=True)
@@ -52,11 +51,14 @@ class CompileModelTask(Task[pa.Table]):
 
     def _rows(self, context: Context) -> Iterator[Row]:
         extra = self.timeout * (TIMEOUT_FACTOR - 1)
-        traced = context.guarded(
-            WHOLE_CASE, "trace", lambda: Traced.of(self.source, *self.source.load()), extra
+        traced = guarded_model(
+            context,
+            WHOLE_CASE,
+            self.source,
+            "trace",
+            "traced",
+            lambda: Traced.of(self.source, *self.source.load()),
         )
-        if isinstance(traced, Outcome):
-            raise Refusal(f"the model {traced.reason} while it was traced.")
         compiled: dict[Op, list[Step]] = {}
         lines: set[tuple[Op, str]] = set()
         graph = traced.graph()

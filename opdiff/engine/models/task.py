@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, TypeVar
 
 import jax
 import pyarrow as pa
@@ -38,6 +38,7 @@ TIMEOUT_FACTOR = 30
 WHOLE_CASE = Case(WHOLE_MODEL, "default", "bool", "scalar", "all")
 """Stands for a model whose equations are not known yet."""
 _SCRIPTS = b"scripts"
+T = TypeVar("T")
 
 
 @contextmanager
@@ -47,6 +48,16 @@ def running_users_code(context: Context, source: ModelSource) -> Iterator[None]:
     user = f"{source.place}:{source.function}"
     with runner.caching_every_jit(user) if isinstance(runner, JaxRunner) else nullcontext(), own_options():
         yield
+
+
+def guarded_model(
+    context: Context, case: Case, source: ModelSource, stage: str, done: str, action: Callable[[], T]
+) -> T:
+    """Do something with a whole model under its longer timeout. `done` names that in a refusal."""
+    result = context.guarded(case, stage, action, context.timeout * (TIMEOUT_FACTOR - 1))
+    if isinstance(result, Outcome):
+        raise Refusal(f"{source.title} {result.reason} while it was {done}.")
+    return result
 
 
 def _compile_threads(settings: Settings) -> int | None:
@@ -97,10 +108,9 @@ class CaptureTask(Task[Captured]):
                 context.shard.add(draft.exported().record)
             context.watch.tell(f"{next(count)} cases")
 
-        extra = self.timeout * (TIMEOUT_FACTOR - 1)
-        scripts = context.guarded(self.cases[0], "capture", lambda: self._capture(context, add), extra)
-        if isinstance(scripts, Outcome):
-            raise Refusal(f"the model {scripts.reason} while it was captured.")
+        scripts = guarded_model(
+            context, WHOLE_CASE, self.source, "capture", "captured", lambda: self._capture(context, add)
+        )
         return to_table(rows).replace_schema_metadata({_SCRIPTS: json.dumps(scripts)})
 
     def read(self, result: Result) -> Captured:

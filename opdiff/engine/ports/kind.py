@@ -10,7 +10,7 @@ import pyarrow as pa
 from opdiff.cases import Case
 from opdiff.engine.kinds.kind import CaseKind
 from opdiff.engine.kinds.outcomes import own_failure
-from opdiff.engine.models.task import TIMEOUT_FACTOR, running_users_code
+from opdiff.engine.models.task import guarded_model, running_users_code
 from opdiff.engine.ports.check import check_port, trace_original
 from opdiff.engine.ports.stored import from_stored, to_stored
 from opdiff.engine.ports.verdict import WHOLE_PORT, rows_of_mistakes
@@ -97,11 +97,7 @@ class PortCase(CaseKind):
 
     def _guarded(self, source: ModelSource, action: Callable[[], T]) -> T:
         with running_users_code(self.context, source):
-            extra = self.context.timeout * (TIMEOUT_FACTOR - 1)
-            result = self.context.guarded(self.case, source.title.split()[-1], action, extra)
-        if isinstance(result, Outcome):
-            raise Refusal(f"{source.title} {result.reason} while it was traced.")
-        return result
+            return guarded_model(self.context, self.case, source, source.title.split()[-1], "traced", action)
 
     @classmethod
     def finish(cls, table: pa.Table) -> pa.Table:

@@ -50,12 +50,12 @@ def _line_matches(matching: Matching) -> list[Row]:
     for side, trace, matches in sides:
         for at in sorted(trace.ancestors(trace.ends)):
             if trace.nodes[at].counts and (source := trace.nodes[at].place.line):
-                empty = {"side": side, "source": source, "matched": 0, "computed": 0, "matches": []}
+                empty = {"side": side, "source": source, "matched": 0, "computed": 0, "twins": []}
                 line = lines.setdefault((side, source), empty)
                 line["computed"] += 1
                 line["matched"] += at in matches
                 theirs = (matching.original.nodes[one].place.line for one in matches.get(at, [])[:1])
-                line["matches"] += [one for one in theirs if one and one not in line["matches"]]
+                line["twins"] += [one for one in theirs if one and one not in line["twins"]]
     return list(lines.values())
 
 
