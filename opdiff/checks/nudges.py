@@ -88,7 +88,7 @@ class _TablesNudged(ShadowRun):
 
 def lost_float64_digits(run: Run) -> Iterator[CheckResult]:
     """For a model that is itself in float64, the first line that multiplies one rounding until it shows."""
-    if not any(one.dtype == "float64" for one in run.graph.walk()) or any(
+    if not any(one.dtype == "float64" and one.inputs for one in run.graph.walk()) or any(
         one.has(VICTIM) for one in run.outputs
     ):
         return

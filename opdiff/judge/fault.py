@@ -141,7 +141,7 @@ class Fault:
     errors: Mapping[str, str] = field(default_factory=dict)
     """For a failure: the error of each side or step that failed."""
     reason: str = ""
-    """A key of `report.words.REASONS`, whose sentence takes the `facts`."""
+    """A key of `report.words.REASONS`, whose sentence takes the `facts`. Any other text is shown as it is."""
     facts: Mapping[str, Any] = field(default_factory=dict)
     diagnosis: Diagnosis = Diagnosis.NONE
     reach: Reach = Reach.UNKNOWN

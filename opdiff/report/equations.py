@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from opdiff.cases import WHOLE_MODEL
 from opdiff.judge import FAILURES, Blame, Cause, Diagnosis, Fault, Status
+from opdiff.report import words
 from opdiff.report.findings import CAUSES, Finding
 from opdiff.report.known import Versions, function_of
 from opdiff.report.schema import Row, rows_of
@@ -113,6 +114,13 @@ class EquationFinding(Finding):
     def culprit(self) -> str:
         is_no_side = self.fault.diagnosis not in (Diagnosis.KERNEL, Diagnosis.NONE)
         return str(self.fault.diagnosis) if is_no_side else super().culprit
+
+    @property
+    def summary(self) -> str:
+        """A check may have no value to show, and then its reason is all."""
+        fault = self.fault
+        has_values = fault.subject_value is not None or fault.true_value is not None or not fault.reason
+        return super().summary if has_values else words.circumstances(fault)
 
     def _expected_text(self, truth: str) -> str:
         return (

@@ -95,7 +95,9 @@ def _reason(fault: Fault) -> str:
         return _summation(fault.reason, **fault.facts)
     lists = {key: mistakes.some(one) for key, one in fault.facts.items() if key in ("ops", "lines")}
     far = how_far(fault.facts.get("norm", 0))
-    return REASONS[fault.reason].format(**{**fault.facts, **lists}, how_far=far) if fault.reason else ""
+    if fault.reason not in REASONS:
+        return fault.reason
+    return REASONS[fault.reason].format(**{**fault.facts, **lists}, how_far=far)
 
 
 def how_far(norm: float) -> str:

@@ -263,7 +263,27 @@ def test_a_pytorch_value_can_be_replaced_before_a_write():
     assert exp.op.expectation().truth(np.zeros(1)).value == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "fn"),
+    [
+        ("sub", lambda xp, x: 3 - x),
+        ("select_n", lambda xp, x: xp.where(x > 0, x, 2 * x)),
+        ("reduce_sum", lambda xp, x: x.sum(-1)),
+        ("transpose", lambda xp, x: x.T),
+    ],
+)
+def test_an_op_of_both_frameworks_has_the_same_name_operands_and_axes(name, fn):
+    def seen(graph):
+        steps = []
+        ShadowRun(steps.append).run(graph)
+        (step,) = (one for one in steps if one.op.name == name)
+        return [one.tolist() for one in step.reals], step.op.params.get("axes")
+
+    x = normal(2, 3)
+    assert seen(jax_graph(lambda x: fn(jnp, x), x)) == seen(torch_graph(lambda x: fn(torch, x), x))
+
+
 def test_pytorch_s_draws_are_kept_and_its_items_are_the_real_ones():
     graph = torch_graph(lambda x: (x + torch.rand(2)) * (x + 1).sum().item(), TINY)
-    assert all_identical(graph.run(), graph.program.outputs()) and graph.nodes[-1].op.params == {"other": 2.0}
+    assert all_identical(graph.run(), graph.program.outputs()) and graph.nodes[-1].op.plain == {"other": 2.0}
     assert norm_apart(graph.run(wide=True)[0], graph.run()[0]) < 1e-6

@@ -21,25 +21,56 @@ _MOVES = ("clone", "_to_copy", "copy", "cat", "stack", "flip", "roll", "repeat")
 _LOOKUPS = ("embedding", "index_select", "index", "gather")
 """These read a few rows of what may be a large table, which is therefore not widened."""
 _DOTS = ("mm", "addmm", "bmm", "baddbmm")
-_NAMES = {"sigmoid": "logistic", "maximum": "max", "minimum": "min", "where": "select_n", "topk": "top_k"}
-_NAMES |= {
-    "sum": "reduce_sum",
-    "amax": "reduce_max",
-    "amin": "reduce_min",
-    "max": "reduce_max",
-    "min": "reduce_min",
+_ATEN_NAMES = {
+    "logistic": "sigmoid",
+    "sub": "rsub",
+    "max": "maximum",
+    "min": "minimum",
+    "select_n": "where",
+    "top_k": "topk",
+    "reduce_sum": "sum",
+    "reduce_prod": "prod",
+    "reduce_max": "amax max",
+    "reduce_min": "amin min",
+    "dot_general": " ".join(_DOTS),
+    "conv_general_dilated": "convolution",
+    "softmax": "_softmax _safe_softmax",
+    "log_softmax": "_log_softmax",
+    "transpose": "permute t",
+    "reshape": "view _unsafe_view",
+    "broadcast_in_dim": "expand",
+    "concatenate": "cat",
+    "rev": "flip",
 }
-_NAMES |= {"mm": "dot_general", "bmm": "dot_general", "convolution": "conv_general_dilated", "rsub": "sub"}
-"""The catalogue's name, where it is not ATen's."""
+"""By the catalogue's name, ATen's where they differ."""
+_NAMES = {aten: name for name, some in _ATEN_NAMES.items() for aten in some.split()}
+_ORDERS = {"rsub": ("other", "self"), "where": ("condition", "other", "self")}
+_ORDERS |= {"addmm": ("mat1", "mat2", "self"), "baddbmm": ("batch1", "batch2", "self")}
+"""The arguments in the catalogue's order, where ATen has another."""
+_BINARY = ("add", "sub", "rsub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge")
+"""A Python number that one of these takes as `other` is an operand, as a literal is in JAX."""
 
 
 class _Slot(NamedTuple):
-    """It stands for a tensor among the arguments."""
+    """It stands for an operand among the arguments."""
 
     operand: int
-    geometry: Geometry
-    device: Any
-    is_written: bool
+    geometry: Geometry | None
+    """None for a Python number."""
+    device: Any = None
+    is_written: bool = False
+
+
+def aten_name(function: Any) -> str:
+    return str(function.overloadpacket.__name__.removesuffix("_"))
+
+
+def operands_of(function: Any, given: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The tensors and numbers that are its operands, in their order and by the argument that holds them."""
+    operands = {name: tensors_in(given[name]) for name in _ORDERS.get(aten_name(function), given)}
+    if aten_name(function) in _BINARY and not operands["other"]:
+        operands["other"] = [given["other"]]
+    return operands | {name: tensors_in(one) for name, one in given.items() if name not in operands}
 
 
 class AtenOp(Op):
@@ -47,13 +78,23 @@ class AtenOp(Op):
         self, function: Any, given: Mapping[str, Any], positional: int, written: Sequence[Any]
     ) -> None:
         """`given` has its arguments by name. It is made before the call, which may change their geometry."""
-        self.aten = function.overloadpacket.__name__.removesuffix("_")
-        operands = tensors_in(list(given.values()))
+        self.aten, operands = aten_name(function), operands_of(function, given)
         super().__init__(_NAMES.get(self.aten, self.aten), Role.MOVE if self.aten in _MOVES else Role.COMPUTE)
         self._function, self._positional, self._slots = function, positional, list[_Slot]()
-        self._given = {name: self._with_slots(value, written) for name, value in given.items()}
-        self.params = {name: one for name, one in given.items() if one is not None and not tensors_in(one)}
-        self._cut = _cut_of(self.aten, operands)
+        slots = {name: self._with_slots(given[name], written) for name, some in operands.items() if some}
+        self._given = {**given, **slots}
+        self.plain = {name: one for name, one in given.items() if one is not None and not tensors_in(one)}
+        """The arguments that hold no tensor."""
+        self.params = {name: one for name, one in self.plain.items() if name not in slots}
+        tensors = tensors_in(list(given.values()))
+        if tensors and tensors[0].ndim and (self.name.startswith("reduce_") or "softmax" in self.name):
+            axes = (
+                np.ravel(given.get("dim", ()))
+                if given.get("dim") not in (None, [])
+                else range(tensors[0].ndim)
+            )
+            self.params["axes"] = [int(axis) % tensors[0].ndim for axis in axes]
+        self._cut = _cut_of(self.aten, tensors)
         self._results: Sequence[Geometry] = ()
         self._kept: list[Array] = []
         """The real results, where another run may not give them."""
@@ -61,24 +102,31 @@ class AtenOp(Op):
     def _with_slots(self, value: Any, written: Sequence[Any]) -> Any:
         if isinstance(value, list | tuple):
             return [self._with_slots(one, written) for one in value]
-        if not isinstance(value, torch.Tensor):
+        if value is None:
             return value
-        self._slots.append(
-            _Slot(len(self._slots), Geometry.of(value), value.device, any(value is one for one in written))
-        )
+        slot = _Slot(len(self._slots), None)
+        if isinstance(value, torch.Tensor):
+            slot = _Slot(slot.operand, Geometry.of(value), value.device, any(value is one for one in written))
+        self._slots.append(slot)
         return self._slots[-1]
 
     def note_results(self, results: Sequence[Any], has_drawn: bool) -> None:
         self._results, self.is_random = list(map(Geometry.of, results)), has_drawn
         if has_drawn or torch.Tag.dynamic_output_shape in self._function.tags:
             self._kept = [to_numpy(one).copy() for one in results]
-        dtypes = {DTYPES[one.dtype] for one in (*self._results, *(slot.geometry for slot in self._slots))}
-        if self.aten in ("_to_copy", "copy") and len(dtypes) > 1:
+        if self.aten in ("_to_copy", "copy") and len(self._dtypes) > 1:
             self.name = "convert_element_type"
+
+    @property
+    def _dtypes(self) -> set[str]:
+        return {one.dtype for one in (*self._results, *(slot.geometry for slot in self._slots)) if one}
 
     def real(self, operands: Sequence[Any]) -> list[Any]:
         pairs = zip(operands, self._slots, strict=False)
-        arrays = [np.asarray(one, DTYPES[slot.geometry.dtype].numpy) for one, slot in pairs]
+        arrays = [
+            np.asarray(one, DTYPES[slot.geometry.dtype].numpy) if slot.geometry else one
+            for one, slot in pairs
+        ]
         results = None if self.is_random else self._call(arrays, lambda dtype: dtype)
         return self._kept if results is None else results
 
@@ -99,6 +147,8 @@ class AtenOp(Op):
         """The arguments by name, and the tensors among them that the op writes."""
         tensors = [
             slot.geometry.tensor(arrays[slot.operand], slot.is_written).to(slot.device)
+            if slot.geometry
+            else arrays[slot.operand].item()
             for slot in self._slots
         ]
 
@@ -127,17 +177,11 @@ class AtenOp(Op):
         return list(map(np.zeros_like, results)) if "empty" in self.aten else results
 
     def expectation(self) -> Expectation | None:
-        dtypes = {one.dtype for one in (*self._results, *(slot.geometry for slot in self._slots))}
-        if (
-            self.params
-            or len(dtypes) > 1
-            or torch.Tag.pointwise not in self._function.tags
-            or self.role is Role.MOVE
-        ):
+        is_plain = not self.params and len(self._dtypes) == 1 and self.role is Role.COMPUTE
+        if not (is_plain and torch.Tag.pointwise in self._function.tags):
             return None
-        dtype = DTYPES[dtypes.pop()]
-        expectation = truths.expectation_of(self.name, {}, [np.empty(1, dtype.numpy)], dtype)
-        return expectation if expectation and expectation.pointwise and self.aten != "rsub" else None
+        dtype = DTYPES[self._results[0].dtype]
+        return truths.expectation_of(self.name, {}, [np.empty(1, dtype.numpy)], dtype)
 
     def inner_steps(self, operands: Sequence[Any], result: Array) -> Iterator[tuple[str, Array]]:
         if (steps := steps_of(self.aten)) and not self.is_random and is_float(result):

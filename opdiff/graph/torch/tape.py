@@ -19,12 +19,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opdiff.cases import Array
 from opdiff.errors import Refusal
-from opdiff.graph import Function, Graph, Output, Place, Program, roundoff_of
+from opdiff.graph import Function, Given, Graph, Output, Place, Program, Role, roundoff_of
 from opdiff.graph.source import ModelSource, named_values
 from opdiff.graph.torch.geometry import Geometry, dtype_name, to_numpy
 from opdiff.graph.torch.leaves import leaves_of, outputs_of, tensor_behind, tensors_in
 from opdiff.graph.torch.memory import Memory
-from opdiff.graph.torch.op import AtenOp, results_of
+from opdiff.graph.torch.op import AtenOp, operands_of, results_of
 
 _NOT_THE_USERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
 _WRITTEN_DIGITS = 6
@@ -158,7 +158,8 @@ class _Tape(TorchDispatchMode):
         operands, written = tensors_in(list(given.values())), _written(func, given)
         if any(one.layout is not torch.strided or one.is_nested for one in operands):
             raise NotImplementedError(f"opdiff cannot follow the sparse or nested tensor in {func}")
-        inputs, geometries = list(map(memory.node_of, operands)), list(map(Geometry.of, operands))
+        inputs = [self._node_of(one) for some in operands_of(func, given).values() for one in some]
+        geometries = list(map(Geometry.of, operands))
         for tensor in written:
             memory.before_write(tensor)
         op = AtenOp(func, given, len(args), written)
@@ -186,9 +187,17 @@ class _Tape(TorchDispatchMode):
             memory.write(tensor, at)
         return returned
 
+    def _node_of(self, operand: Any) -> int:
+        if isinstance(operand, torch.Tensor):
+            return self._memory.node_of(operand)
+        value = np.asarray(operand)
+        return self.graph.add(
+            Given(Role.LITERAL, Role.LITERAL, value=value), (), [value.dtype.name], Place()
+        )[0]
+
     def _note_scalars(self, op: AtenOp) -> None:
         """Python's arithmetic is not taped, so any computed number may come from a rounded `item`."""
-        scalars = [one for one in op.params.values() if isinstance(one, float) and np.isfinite(one)]
+        scalars = [one for one in op.plain.values() if isinstance(one, float) and np.isfinite(one)]
         self._program.scalars.update(scalars)
         if any(float(f"{one:.{_WRITTEN_DIGITS}g}") != one or one in self._items for one in scalars):
             op.roundoff = self._item_roundoff
@@ -215,5 +224,5 @@ def _random_state(given: dict[str, Any], operands: list[Any]) -> Any:
 
 
 def _call_text(op: AtenOp) -> str:
-    plain = ", ".join(f"{name}={one}" for name, one in op.params.items())
+    plain = ", ".join(f"{name}={one}" for name, one in op.plain.items())
     return op.aten.lstrip("_").removeprefix("native_") + (f"({plain})" if plain else "")
