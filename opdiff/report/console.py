@@ -36,7 +36,14 @@ def summarise(review: Review, terminal: Terminal) -> None:
         ]
     if len(body) + len(conventions) > room and not any(one.row["source"] for one in fresh):
         body = _plain_lines(_in_short(review, fresh, max(room - len(conventions), _FEWEST_STORIES)))
-    for text, style in (*head, *body, *_plain_lines(review.notes), *conventions, *tail):
+    for text, style in (
+        *head,
+        *body,
+        *_plain_lines(review.notes),
+        *conventions,
+        *tail,
+        *_plain_lines(review.products),
+    ):
         terminal.say(text, style)
 
 

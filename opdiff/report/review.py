@@ -41,6 +41,8 @@ class Review:
     conclusion: str
     files: dict[str, str] = field(default_factory=dict)
     """What the findings refer to, by its path in the report folder."""
+    products: list[str] = field(default_factory=list)
+    """A line for each thing that the job wrote besides its reports."""
 
     def remarks(self) -> list[tuple[str, str]]:
         """The id or the line, and the remarks, of each lowered program that has some."""

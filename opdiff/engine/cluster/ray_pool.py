@@ -16,7 +16,6 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError, RuntimeEnvS
 
 from opdiff.cache import prune
 from opdiff.engine.cluster import nodes, remote
-from opdiff.engine.cluster.forking.launch import ForkServer
 from opdiff.engine.cluster.pool import Pool
 from opdiff.engine.cluster.retry import after_death, after_loss
 from opdiff.engine.cluster.slot import Slot, on_node
@@ -52,7 +51,7 @@ class RayPool(Pool):
         inbox: Path,
         cluster: Cluster,
         variables: Mapping[str, str],
-        server: ForkServer | None,
+        server: Path | None,
     ) -> None:
         super().__init__(configs, inbox)
         self._cluster, self._variables, self._server = cluster, variables, server

@@ -14,7 +14,6 @@ import psutil
 
 from opdiff.engine.cluster import loopback
 from opdiff.engine.cluster.attach import attached
-from opdiff.engine.cluster.forking.launch import ForkServer
 from opdiff.engine.cluster.pool import InlinePool, OpenPool
 from opdiff.engine.cluster.quick_start import quick_start
 from opdiff.engine.cluster.variables import local_variables, ray_parent_folder
@@ -46,7 +45,7 @@ def check_local_devices(cluster: Cluster, backends: Iterable[Backend]) -> None:
 
 
 @contextmanager
-def open_session(cluster: Cluster, server: ForkServer | None) -> Iterator[OpenPool]:
+def open_session(cluster: Cluster, server: Path | None) -> Iterator[OpenPool]:
     if cluster.name == "inline":
         yield InlinePool
         return

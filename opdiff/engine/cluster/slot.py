@@ -3,13 +3,14 @@
 import uuid
 from collections.abc import Callable, Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from opdiff.engine.cluster.forking.launch import ForkServer
+from opdiff.engine.cluster.forking.launch import can_be_forked
 from opdiff.engine.cluster.forking.setup_worker import SERVER_VARIABLE
 from opdiff.engine.cluster.nodes import bundle
 from opdiff.engine.cluster.remote import retire
@@ -33,7 +34,7 @@ def on_node(node: str, function: Callable[..., Any], variables: Mapping[str, str
 class Slot:
     """A placement group keeps the device ours between tasks, and shows the autoscaler what is wanted."""
 
-    def __init__(self, config: WorkerConfig, variables: Mapping[str, str], server: ForkServer | None) -> None:
+    def __init__(self, config: WorkerConfig, variables: Mapping[str, str], server: Path | None) -> None:
         self.config = config
         self.node = ""
         self.ready = False
@@ -41,8 +42,8 @@ class Slot:
         self._group = placement_group([bundle(backend)])
         # Ray reuses a worker only for the same environment, so the slot's name ties its tasks to one process.
         self._variables = {**variables, **slot_variables(config.runner), "OPDIFF_SLOT": uuid.uuid4().hex}
-        if server and server.serves(backend):
-            self._variables[SERVER_VARIABLE] = str(server.address)
+        if server and can_be_forked(backend):
+            self._variables[SERVER_VARIABLE] = str(server)
 
     def find_node(self) -> bool:
         """Whether Ray has placed the slot."""

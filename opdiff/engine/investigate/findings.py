@@ -3,7 +3,6 @@
 from collections import defaultdict
 
 from opdiff.engine.cluster.pool import Pool
-from opdiff.engine.investigate.budget import within_budget
 from opdiff.engine.investigate.task import Brief, InvestigateTask, Investigation
 from opdiff.engine.kinds.kind import Request
 from opdiff.engine.kinds.program_case import ProgramCase
@@ -14,6 +13,10 @@ from opdiff.report.files import REPRO, evidence_folder
 from opdiff.report.findings import Finding
 from opdiff.report.review import Review
 from opdiff.settings import Settings
+
+# The cost is estimated and never timed, so that a busy machine writes the same report as an idle one.
+_SECONDS_PER_FINDING = 0.2
+_BYTES_PER_SECOND = 20e6
 
 
 def investigate(
@@ -27,13 +30,14 @@ def investigate(
         if issubclass(kind, ProgramCase) and kind.row_id(case) in wanted
     }
     findings = [finding for finding in review.findings if finding.row["case_id"] in cases]
-    briefs = defaultdict(list)
-    sizes = [workload.size_of(cases[finding.row["case_id"]]) for finding in findings]
-    for finding, in_budget in zip(findings, within_budget(sizes, settings.investigate), strict=True):
+    briefs, seconds_left = defaultdict(list), settings.investigate
+    for finding in findings:
+        case = cases[finding.row["case_id"]]
         claim = f"{finding.row['op_name']} in {finding.row['dtype']}: {finding.culprit}, {finding.summary}."
-        briefs[cases[finding.row["case_id"]].id].append(
-            Brief(finding.key, finding.fault, claim, finding.known is not None, in_budget)
+        briefs[case.id].append(
+            Brief(finding.key, finding.fault, claim, finding.known is not None, seconds_left > 0)
         )
+        seconds_left -= _SECONDS_PER_FINDING + workload.size_of(case) / _BYTES_PER_SECOND
     writes_scripts = settings.investigate > 0
     tasks = [
         InvestigateTask(

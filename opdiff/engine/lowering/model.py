@@ -111,22 +111,13 @@ def _row(context: Context, case: Case, steps: Sequence[Step], number: int, stack
     }
 
 
-class ModelCompilation:
-    products: Sequence[str] = ()
-
-    def __init__(self, job: Job, known: Sequence[Known]) -> None:
-        self._job, self._known = job, known
-
-    def forget_progress(self) -> None:
-        pass
-
-    def run(self, open_pool: OpenPool) -> Review:
-        settings = self._job.settings
-        assert settings.model is not None
-        worker = replace(WorkerConfig.of(settings, settings.subject), most_workers=1)
-        source, compilers = ModelSource.named(settings.model), compilers_of(settings.lowering)
-        with scratch_folder() as inbox, open_pool([worker], inbox) as pool:
-            provenance = provenance_of(settings, [worker], pool.start(), {})
-            task = CompileModelTask(worker, settings.timeout, (WHOLE_CASE,), Excerpt(), source, compilers)
-            (table,) = pool.run([task])
-        return review(self._job.label, table, self._known, provenance, (EquationFinding,))
+def compile_model(job: Job, known: Sequence[Known], open_pool: OpenPool) -> Review:
+    settings = job.settings
+    assert settings.model is not None
+    worker = replace(WorkerConfig.of(settings, settings.subject), most_workers=1)
+    source, compilers = ModelSource.named(settings.model), compilers_of(settings.lowering)
+    with scratch_folder() as inbox, open_pool([worker], inbox) as pool:
+        provenance = provenance_of(settings, [worker], pool.start(), {})
+        task = CompileModelTask(worker, settings.timeout, (WHOLE_CASE,), Excerpt(), source, compilers)
+        (table,) = pool.run([task])
+    return review(job.label, table, known, provenance, (EquationFinding,))

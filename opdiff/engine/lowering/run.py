@@ -38,11 +38,7 @@ class LoweringRun:
     def __init__(self, job: Job, workload: Workload, known: Sequence[Known], terminal: Terminal) -> None:
         self._job, self._workload, self._known, self._terminal = job, workload, known, terminal
         self._settings, self._ops = job.settings, catalogue(job.settings.plugins)
-        self.products = [f"lowerings: {job.settings.lowering.dir}"]
         self._diffs: dict[str, str] = {}
-
-    def forget_progress(self) -> None:
-        pass
 
     def run(self, open_pool: OpenPool) -> Review:
         settings, lowering, workload = self._settings, self._settings.lowering, self._workload
@@ -70,6 +66,7 @@ class LoweringRun:
         rows.sort(key=lambda row: order[row["case_id"]])
         table = to_table([*rows, *unmet_rows(self._job, workload)])
         result = review(self._job.label, table, self._known, provenance)
+        result.products.append(f"lowerings: {lowering.dir}")
         for finding in result.findings:
             if diff := self._diffs.get(finding.row["case_id"]):
                 finding.cells["evidence"] = evidence_folder(result.job, finding.row["case_id"])

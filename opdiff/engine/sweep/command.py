@@ -10,21 +10,20 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from opdiff.engine.cluster.forking.launch import ForkServer
 from opdiff.engine.cluster.pool import OpenPool, Pool
 from opdiff.engine.cluster.session import check_local_devices, open_session
 from opdiff.engine.index.resolve import refuse_typos
 from opdiff.engine.kinds.indexing import index_for
 from opdiff.engine.kinds.kind import Captured
-from opdiff.engine.lowering.model import ModelCompilation
+from opdiff.engine.lowering.model import compile_model
 from opdiff.engine.lowering.run import LoweringRun
 from opdiff.engine.plan.jobs import Job, group_jobs
 from opdiff.engine.plan.workers import requests_of
 from opdiff.engine.plan.workload import Workload, kinds_for, open_workload
 from opdiff.engine.sweep.folders import check_writable, claimed
-from opdiff.engine.sweep.journal import FOLDER_NAME
+from opdiff.engine.sweep.journal import FOLDER_NAME, Journal
 from opdiff.engine.sweep.known_entries import accept, check_acceptable, entries_of
-from opdiff.engine.sweep.run import JobRun, JudgedRun
+from opdiff.engine.sweep.run import JobRun
 from opdiff.engine.sweep.stored_report import stored_reviews
 from opdiff.engine.worker.process import require
 from opdiff.engine.worker.task import Task
@@ -40,10 +39,8 @@ from opdiff.store.merge import PREVIOUS_NAME
 from opdiff.store.reader import DUMP_NAME
 from opdiff.terminal import Terminal
 
-Run = JobRun | LoweringRun | ModelCompilation
 
-
-def run_command(points: Sequence[Settings], terminal: Terminal, server: ForkServer | None) -> ExitCode:
+def run_command(points: Sequence[Settings], terminal: Terminal, server: Path | None) -> ExitCode:
     """`points` are the settings of each point of a multirun, or just one."""
     with ExitStack() as stack:
         return _Command(group_jobs(points), terminal, server, stack).run()
@@ -51,11 +48,12 @@ def run_command(points: Sequence[Settings], terminal: Terminal, server: ForkServ
 
 class _Command:
     def __init__(
-        self, jobs: Sequence[Job], terminal: Terminal, server: ForkServer | None, stack: ExitStack
+        self, jobs: Sequence[Job], terminal: Terminal, server: Path | None, stack: ExitStack
     ) -> None:
         self._jobs, self._terminal, self._server, self._stack = jobs, terminal, server, stack
         self._shared = jobs[0].settings
-        self._finished: list[tuple[Job, Review, Run | None]] = []
+        self._finished: list[tuple[Job, Review]] = []
+        self._journals: list[Journal] = []
         self._codes = [ExitCode.FINISHED]
         self._open_pool: OpenPool | None = None
         self._session = stack.enter_context(ExitStack())
@@ -96,28 +94,28 @@ class _Command:
         settings = job.settings
         if settings.mode is Mode.REPORT:
             reviews = stored_reviews(settings.report_dir, self._known[settings.known], not settings.known)
-            self._finished += [(job, review, None) for review in reviews]
+            self._finished += [(job, review) for review in reviews]
             return
         runners = [settings.subject, *([settings.baseline] if settings.baseline else [])]
         check_local_devices(settings.cluster, [runner.backend for runner in runners])
         if settings.cluster.name != "attach":
             _require_extras(settings)
         with ExitStack() as stack:
-            run = self._prepared(job, stack)
-            self._finished.append((job, run.run(self._connect()), run))
+            self._finished.append((job, self._review(job, stack)))
 
-    def _prepared(self, job: Job, stack: ExitStack) -> Run:
+    def _review(self, job: Job, stack: ExitStack) -> Review:
         settings, known = job.settings, self._known[job.settings.known]
         if settings.mode is Mode.LOWERING and settings.model:
-            return ModelCompilation(job, known)
+            return compile_model(job, known, self._connect())
         workload, pool = self._workload(job, stack)
         for refusal in workload.empty_selections:
             self._fail(job, refusal)
         if settings.mode is Mode.LOWERING:
-            return LoweringRun(job, workload, known, self._terminal)
-        if pool:
-            return JudgedRun(job, workload, known, self._terminal, pool)
-        return JobRun(job, workload, known, self._terminal)
+            return LoweringRun(job, workload, known, self._terminal).run(self._connect())
+        run = JobRun(job, workload, known, self._terminal, pool)
+        review = run.run(self._connect())
+        self._journals.append(run.journal)
+        return review
 
     def _workload(self, job: Job, stack: ExitStack) -> tuple[Workload, Pool | None]:
         """With the pool of a capture that has judged its cases, which the job goes on with."""
@@ -138,10 +136,9 @@ class _Command:
         pool.start()
         with self._terminal.activity("capturing the model", partial(progress_in, inbox)):
             (captured,) = pool.run([task])
-        if captured.rows is not None:
-            return stack.enter_context(open_workload(job, captured)), pool
-        held.close()  # The job's own workers need the device and the memory.
-        return stack.enter_context(open_workload(job, captured)), None
+        if not (is_judged := captured.rows is not None):
+            held.close()  # The job's own workers need the device and the memory.
+        return stack.enter_context(open_workload(job, captured)), pool if is_judged else None
 
     def _connect(self) -> OpenPool:
         """Start or join Ray. This waits until a job has passed every check that needs no cluster."""
@@ -164,7 +161,7 @@ class _Command:
 
     def _report(self) -> None:
         by_folder = defaultdict(list)
-        for job, review, _ in self._finished:
+        for job, review in self._finished:
             by_folder[job.settings.report_dir].append(review)
             self._codes.append(ExitCode.FINDINGS if review.fails(job.settings.fail_on) else ExitCode.FINISHED)
         if self._finished or ExitCode.UNFINISHED in self._codes:
@@ -173,14 +170,12 @@ class _Command:
             write_reports(folder, reviews)
         if self._shared.accept and self._finished:
             read = [one for entries in self._known.values() for one in entries]
-            new, earlier = accept(self._shared.accept, [review for _, review, _ in self._finished], read)
+            new, earlier = accept(self._shared.accept, [review for _, review in self._finished], read)
             self._terminal.notice(f"wrote {new} new and {earlier} earlier entries to {self._shared.accept}")
-        for _, review, run in self._finished:
-            if run and ExitCode.UNFINISHED not in self._codes:
-                run.forget_progress()
+        for journal in self._journals if ExitCode.UNFINISHED not in self._codes else ():
+            journal.discard()
+        for _, review in self._finished:
             summarise(review, self._terminal)
-            for product in run.products if run else ():
-                self._terminal.say(product)
         for folder in by_folder:
             self._terminal.say(f"reports: {folder}")
 

@@ -1,7 +1,7 @@
 """One job, from its workload to its results and dump."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,26 +30,24 @@ from opdiff.terminal import Terminal
 
 
 class JobRun:
-    def __init__(self, job: Job, workload: Workload, known: Sequence[Known], terminal: Terminal) -> None:
+    def __init__(
+        self, job: Job, workload: Workload, known: Sequence[Known], terminal: Terminal, capturing: Pool | None
+    ) -> None:
+        """`capturing` is the pool of a capture that has judged its cases already. The job goes on in it."""
         self._job, self._workload, self._known, self._terminal = job, workload, known, terminal
-        self._settings = job.settings
+        self._settings, self._capturing = job.settings, capturing
         self._requests = requests_of(job.settings)
-        if self._needs_one_worker():
+        if capturing or len(workload.kinds) == 1:  # Further workers would only take time and memory.
             self._requests = {
                 replace(one, most_workers=1): request for one, request in self._requests.items()
             }
         self._workers = list(self._requests)
-        stores_arrays = {kind.stores_arrays for kind in workload.kinds.values()}
-        if len(self._workers) > 1 and False in stores_arrays:
+        if len(self._workers) > 1 and not all(kind.stores_arrays for kind in workload.kinds.values()):
             raise Refusal(
                 "an exhaustive float32 sweep stores no arrays, so both sides must run in one worker. "
                 "Use mode=accuracy on each backend."
             )
         self._position = {case.id: at for at, case in enumerate(workload.kinds)}
-        # A dump without cases would only displace one that has some.
-        self._writes_dump = job.settings.dump and True in stores_arrays
-        self._dump = job.dump_dir / DUMP_NAME
-        self.products = [f"dump: {self._dump}"] if self._writes_dump else []
         self.journal = Journal(
             job.shard_dir,
             fingerprint(
@@ -66,7 +64,11 @@ class JobRun:
             self.journal.discard()
         self.journal.open_inbox()
         try:
-            with self._pool(open_pool) as pool:
+            with (
+                nullcontext(self._capturing)
+                if self._capturing
+                else open_pool(self._workers, self.journal.inbox) as pool
+            ):
                 provenance = self._start(pool)
                 skipped = skipped_rows(self._settings, self._workload, self._known, provenance)
                 planned = self._position.keys() - {row["case_id"] for row in skipped}
@@ -78,21 +80,20 @@ class JobRun:
                 cases = [case for case in self._workload.kinds if case.id in planned and case.id not in done]
                 label = self._job.label or self._settings.mode
                 with self._terminal.progress(label, len(done), len(planned)) as advance:
-                    self._work(pool, cases, advance)
+                    if self._capturing:
+                        self._adopt_captured(cases)
+                        advance(len(cases))
+                    else:
+                        self._work(pool, cases, advance)
                 provenance["machines"] = {
                     one["node"]: f"{one['device']}; {one['cpu']}" for one in self.journal.machines
                 }
-                # With every case skipped, a dump would only displace one that has some.
-                if self._writes_dump and not self._has_stored_cases(planned):
-                    self.products.clear()
-                elif self._writes_dump and not self.journal.is_merged(self._dump):
-                    merge(sorted(self.journal.shards), self.journal.inbox / "merged.h5", provenance, planned)
-                    install(self.journal.inbox / "merged.h5", self._job.dump_dir)
-                    self.journal.mark_merged(self._dump)
+                dump = self._merged(planned, provenance)
                 table = self._workload.finish(self._in_plan_order(skipped))
                 table = pa.concat_tables([table, to_table(unmet_rows(self._job, self._workload))])
                 provenance |= {"named_ops": names} if (names := named_ops(self._job)) else {}
                 result = review(self._job.label, table, self._known, provenance, FINDING_TYPES)
+                result.products.extend([f"dump: {dump}"] if dump else [])
                 try:
                     investigate(
                         result, self._workload, self._settings, pool, *list(self._requests.items())[-1]
@@ -102,19 +103,6 @@ class JobRun:
         finally:
             self.journal.close_inbox()
         return result
-
-    def _needs_one_worker(self) -> bool:
-        """Further workers would only take time and memory."""
-        return len(self._workload.kinds) == 1
-
-    def _pool(self, open_pool: OpenPool) -> AbstractContextManager[Pool]:
-        return open_pool(self._workers, self.journal.inbox)
-
-    def _has_stored_cases(self, planned: Collection[str]) -> bool:
-        return any(kind.stores_arrays and case.id in planned for case, kind in self._workload.kinds.items())
-
-    def forget_progress(self) -> None:
-        self.journal.discard()
 
     def _start(self, pool: Pool) -> dict[str, Any]:
         provenance = provenance_of(self._settings, self._workers, pool.start(), self._workload.recorded)
@@ -150,31 +138,27 @@ class JobRun:
             unfinished -= 1
             advance(len(task.cases))
 
-    def _in_plan_order(self, skipped: Sequence[Row]) -> pa.Table:
-        table = pa.concat_tables([*self.journal.tables, to_table(skipped)])
-        self.journal.tables.clear()
-        return table.take(pc.index_in(pa.array(list(self._position)), table["case_id"].combine_chunks()))
-
-
-class JudgedRun(JobRun):
-    """A job whose cases were judged as they were captured. It goes on in the pool that did so."""
-
-    def __init__(
-        self, job: Job, workload: Workload, known: Sequence[Known], terminal: Terminal, pool: Pool
-    ) -> None:
-        super().__init__(job, workload, known, terminal)
-        self._capturing_pool = pool
-
-    def _needs_one_worker(self) -> bool:
-        return True
-
-    def _pool(self, open_pool: OpenPool) -> AbstractContextManager[Pool]:
-        return nullcontext(self._capturing_pool)
-
-    def _work(self, pool: Pool, cases: Sequence[Case], advance: Callable[[int], None]) -> None:
+    def _adopt_captured(self, cases: Sequence[Case]) -> None:
         captured, dump = self._workload.captured, self._workload.dump
         assert dump and captured and captured.rows is not None
         ids = pa.array([case.id for case in cases], pa.string())
         rows = captured.rows.filter(pc.is_in(captured.rows["case_id"], ids))
         self.journal.adopt(captured.dump, rows, dump.provenance["hardware"])
-        advance(len(cases))
+
+    def _merged(self, planned: Collection[str], provenance: dict[str, Any]) -> Path | None:
+        """The job's dump. None is written without cases, since it would only displace one that has some."""
+        has_cases = any(
+            kind.stores_arrays and case.id in planned for case, kind in self._workload.kinds.items()
+        )
+        if not (self._settings.dump and has_cases):
+            return None
+        if not self.journal.is_merged(dump := self._job.dump_dir / DUMP_NAME):
+            merge(sorted(self.journal.shards), self.journal.inbox / "merged.h5", provenance, planned)
+            install(self.journal.inbox / "merged.h5", self._job.dump_dir)
+            self.journal.mark_merged(dump)
+        return dump
+
+    def _in_plan_order(self, skipped: Sequence[Row]) -> pa.Table:
+        table = pa.concat_tables([*self.journal.tables, to_table(skipped)])
+        self.journal.tables.clear()
+        return table.take(pc.index_in(pa.array(list(self._position)), table["case_id"].combine_chunks()))

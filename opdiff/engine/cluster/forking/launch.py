@@ -6,7 +6,6 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from opdiff.engine.cluster import loopback
@@ -20,38 +19,32 @@ _MODULES = ("opdiff.engine.cluster.remote", "opdiff.engine.plan.workload", "opdi
 _TORCH = "opdiff.runners.torch_runner"
 
 
-@dataclass(frozen=True)
-class ForkServer:
-    address: Path
-
-    @staticmethod
-    def serves(backend: Backend) -> bool:
-        """Libraries read their platform and their number of threads when they are imported."""
-        return (backend.resource, backend.platform, backend.chips) == ("CPU", "cpu", 1)
+def can_be_forked(backend: Backend) -> bool:
+    """Libraries read their platform and their number of threads when they are imported."""
+    return (backend.resource, backend.platform, backend.chips) == ("CPU", "cpu", 1)
 
 
 @contextmanager
-def fork_server(points: Sequence[Settings]) -> Iterator[ForkServer | None]:
-    """Yields None if no worker of these settings can be forked, or if this Ray would not run the stub."""
+def fork_server(points: Sequence[Settings]) -> Iterator[Path | None]:
+    """Yields its address, or None if no worker can be forked or if this Ray would not run the stub."""
     runners = [
         runner
         for settings in points
         if settings.cluster.name == "local" and settings.mode is not Mode.REPORT
         for runner in (settings.subject, settings.baseline)
-        if runner and ForkServer.serves(runner.backend)
+        if runner and can_be_forked(runner.backend)
     ]
     # A plugin may set variables that the libraries of a new process would read.
     if not runners or any(settings.plugins for settings in points) or not is_tested_ray():
         yield None
         return
     modules = [*_MODULES, *([_TORCH] if any(runner.framework == "torch" for runner in runners) else [])]
-    with scratch_folder(ray_parent_folder()) as folder:  # Only this user can enter it.
-        server = ForkServer(folder / "fork")
-        with _started(server.address, modules) as process:
-            try:
-                yield server
-            finally:
-                process.kill()
+    # Only this user can enter the folder.
+    with scratch_folder(ray_parent_folder()) as folder, _started(folder / "fork", modules) as process:
+        try:
+            yield folder / "fork"
+        finally:
+            process.kill()
 
 
 def _started(address: Path, modules: Sequence[str]) -> "subprocess.Popen[bytes]":
