@@ -87,8 +87,9 @@ def suggestion(typed: str, names: Collection[str], likeness: float = 0.6) -> str
 
 
 def choose(what: str, typed: str, names: Collection[str], aliases: Mapping[str, str] | None = None) -> str:
-    """The one name that `typed` means."""
-    spellings = {**(aliases or {}), **{fold(name): name for name in names}}
+    """The one name that `typed` means. An alias counts only if its name is among `names`."""
+    spellings = {alias: name for alias, name in (aliases or {}).items() if name in names}
+    spellings |= {fold(name): name for name in names}
     if fold(typed) not in spellings:
         raise Refusal(f'{what} cannot be "{typed}".{suggestion(typed, names)} It takes {", ".join(names)}.')
     return spellings[fold(typed)]

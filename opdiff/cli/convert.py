@@ -13,8 +13,6 @@ from enum import EnumType
 from pathlib import Path
 from typing import Any, get_args
 
-from omegaconf import OmegaConf, ValidationError, read_write
-
 from opdiff.cli.compose import Point
 from opdiff.errors import Refusal
 from opdiff.names import choose, fold, select, split_list
@@ -43,44 +41,40 @@ _MOST = {"timeout": 1e6}
 
 def _structured(schema: Any, values: Mapping[str, Any], prefix: str = "", **given: Any) -> Any:
     """An instance of a dataclass of `settings`. The fields that are not `given` come from `values`."""
-    with read_write(OmegaConf.structured(schema)) as config:
-        for field in (one for one in fields(schema) if one.name not in given):
-            name, key, typed = field.name, prefix + field.name, values[field.name]
-            kind, *others = get_args(field.type) or [field.type]
-            if type(None) in others and fold(str(typed)) in ("", "null", "none"):
-                given[name] = None
-            elif is_dataclass(kind):
-                given[name] = _structured(kind, typed, "" if name == "selection" else f"{key}.")
-            elif kind in (str, Path):  # Text is not assigned, which would expand `${key}` a second time.
-                given[name] = _names(key, typed) if ... in others else _text(key, name, typed, kind)
-            else:
-                given[name] = _converted(config, key, name, str(typed), kind)
+    for field in (one for one in fields(schema) if one.name not in given):
+        name, key, typed = field.name, prefix + field.name, values[field.name]
+        kind, *others = get_args(field.type) or [field.type]
+        if type(None) in others and fold(str(typed)) in ("", "null", "none"):
+            given[name] = None
+        elif is_dataclass(kind):
+            given[name] = _structured(kind, typed, "" if name == "selection" else f"{key}.")
+        elif kind in (str, Path):
+            given[name] = _names(key, typed) if ... in others else _text(key, name, typed, kind)
+        else:
+            given[name] = _converted(key, name, str(typed), kind)
     return schema(**given)
 
 
-def _converted(config: Any, key: str, name: str, typed: str, kind: Any) -> Any:
+def _converted(key: str, name: str, typed: str, kind: Any) -> Any:
     """A flag, a choice or a number, in the type of its field."""
     if kind is bool:
-        config[name] = _choice(key, typed, ("true", "false"))
-    elif isinstance(kind, EnumType):
-        config[name] = kind(_choice(key, typed, list(kind)))
-    else:
-        number, least, most = math.nan, _LEAST.get(name, 1), _MOST.get(name, math.inf)
-        with suppress(ValueError):
-            number = float(typed)
-        if not (math.isfinite(number) and least <= number <= most):
-            limits = f"of at least {least:g}" if math.isinf(most) else f"from {least:g} to {most:g}"
-            hint = " To sweep it, add -m." if "," in typed else ""
-            raise Refusal(f'{key} cannot be "{typed}". It takes a number {limits}.{hint}')
-        try:
-            config[name] = int(number) if number.is_integer() and not typed.isdecimal() else typed
-        except ValidationError:
-            raise Refusal(f'{key} cannot be "{typed}". It takes a whole number.') from None
-    return config[name]
+        return _choice(key, typed, ("true", "false")) == "true"
+    if isinstance(kind, EnumType):
+        return kind(_choice(key, typed, list(kind)))
+    number, least, most = math.nan, _LEAST.get(name, 1), _MOST.get(name, math.inf)
+    with suppress(ValueError):
+        number = float(typed)
+    if not (math.isfinite(number) and least <= number <= most):
+        limits = f"of at least {least:g}" if math.isinf(most) else f"from {least:g} to {most:g}"
+        hint = " To sweep it, add -m." if "," in typed else ""
+        raise Refusal(f'{key} cannot be "{typed}". It takes a number {limits}.{hint}')
+    if kind is int and not number.is_integer():
+        raise Refusal(f'{key} cannot be "{typed}". It takes a whole number.')
+    return kind(typed if typed.isdecimal() else number)  # A float would lose the last digits of a seed.
 
 
 def _choice(key: str, typed: str, names: Collection[str]) -> str:
-    return choose(key, typed, names, {alias: name for alias, name in _ALIASES.items() if name in names})
+    return choose(key, typed, names, _ALIASES)
 
 
 def _text(key: str, name: str, value: Any, kind: type) -> Path | str:

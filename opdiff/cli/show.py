@@ -62,7 +62,7 @@ def _info(point: Point, flags: Flags) -> str:
     sources = Sources(flags)
     merged = [one.config_path for one in sources.defaults(point.options)]
     parts = {
-        "searchpath": sources.search_path,
+        "searchpath": [source.full_path() for source in sources.loader.get_sources()],
         "defaults": [path for path in merged if not str(path).startswith("hydra/")],
         "config": _as_values(point.unresolved),
     }

@@ -56,10 +56,6 @@ class Sources:
         elif flags.config_name and flags.config_name not in ("config", "config.yaml"):
             raise Refusal(f"--config-name needs a folder. Write {flags_for(Path(flags.config_name))}.")
 
-    @property
-    def search_path(self) -> list[str]:
-        return [source.full_path() for source in self.loader.get_sources()]
-
     def chooses(self, key: str, text: str) -> bool:
         return key in GROUPS or bool(self.folder and self.folder.chooses(key, text))
 
@@ -69,11 +65,9 @@ class Sources:
 
     def option(self, key: str, text: str, where: str = "") -> str:
         """The option that a typed name means."""
-        names = self.options(key)
         if "," in text:
             raise Refusal(f"{key}{where} takes one value. To run each of {text} in turn, add -m.")
-        aliases = {alias: name for alias, name in _ALIASES.items() if name in names}
-        return choose(key + where, text, names, aliases)
+        return choose(key + where, text, self.options(key), _ALIASES)
 
     def alone(self, group: str, option: str) -> DictConfig:
         """opdiff's defaults with one option chosen."""
