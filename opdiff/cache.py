@@ -3,12 +3,13 @@
 import hashlib
 import json
 import os
+import pickle
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _DIGEST_BYTES = 32
 _NAME_DIGITS = 16
@@ -51,6 +52,19 @@ def write_checked(path: Path, data: bytes) -> None:
         raise
 
 
+def recall(path: Path) -> Any:
+    """What `remember` wrote there, or None if that is missing or damaged."""
+    try:
+        return pickle.loads(read_checked(path))
+    except (OSError, ValueError, pickle.UnpicklingError):
+        return None
+
+
+def remember(path: Path, answer: object) -> None:
+    with suppress(OSError):  # A full disk must not fail the run.
+        write_checked(path, pickle.dumps(answer))
+
+
 class _Entry(NamedTuple):
     used: float
     size: int
@@ -73,16 +87,13 @@ def prune(root: str, limit: int) -> None:
 
 def _total_size(folders: list[Path], memo: Path) -> int:
     """Only a folder that has changed is counted again, since that takes a second for 200,000 entries."""
-    known, sizes = {}, {}
-    with suppress(OSError, ValueError):
-        known = json.loads(read_checked(memo))
+    known, sizes = recall(memo) or {}, {}
     for folder in folders:
         with suppress(OSError):
             state = f"{folder.name} {folder.stat().st_mtime_ns}"
             sizes[state] = known[state] if state in known else sum(entry.size for entry in _entries(folder))
     if sizes != known:
-        with suppress(OSError):
-            write_checked(memo, json.dumps(sizes).encode())
+        remember(memo, sizes)
     return sum(sizes.values())
 
 

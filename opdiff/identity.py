@@ -1,22 +1,18 @@
 """Which opdiff this is."""
 
 import hashlib
-from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
 import opdiff
 
 
-def digest_of(sources: Iterable[Path]) -> str:
-    return hashlib.sha256("".join(path.read_text("utf-8") for path in sources).encode()).hexdigest()[:8]
-
-
 @cache
 def _source_digest(*packages: str) -> str:
     """Of these packages of opdiff, or of all."""
     root = Path(opdiff.__file__).parent
-    return digest_of(sorted(path for package in packages or [""] for path in (root / package).rglob("*.py")))
+    sources = sorted(path for package in packages or [""] for path in (root / package).rglob("*.py"))
+    return hashlib.sha256("".join(path.read_text("utf-8") for path in sources).encode()).hexdigest()[:8]
 
 
 def build() -> str:

@@ -4,15 +4,14 @@ Its key is the lowered program with the compiler's options, so it never outlives
 entry in place and with no checksum. So JAX gets a private folder, and between runs that is one checked file.
 """
 
-import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from opdiff.cache import entry_path, read_checked, write_checked
+from opdiff.cache import entry_path, recall, remember
 from opdiff.runners.program import configured
 from opdiff.scratch import scratch_folder
 
@@ -43,11 +42,9 @@ def jit_cache(folder: Path, user: str) -> Iterator[None]:
                 _pack(path, [*new, *(private / name for name in old)])
 
 
-@contextmanager
-def uncached() -> Iterator[None]:
+def uncached() -> AbstractContextManager[None]:
     """For a program that holds large constants, which take longer to store than to compile."""
-    with configured({"jax_persistent_cache_min_compile_time_secs": float("inf")}):
-        yield
+    return configured({"jax_persistent_cache_min_compile_time_secs": float("inf")})
 
 
 @contextmanager
@@ -62,10 +59,7 @@ def _cache_options(options: dict[str, object]) -> Iterator[None]:
 
 def _unpacked(path: Path, folder: Path) -> list[str]:
     """The names of the entries, the newest first. A file that is missing or damaged has none."""
-    try:
-        entries: dict[str, bytes] = pickle.loads(read_checked(path))
-    except (OSError, ValueError):
-        return []
+    entries: dict[str, bytes] = recall(path) or {}
     for name, data in entries.items():
         try:
             (folder / name).write_bytes(data)
@@ -79,4 +73,4 @@ def _pack(path: Path, files: list[Path]) -> None:
     for file in files:
         if (size := file.stat().st_size) <= room:
             entries[file.name], room = file.read_bytes(), room - size
-    write_checked(path, pickle.dumps(entries))
+    remember(path, entries)

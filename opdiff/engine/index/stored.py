@@ -2,11 +2,9 @@
 
 import importlib.metadata
 import importlib.util
-import pickle
-from contextlib import suppress
 from pathlib import Path
 
-from opdiff.cache import Content, cache_folder, entry_path, read_checked, write_checked
+from opdiff.cache import Content, cache_folder, entry_path, recall
 from opdiff.engine.index.data import Index
 from opdiff.identity import build
 from opdiff.loading import is_installed
@@ -17,19 +15,10 @@ _LIBRARIES = ("jax", "jaxlib", "ml_dtypes", "numpy")
 
 
 def stored_index(settings: Settings) -> Index | None:
-    with suppress(OSError, ValueError):  # One that is missing or damaged is made again.
-        if path := _path(settings):
-            return pickle.loads(read_checked(path))
-    return None
+    return recall(path) if (path := index_path(settings)) else None
 
 
-def store_index(settings: Settings, index: Index) -> None:
-    with suppress(OSError):  # A full disk must not fail the run.
-        if path := _path(settings):
-            write_checked(path, pickle.dumps(index))
-
-
-def _path(settings: Settings) -> Path | None:
+def index_path(settings: Settings) -> Path | None:
     """None if the catalogue can change while no version does."""
     try:
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}

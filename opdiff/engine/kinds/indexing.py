@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 
+from opdiff.cache import remember
 from opdiff.cases import DTYPES
 from opdiff.cases.dtypes import ALIASES, COMPLEX, FLOATS, INTEGERS, SIGNED, UNSIGNED
 from opdiff.cases.inputs import FAMILIES
 from opdiff.engine.index.data import Description, Index, Names
-from opdiff.engine.index.stored import store_index, stored_index
+from opdiff.engine.index.stored import index_path, stored_index
 from opdiff.ops.catalogue import EXCLUDED, LIBRARY_EXCLUDED, SAME_AS, catalogue
 from opdiff.ops.record import Op
 from opdiff.ops.transforms.transformed import TRANSFORMS
@@ -29,7 +30,8 @@ def index_for(settings: Settings) -> Index:
         ops = catalogue(settings.plugins)
         excluded = [*sorted(EXCLUDED.items()), *sorted(LIBRARY_EXCLUDED.items())]
         index = Index(names_of(ops), {name: _description(op) for name, op in ops.items()}, excluded)
-        store_index(settings, index)
+        if path := index_path(settings):
+            remember(path, index)
     return index
 
 

@@ -1,14 +1,12 @@
 """Verdicts on disk. Every kernel runs each time, but the same bits need not be judged again."""
 
 import hashlib
-import pickle
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from opdiff.cache import entry_path, read_checked, write_checked
+from opdiff.cache import entry_path, recall, remember
 from opdiff.cases import Array, dtype_of
 from opdiff.engine.kinds.outcomes import Judge
 from opdiff.judge import Verdict
@@ -19,11 +17,8 @@ def cached(judge: Judge, folder: Path, key: str) -> Judge:
 
     def judge_once(inputs: Sequence[Array], results: Sequence[Sequence[Array]]) -> Verdict:
         path = entry_path(folder, repr((key, [list(map(_digest, one)) for one in (inputs, *results)])))
-        with suppress(OSError, ValueError):  # One that is missing or damaged is judged again.
-            return pickle.loads(read_checked(path))
-        verdict = judge(inputs, results)
-        with suppress(OSError):  # A full disk must not fail the case.
-            write_checked(path, pickle.dumps(verdict))
+        if not (verdict := recall(path)):
+            remember(path, verdict := judge(inputs, results))
         return verdict
 
     return judge_once
