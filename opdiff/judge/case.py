@@ -17,7 +17,7 @@ from opdiff.judge.float_pair import as_pair, attribute, for_pairs, is_64_bits, o
 from opdiff.judge.oracle import Operands, Oracle, PointwiseOracle, WholeOracle
 from opdiff.judge.output import Output, OutputJudge, differing
 from opdiff.judge.question import Question
-from opdiff.judge.truth import Rule, Truth
+from opdiff.judge.truth import Rule, Truth, as_outputs
 from opdiff.judge.verdict import Status, Verdict
 
 Layout = tuple[str, ...]
@@ -52,10 +52,6 @@ def judge(
 
         verdict = replace(verdict, faults=attribute(verdict.faults, pairs, faults_as_pair))
     return replace(verdict, errors=case.errors()) if keep_errors else verdict
-
-
-def _as_tuple(outputs: Any) -> tuple[Any, ...]:
-    return tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
 
 
 def _layout(outputs: Sequence[Any]) -> Layout:
@@ -175,7 +171,7 @@ class _CaseJudge:
         wide = [self._expectation.widened(output) for output in outputs]
         try:
             per_draw = [
-                _as_tuple(self._expectation.observe([one[draw, ...] for one in wide], *operands))
+                as_outputs(self._expectation.observe([one[draw, ...] for one in wide], *operands))
                 for draw, operands in enumerate(draws_of(self._operands))
             ]
         except (ValueError, IndexError):
@@ -190,7 +186,9 @@ class _CaseJudge:
             return self._expectation.truths(self._operands, self._dtypes)
         # The baseline stands in, so every difference lands on the subject until `_conclude`.
         truths = [self._expectation.completed(Truth(output, any_dtype=True)) for output in observed[1]]
-        return [(truth, WholeOracle(self._operands, self._dtypes, truth, None)) for truth in truths]
+        return [
+            (truth, WholeOracle(self._operands, self._dtypes, truth.value.shape, None)) for truth in truths
+        ]
 
     def _expected_dtype(self, truth: Truth) -> DType:
         given = self._expectation.dtype

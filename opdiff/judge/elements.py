@@ -138,11 +138,11 @@ def _classify_real(result: Array, truth: Truth, ulp: Array, allowed: Array, dtyp
     value = truth.value
     nearest = nearest_to(truth, dtype)
     overflowed = np.copysign(dtype.overflow, value)
-    fair_overflow = _equal(result, overflowed) & _overflow_is_fair(truth, allowed, dtype)
+    fair_overflow = is_same(result, overflowed) & _overflow_is_fair(truth, allowed, dtype)
     at_limit = ~(np.abs(result) < dtype.largest) | (not dtype.has_nan)
     excused = _any_order_overflows(truth, dtype) & at_limit & ~np.isnan(value)
     within = (ulp <= allowed) & np.isfinite(result) & (truth.rule is not Rule.ROUNDED)
-    is_nearest = _equal(result, nearest)
+    is_nearest = is_same(result, nearest)
     right = is_nearest | within | fair_overflow | excused
 
     wrong_zero = (result == 0) & (nearest == 0) & (np.signbit(result) != np.signbit(nearest))
@@ -165,7 +165,7 @@ def _classify_real(result: Array, truth: Truth, ulp: Array, allowed: Array, dtyp
     return Assessment(code.astype(np.uint8), ulp, allowed)
 
 
-def _equal(left: Array, right: Array) -> Array:
+def is_same(left: Array, right: Array) -> Array:
     return np.asarray((left == right) | (np.isnan(left) & np.isnan(right)))
 
 

@@ -42,7 +42,7 @@ class Expectation:
         """For each output. The operands have all of their draws."""
         if not self.pointwise:
             return [
-                (truth, WholeOracle(operands, dtypes, truth, partial(self._whole, at)))
+                (truth, WholeOracle(operands, dtypes, truth.value.shape, partial(self._whole, at)))
                 for at, truth in enumerate(self._each_draw(operands))
             ]
         rank = max(operand.ndim for operand in operands)

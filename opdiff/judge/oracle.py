@@ -10,7 +10,7 @@ from typing import Any
 import gmpy2
 import numpy as np
 
-from opdiff.cases import Array, DType
+from opdiff.cases import Array, Dims, DType
 from opdiff.cases.dtypes import join_parts, map_parts
 from opdiff.judge import reach
 from opdiff.judge.fault import Cause, Summary, scalar
@@ -24,12 +24,11 @@ Operands = Sequence[Array]
 class Oracle(ABC):
     """`operands` are widened; `dtypes` are the formats that they came in."""
 
+    can_reevaluate = False
+    """Whether it has `with_operands`."""
+
     def __init__(self, operands: Operands, dtypes: Sequence[DType]) -> None:
         self.operands, self.dtypes = operands, dtypes
-
-    @abstractmethod
-    def truth(self, index: Array) -> Truth:
-        """The flat truth at these elements."""
 
     @abstractmethod
     def misread(self, index: Array) -> Iterator[tuple[Cause, Truth]]:
@@ -50,10 +49,6 @@ class Oracle(ABC):
     @abstractmethod
     def reach(self, index: Array) -> Array:
         """The rank of the `Reach` of each element's inputs."""
-
-    @property
-    def can_reevaluate(self) -> bool:
-        return False
 
     def with_operands(self, change: Callable[[Array], Array], which: int | None = None) -> Array:
         """The flat truth with a change to the real and imaginary parts of one operand, or of all."""
@@ -82,6 +77,7 @@ class PointwiseOracle(Oracle):
         self.evaluate = evaluate
 
     def truth(self, index: Array) -> Truth:
+        """The flat truth at these elements."""
         return self.evaluate([operand[index] for operand in self.operands])
 
     def misread(self, index: Array) -> Iterator[tuple[Cause, Truth]]:
@@ -128,15 +124,12 @@ class WholeOracle(Oracle):
         self,
         operands: Operands,
         dtypes: Sequence[DType],
-        truth: Truth,
+        shape: Dims,
         evaluate: Callable[[Operands], Truth] | None,
     ) -> None:
         super().__init__(operands, dtypes)
-        self.shape, self._truth, self._evaluate = np.shape(truth.value), truth.flat(), evaluate
+        self.shape, self._evaluate, self.can_reevaluate = shape, evaluate, evaluate is not None
         self._misread: list[Truth] | None = None
-
-    def truth(self, index: Array) -> Truth:
-        return self._truth.take(index)
 
     def misread(self, index: Array) -> Iterator[tuple[Cause, Truth]]:
         if self._evaluate is None:
@@ -159,10 +152,6 @@ class WholeOracle(Oracle):
     def reach(self, index: Array) -> Array:
         ranks = reach.of_draws(self.operands, self.dtypes, self.shape[0])
         return np.asarray(ranks[np.unravel_index(index, self.shape)[0]])
-
-    @property
-    def can_reevaluate(self) -> bool:
-        return self._evaluate is not None
 
     def with_operands(self, change: Callable[[Array], Array], which: int | None = None) -> Array:
         assert self._evaluate is not None

@@ -12,7 +12,7 @@ from opdiff.judge import reach
 from opdiff.judge.elements import CAUSE, CODE, PASS, Assessment, assess, nearest_to, undefined_in
 from opdiff.judge.fault import Blame, Cause, Fault, Reach, scalar
 from opdiff.judge.norm import hold_to, limits_by_norm
-from opdiff.judge.oracle import Oracle, WholeOracle
+from opdiff.judge.oracle import Oracle, PointwiseOracle, WholeOracle
 from opdiff.judge.question import Codes, Question
 from opdiff.judge.summation import Summation, explain_sum
 from opdiff.judge.truth import Rule, Truth, measured_at
@@ -59,7 +59,12 @@ class OutputJudge:
     """Judges on construction. `sides` holds the subject, then the baseline if there is one."""
 
     def __init__(
-        self, sides: list[Output], truth: Truth, oracle: Oracle, mpfr: Oracle | None, question: Question
+        self,
+        sides: list[Output],
+        truth: Truth,
+        oracle: Oracle,
+        mpfr: PointwiseOracle | None,
+        question: Question,
     ) -> None:
         self._sides, self._oracle, self._mpfr = sides, oracle, mpfr
         self._question, self._tolerance = question, question.tolerance

@@ -98,10 +98,14 @@ class Truth:
 _PER_ELEMENT = [field.name for field in fields(Truth) if field.type is Any]
 
 
+def as_outputs(answer: Any) -> list[Any]:
+    """What a function of one or several outputs returned, as a list."""
+    return list(answer) if isinstance(answer, tuple | list) else [answer]
+
+
 def as_truths(answer: Any) -> list[Truth]:
     """What a truth function returned, as one `Truth` for each output."""
-    outputs = answer if isinstance(answer, tuple | list) else [answer]
-    return [one if isinstance(one, Truth) else Truth(one) for one in outputs]
+    return [one if isinstance(one, Truth) else Truth(one) for one in as_outputs(answer)]
 
 
 def magnitudes(values: Array) -> Array:

@@ -26,17 +26,12 @@ class Runner(ABC):
         except Exception as error:
             raise_if_poisoned(error)
             raise_if_out_of_memory(error)
-            lacks_kernel = self._lacks_kernel(error)
-            if not (lacks_kernel or self._device_answers()):
-                raise Poisoned(first_line(error)) from error
+            if not (lacks_kernel := self._lacks_kernel(error)):
+                try:
+                    self._touch_device()
+                except Exception:
+                    raise Poisoned(first_line(error)) from error
             return failure(error, lacks_kernel)
-
-    def _device_answers(self) -> bool:
-        try:
-            self._touch_device()
-        except Exception:
-            return False
-        return True
 
     def _touch_device(self) -> None:  # noqa: B027
         """Send a number to the device and back."""

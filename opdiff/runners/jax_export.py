@@ -79,13 +79,9 @@ def is_program(artifact: bytes, text: str) -> bool:
     return _MODULE_NAME.sub("", own).split() == _MODULE_NAME.sub("", text).split()
 
 
-def load(artifact: bytes) -> Any:
-    """A jitted function that runs the artifact on this process's devices."""
-    exported = export.deserialize(bytearray(artifact))
-    return calling(exported, jax.local_devices())
-
-
-def calling(exported: export.Exported, devices: Sequence[Any]) -> Any:
+def load(artifact: bytes, devices: Sequence[Any] = ()) -> Any:
+    """A jitted function that runs the artifact on these devices, or else on this process's."""
+    exported, devices = export.deserialize(bytearray(artifact)), devices or jax.local_devices()
     if exported.nr_devices == 1:
         return jax.jit(exported.call)
     return jax.jit(exported.call, in_shardings=replicated(devices[: exported.nr_devices]))

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 
 from opdiff.cases import DTYPES, Array, dtype_of
 from opdiff.errors import Refusal, first_line
+from opdiff.judge.truth import as_outputs
 from opdiff.ops.record import Function
 from opdiff.ops.transforms.calculus import Calculus
 from opdiff.runners.base import Runner, each_draw
@@ -51,11 +52,7 @@ class _TorchCalculus(Calculus):
         return weights[..., torch.tensor(index, device=weights.device)].to(like.dtype)
 
     def inexact_leaves(self, outputs: Any) -> list[Any]:
-        return [one for one in _as_list(outputs) if one.is_floating_point() or one.is_complex()]
-
-
-def _as_list(outputs: Any) -> list[Any]:
-    return list(outputs) if isinstance(outputs, tuple | list) else [outputs]
+        return [one for one in as_outputs(outputs) if one.is_floating_point() or one.is_complex()]
 
 
 class TorchRunner(Runner):
@@ -110,7 +107,7 @@ class TorchRunner(Runner):
         twin = self.function(program)
 
         def call(*operands: Array) -> list[Array]:
-            return [_to_array(one) for one in _as_list(twin(*map(self.to_tensor, operands)))]
+            return [_to_array(one) for one in as_outputs(twin(*map(self.to_tensor, operands)))]
 
         # A twin with no operands, such as iota's, would otherwise compute on the CPU.
         with self._device if not inputs else nullcontext():

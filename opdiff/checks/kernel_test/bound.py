@@ -9,6 +9,7 @@ import numpy as np
 
 from opdiff.cases.dtypes import DTYPES, Array, DType
 from opdiff.checks.kernel_test.inputs import is_ordinary, rms, size_of
+from opdiff.judge.elements import is_same
 
 # A rounding errs by 0.43 of the roundoff in the mean, and independent errors add as squares. So this is
 # what some 50 roundings of each value give.
@@ -181,10 +182,6 @@ def compare_non_finite(actual: Array, truth: Array, required: Array) -> Comparis
     wrong = np.flatnonzero(required & ~is_same(actual, truth))
     size = math.inf if wrong.size else 0.0
     return Comparison(0, int(wrong[0]) if wrong.size else 0, size, size, size)
-
-
-def is_same(left: Array, right: Array) -> Array:
-    return np.asarray((left == right) | (np.isnan(left) & np.isnan(right)))
 
 
 def compare(actual: Array, truth: Array, bound: Bound) -> Comparison:

@@ -19,7 +19,6 @@ from opdiff.checks.kernel_test.bound import (
     compare,
     compare_non_finite,
     expected,
-    is_same,
     relative_step,
     rounding_noise,
 )
@@ -28,6 +27,7 @@ from opdiff.checks.kernel_test.inputs import EXAMPLE, Trial, is_ordinary, size_o
 from opdiff.checks.kernel_test.kernel import Kernel
 from opdiff.checks.kernel_test.reference import Reference
 from opdiff.checks.kernel_test.words import Element
+from opdiff.judge.elements import is_same
 
 # An array's directions share one spread, so fewer samples estimate it.
 _SAMPLES_OF_DIFFERENCES = 2

@@ -7,12 +7,11 @@ from functools import cache
 from typing import Any, ClassVar
 
 import jax
-from jax import export
 from jax.experimental import topologies
 
 from opdiff.engine.lowering.cards import CARDS
 from opdiff.engine.lowering.ptx import inexact_steps
-from opdiff.runners.jax_export import calling, replicated, serialise
+from opdiff.runners.jax_export import load, replicated, serialise
 from opdiff.runners.program import Program, configured
 from opdiff.scratch import scratch_folder
 from opdiff.settings import PRETENDED_TPU, TPU_CHIPS, Lowering
@@ -42,8 +41,7 @@ class Compiler(ABC):
                 )
             else:
                 # A collective names this host's own devices, which an export leaves behind.
-                artifact = serialise(program.function(), operands, custom_calls=True)
-                function = calling(export.deserialize(bytearray(artifact)), devices)
+                function = load(serialise(program.function(), operands, custom_calls=True), devices)
             shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in operands]
             return self._remarks(function.lower(*shapes))
 
