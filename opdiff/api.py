@@ -17,6 +17,7 @@ from opdiff.cases import Array
 from opdiff.cli.compose import NOW_VARIABLE, compose_points
 from opdiff.cli.convert import to_settings
 from opdiff.cli.flags import read_flags
+from opdiff.cli.keys import leaves
 from opdiff.errors import ExitCode, Refusal, Unfinished
 from opdiff.report.files import RESULTS_NAME
 from opdiff.scratch import scratch_folder
@@ -65,14 +66,11 @@ def _run_to_the_end(arguments: Sequence[str], variables: Mapping[str, str]) -> N
         raise Unfinished(f"the sweep's process {how}. It last wrote:\n{ended.stderr[-_LAST_CHARACTERS:]}")
 
 
-def _as_arguments(settings: Mapping[str, object], prefix: str = "") -> Iterator[str]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _as_arguments(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}=" + (
-                f"[{','.join(map(str, value))}]" if isinstance(value, list | tuple) else str(value)
-            )
+def _as_arguments(settings: Mapping[str, object]) -> Iterator[str]:
+    for key, value in leaves(settings):
+        yield (
+            f"{key}=[{','.join(map(str, value))}]" if isinstance(value, list | tuple) else f"{key}={value!s}"
+        )
 
 
 @dataclass(frozen=True)

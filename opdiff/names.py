@@ -74,6 +74,11 @@ def is_shape(label: str) -> bool:
     return _SHAPE.fullmatch(label) is not None
 
 
+def check_shape(pattern: str) -> None:
+    if not (is_glob(pattern) or is_shape(fold(pattern))):
+        raise Refusal(f'"{pattern}" is not a shape. Write scalar, 4099, 4x4, 4x8__8x4 or a glob.')
+
+
 def dtype_meant(typed: str, aliases: Mapping[str, str]) -> str:
     bare = fold(typed).rpartition(".")[2]
     return aliases.get(bare, bare)

@@ -1,7 +1,6 @@
 """The results as JUnit XML, with a test for each case."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement
@@ -32,21 +31,19 @@ def _message(row: Row) -> str:
 def write_junit(path: Path, reviews: Sequence[Review]) -> None:
     root = Element("testsuites")
     for review in reviews:
-        suite, tags = _add(root, "testsuite", name=review.job or "opdiff"), defaultdict[str, int](int)
+        suite = _add(root, "testsuite", name=review.job or "opdiff")
         for row in rows_of(review.table, ("op_name", "case_id", "status", "notes", "faults")):
             test = _add(suite, "testcase", classname=row["op_name"], name=row["case_id"])
             if tag := _TAGS.get(row["status"]):
                 _add(test, tag, type=row["status"], message=_message(row))
-                tags[tag] += 1
         for entry in review.stale:
             test = _add(suite, "testcase", classname="known differences", name=entry.origin)
             _add(test, "failure", type="stale", message=f"its cases pass: {entry.reason}")
-            tags["failure"] += 1
         for line in review.not_checked():
             test = _add(suite, "testcase", classname="not checked", name=line)
             _add(test, "failure", type="unchecked", message=line)
-            tags["failure"] += 1
-        suite.attrib |= {"tests": str(len(suite)), **{name: str(tags[tag]) for name, tag in _COUNTS.items()}}
+        counts = {name: str(len(suite.findall(f"testcase/{tag}"))) for name, tag in _COUNTS.items()}
+        suite.attrib |= {"tests": str(len(suite)), **counts}
         if review.notes:
             _add(suite, "system-out").text = _NOT_IN_XML.sub(" ", "\n".join(review.notes))
     ElementTree(root).write(path, "utf-8", xml_declaration=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from opdiff.engine.index.aliases import ops_named
 from opdiff.engine.index.data import Names
 from opdiff.errors import Refusal
-from opdiff.names import dtype_meant, fold, is_glob, is_shape, select
+from opdiff.names import check_shape, dtype_meant, fold, select
 from opdiff.settings import Mode, Selection, Settings, Suite
 
 _SEE_LIST = "`opdiff mode=list` shows them all."
@@ -32,8 +32,7 @@ def resolved(selection: Selection, names: Names, stored: Collection[tuple[str, s
     ops, variants, categories = zip(*stored, strict=True) if stored else ((), (), ())
     with_library = selection.suite in (Suite.LIBRARY, Suite.FULL)
     for pattern in selection.shapes:
-        if not (is_glob(pattern) or is_shape(fold(pattern))):
-            raise Refusal(f'"{pattern}" is not a shape. Write scalar, 4099, 4x4, 4x8__8x4 or a glob.')
+        check_shape(pattern)
     named = (name for typed in selection.ops for name in ops_named(typed, names, ops, with_library))
     dtypes = [dtype_meant(typed, names.dtype_aliases) for typed in selection.dtypes]
     return replace(

@@ -6,7 +6,7 @@ from pathlib import Path
 from opdiff.cases.inputs import FAMILIES
 from opdiff.engine.sweep.folders import check_writable
 from opdiff.errors import Refusal
-from opdiff.names import is_glob, is_shape, matches, select, suggestion
+from opdiff.names import check_shape, matches, select, suggestion
 from opdiff.ops.catalogue import catalogue
 from opdiff.ops.record import Op
 from opdiff.ops.transforms.transformed import TRANSFORMS
@@ -31,8 +31,7 @@ def _check_names(entry: Known, ops: Mapping[str, Op]) -> None:
     """A misspelt name would match nothing, or after `!` everything."""
     select("transform", _names(entry.transform), TRANSFORMS)
     for shape in _names(entry.shape):
-        if not (is_glob(shape) or all(map(is_shape, shape.split("__")))):
-            raise Refusal(f'"{shape}" is not a shape. Write scalar, 4099, 4x4, 4x8__8x4 or a glob.')
+        check_shape(shape)
     if entry.case or entry.in_function or entry.category in (("model",), ("preview",), ("request",)):
         return  # A run gave it these names.
     _check_spelling("op", entry.op, ops, likeness=0.6)
