@@ -119,7 +119,7 @@ def test_a_jax_that_hides_the_installed_one_does_not_get_its_index(opdiff, tmp_p
 
 def test_a_fork_keeps_the_cache_keys_of_the_code_that_it_runs(tmp_path):
     shutil.copytree(
-        Path(indexing.__file__).parents[1], tmp_path / "opdiff", ignore=shutil.ignore_patterns("__pycache__")
+        Path(indexing.__file__).parents[2], tmp_path / "opdiff", ignore=shutil.ignore_patterns("__pycache__")
     )
     keys = "from opdiff.identity import *; print(build(), programs_digest())"
     preload = "from opdiff.engine.cluster.forking.server import preload; preload([])"
