@@ -17,6 +17,8 @@ from opdiff.judge.apart import error_of, harmful, is_noise
 
 _MOST_LINES = 8
 """Each line costs a run."""
+_NEAR_TIES = 16
+"""Near ties explain this many times as large a share of changed integers as half of the digits is."""
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
@@ -64,15 +66,24 @@ def _result(run: Run, true: Run, step: Step) -> CheckResult | None:
     except Unchecked:
         outputs = list(true.outputs)
     movements, maker = _movements(run.outputs, outputs), _maker(step)
-    # At a kink, as that of a ReLU, the values hardly move, and the slope of either side is right.
-    if step.op.name in _COMPARISONS:
-        movements = [0.0 if one.has(BACKWARD) else size for one, size in zip(outputs, movements, strict=True)]
-    if (norm := max(movements)) <= harmful(DTYPES[maker.dtype]):
+    limit = harmful(DTYPES[maker.dtype])
+    for at, value in enumerate(outputs):
+        # At a kink, as that of a ReLU, the values hardly move, and the slope of either side is right.
+        is_at_kink = step.op.name in _COMPARISONS and value.has(BACKWARD)
+        is_near_tie = not is_float(value.real) and (
+            movements[at] <= _NEAR_TIES * limit or run.is_only_count(at, value.real)
+        )
+        movements[at] = 0.0 if is_at_kink or is_near_tie else movements[at]
+    if (norm := max(movements)) <= limit:
         return None
     element = true.worst(at := movements.index(norm))
     real, wide = next(pair for pair in zip(step.outputs, step.chosen, strict=True) if not is_float(pair[0]))
     count = int(np.count_nonzero(real != wide))
     facts = {"count": count, "size": real.size, "norm": norm}
-    fault = replace(true.fault_at(element, "other choice", facts), elements=count, error=norm)
+    fault = replace(
+        true.fault_at(element, "other choice" if is_float(outputs[at].real) else "other integers", facts),
+        elements=count,
+        error=norm,
+    )
     share = share_removed(true.outputs[at].error, error_of(outputs[at].real, true.outputs[at].best))
     return CheckResult("choice", maker, fault, share, true.symptoms(element))

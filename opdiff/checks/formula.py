@@ -8,30 +8,17 @@ import numpy as np
 
 from opdiff.cases import Array, dtype_of, widen
 from opdiff.cases.memory import largest
-from opdiff.graph import (
-    FROM_UNWRITTEN,
-    Control,
-    Given,
-    History,
-    Maker,
-    Node,
-    Role,
-    ShadowRun,
-    Step,
-    Value,
-    is_float,
-)
+from opdiff.graph import History, Maker, Node, Role, ShadowRun, Step, Value, is_float
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.judge.apart import harmful, relative_error, value_at
 from opdiff.judge.fault import Scalar
 
 AMPLIFICATION = 16
-VICTIM, LOG_OF_MASK, READS_UNWRITTEN = "victim", "log of a mask", "reads unwritten memory"
-"""The marks of a value that depends on a step with a fault, on such a logarithm, or on such a read."""
+VICTIM, LOG_OF_MASK = "victim", "log of a mask"
+"""The marks of a value that depends on a step with a fault, and on such a logarithm."""
 _SATURATING = ("div", "exp", "logistic", "tanh")
 """These give zeros and ones by underflow, in float64 too."""
 _TESTS_FOR_NAN = ("eq", "ne", "is_finite")
-_COPIES = ("dynamic_slice", "dynamic_update_slice", "gather", "scatter", "pad")
 
 
 class FormulaRun(ShadowRun):
@@ -45,27 +32,12 @@ class FormulaRun(ShadowRun):
         """The lines that take the logarithm of a mask."""
         self.first_uses: dict[int, Maker | None] = {}
         """By the id of each argument and table, the step that first reads it."""
-        self.readers: dict[int, Maker] = {}
-        """By their numbers, the steps that compute with memory which nothing has written, or return it."""
 
     def given(self, node: Node) -> Value:
         value = super().given(node)
         if node.role is Role.ARGUMENT:
             self.first_uses.setdefault(id(value.real), None)
         return value
-
-    def apply(self, node: Node, operands: list[Value]) -> list[Value]:
-        results = super().apply(node, operands)
-        is_copy = isinstance(node.op, Given) or node.op.only_picks or node.op.name in _COPIES
-        if is_copy or (isinstance(node.op, Control) and not getattr(node.op, "is_kernel", False)):
-            return results
-        for at, one in enumerate(results):
-            if one.history.origin == FROM_UNWRITTEN and not one.has(READS_UNWRITTEN):
-                self.readers[self.steps] = Maker(
-                    node.op.name, self.steps, node.place, node.dtype, one.real.shape
-                )
-                results[at] = one.marked(READS_UNWRITTEN, self.steps)
-        return results
 
     def evaluate(self, step: Step) -> Sequence[Value]:
         for real in step.reals if step.is_live else ():
@@ -76,6 +48,9 @@ class FormulaRun(ShadowRun):
             self._note_decisions(step)
         return [one if one.shadow is None else self._examined(step, at, one) for at, one in enumerate(values)]
 
+    def has_wider_shadow(self, step: Step) -> bool:
+        return is_narrow(History.of(step.operands))
+
     def _note_decisions(self, step: Step) -> None:
         """The shadow cannot show the harm that a NaN or an overflow does to an index or a branch."""
         for one in (one for one in step.operands if one.history.origin):
@@ -85,22 +60,24 @@ class FormulaRun(ShadowRun):
 
     def _examined(self, step: Step, at: int, value: Value) -> Value:
         origin = History.of(step.operands).origin
-        origin = (
-            None if origin == FROM_UNWRITTEN else origin
-        )  # A kernel may compute on padding that it drops.
         if _is_log_of_mask(step, value.real):
             self.mask_lines.add(step.place.line)
             return value.marked(LOG_OF_MASK)
         if not origin and (fault := _new_non_finite(step, value)):
             step.faults.append(fault)
             return value.with_history(origin=step.number)
-        if value.has(VICTIM) or not (fault := _amplified(step, at, value)):
+        if value.has(VICTIM) or not self.has_wider_shadow(step) or not (fault := _amplified(step, at, value)):
             return value
         if not origin:
             step.faults.append(fault)
         elif step.is_live:
             self.harmful_origins.add(origin)
         return value.marked(VICTIM, step.number)
+
+
+def is_narrow(history: History) -> bool:
+    """Whether the errors on its way were made in less than float64. If not, its shadow is no better."""
+    return history.narrowest is None or history.narrowest.real.bits < 64
 
 
 def is_origin(step: Step) -> bool:

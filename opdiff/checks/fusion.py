@@ -10,6 +10,7 @@ import numpy as np
 from opdiff.cases import Array, dtype_of, widen
 from opdiff.cases.memory import largest
 from opdiff.checks.kernel.outputs import outputs_apart
+from opdiff.checks.nudges import ResultsNudged
 from opdiff.checks.result import WHOLE, Symptom, Where
 from opdiff.checks.run import Run
 from opdiff.checks.shares import share_removed
@@ -62,7 +63,11 @@ def fusion_of(run: Run, fused: Sequence[Array], tolerance: Tolerance) -> Fusion 
     ]
     if not (fault := outputs_apart(worse, reals, shadows, tolerance, "fused", names)):
         return None
-    at, steps = fault.facts["at"], _Steps(run)
+    at = fault.facts["at"]
+    # In float64 the shadow is only another rounding, which may be no nearer the truth than the fused one.
+    if reals[at].dtype == np.float64 and not is_worse(fused[at], run.again(ResultsNudged())[at]):
+        return None
+    steps = _Steps(run)
     errors = norm_apart(fused[at], shadows[at]), norm_apart(reals[at], shadows[at])
     fewest = steps.fewest()
     facts = {**fault.facts, "remedy": next(_remedies(run, steps, fewest, at), "")}

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from opdiff.cases import DTYPES, dtype_of, widen
-from opdiff.checks.formula import VICTIM
+from opdiff.checks.formula import VICTIM, is_narrow
 from opdiff.checks.libraries import is_library_s_fault
 from opdiff.checks.result import WHOLE, CheckResult
 from opdiff.checks.run import Element, Run
@@ -34,7 +34,7 @@ def far_outputs(run: Run) -> list[int]:
 
 def _is_far(value: Value, sums: Mapping[str, int]) -> bool:
     dtype = value.history.narrowest or dtype_of(value.real)
-    if value.error <= harmful(dtype):
+    if value.error <= harmful(dtype) or not is_narrow(value.history):
         return False
     # Rounding errors of a sum that all lean one way need no margin.
     summed = [one.error for one in value.history.growth.values() if _accumulates(one.maker, sums)]

@@ -95,7 +95,8 @@ class Lines:
         label = "" if name == "output" else f"harms {name}"
         step.faults = [replace(one, blame=blame, label=label) for one in step.faults]
         maker = source_of_error(step, run.first.sums)
-        if maker and effect.element and maker.place.line not in self._causes:
+        is_finite_in_float64 = all(np.isfinite(one.true_value or 0) for one in step.faults)
+        if maker and is_finite_in_float64 and effect.element and maker.place.line not in self._causes:
             self._causes[maker.place.line] = rounding_at(run, maker, effect.element, effect.share)
 
     def _weighed(self, run: Run, step: Step) -> Weighed:

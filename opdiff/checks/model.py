@@ -12,7 +12,8 @@ from opdiff.checks.nudges import lost_float64_digits, rounded_tables
 from opdiff.checks.result import WHOLE, CheckResult
 from opdiff.checks.run import Run
 from opdiff.checks.unwritten import unwritten_memory
-from opdiff.graph import Graph, Loop, Role, Step
+from opdiff.graph import Graph, Loop, Role, Step, is_float
+from opdiff.graph.program import TAKEN_OUT
 
 
 def unwatched_parts(run: Run) -> Iterator[CheckResult]:
@@ -30,15 +31,20 @@ def unwatched_parts(run: Run) -> Iterator[CheckResult]:
 
 
 def untraced_parts(run: Run) -> Iterator[CheckResult]:
-    """For a program that is not compiled: an array that it makes outside of its framework is not followed."""
-    if run.graph.program is None or run.graph.program.is_compiled:
+    """What an eager program computes outside of its framework, from floats or into arrays."""
+    graph = run.graph
+    if graph.program is None or graph.program.is_compiled:
         return
     run.notes.append("it runs eagerly, and only the branches that it took were checked")
-    tables = [node.op for node in run.graph.nodes if node.role is Role.ARGUMENT and node.op.roundoff]
-    if maker := next(filter(None, (run.first.first_uses.get(id(one.real(())[0])) for one in tables)), None):
-        yield CheckResult.not_checked(
-            "untraced", maker, "it uses an array that was computed outside of its framework"
-        )
+    taken = [one.maker for at, one in run.floats().items() if graph.outputs[at].name.startswith(TAKEN_OUT)]
+    made = (
+        one.op.real(())[0]
+        for one in graph.nodes
+        if one.role is Role.ARGUMENT and one.is_live and not one.name
+    )
+    if makers := [*taken, *(run.first.first_uses.get(id(one)) for one in made if is_float(one))]:
+        why = "it takes floats out of its framework, or uses an array from outside. That part is not followed"
+        yield CheckResult.not_checked("untraced", makers[0] or WHOLE, why)
 
 
 CHECKS: tuple[Callable[[Run], Iterable[CheckResult]], ...] = (

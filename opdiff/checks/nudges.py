@@ -19,8 +19,8 @@ _MOST_TABLES = 8
 """Each table costs a run."""
 _ROUNDINGS = 16
 """A table whose rounding moves the outputs by fewer roundings than these does what any weight does."""
-_NOISE = 2.0**-41
-"""An output that is all rounding error and moves by less is mathematically 0, as a residual is."""
+_NO_DIGITS, _NOISE = 1e-3, 2.0**-41
+"""An output that moves by the first relatively, and by less than the second, is mathematically 0."""
 _EXACT_OPS = (
     *(
         "abs",
@@ -94,7 +94,7 @@ def lost_float64_digits(run: Run) -> Iterator[CheckResult]:
         return
     steps: dict[int, Maker] = {}
     moved = run.again(
-        _ResultsNudged(lambda step: steps.update({step.number: step.maker()} if step.faults else {}))
+        ResultsNudged(lambda step: steps.update({step.number: step.maker()} if step.faults else {}))
     )
     sizes = [
         float(np.abs(np.nan_to_num(one.real, posinf=0, neginf=0)).max(initial=0))
@@ -104,7 +104,7 @@ def lost_float64_digits(run: Run) -> Iterator[CheckResult]:
     floor, excused = _NOISE * min(max(sizes, default=1), 1), run.right_together()
     for at, value in run.floats().items():
         norm = relative_error(value.best, moved[at].best)
-        is_zero = norm > 1 / _ROUNDINGS and largest(gaps, value.best, moved[at].best)[0] < floor
+        is_zero = norm > _NO_DIGITS and largest(gaps, value.best, moved[at].best)[0] < floor
         if at in excused or is_zero or norm <= harmful(dtype_of(value.real)):
             continue
         growth = max(moved[at].history.growth.values(), key=lambda one: one.error, default=None)
@@ -113,7 +113,12 @@ def lost_float64_digits(run: Run) -> Iterator[CheckResult]:
         return
 
 
-class _ResultsNudged(FormulaRun):
+class ResultsNudged(FormulaRun):
+    """The shadow of each float64 result is moved by one rounding, and so shows how uncertain that is."""
+
+    def has_wider_shadow(self, step: Step) -> bool:
+        return True
+
     def shadows(self, step: Step, reals: Sequence[Array]) -> Sequence[Any]:
         shadows = super().shadows(step, reals)
         operands = [one for one in step.reals if one.dtype == np.float64]

@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opdiff.cases import Array, widen
+from opdiff.cases import Array, dtype_of, widen
 from opdiff.cases.memory import largest
 from opdiff.checks.formula import FormulaRun
 from opdiff.checks.result import Symptom, Where
 from opdiff.errors import Unchecked
-from opdiff.graph import FROM_INPUT, Graph, ShadowRun, Step, Value, is_float
+from opdiff.graph import FROM_INPUT, Graph, ShadowRun, Step, Value, While, is_float
 from opdiff.graph.choices import ChoosingRun
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.judge.apart import error_of, harmful, norm_apart, value_at
 
 _SAMPLE = 256
+_COUNT_SLACK = 0.1
 _NEGLIGIBLE = 0.01
 """Weights that are within this of float64 as a whole have been updated rightly."""
 
@@ -69,13 +70,20 @@ class Run:
         if not self.first.choices:
             return self
         try:
-            pairs = zip(self.outputs, self.again(ChoosingRun(self.first)), strict=True)
+            truths = [one.best for one in self.again(ChoosingRun(self.first))]
         except Unchecked:
             return None
-        return replace(
-            self,
-            outputs=[replace(one, shadow=its.best, error=error_of(one.real, its.best)) for one, its in pairs],
-        )
+        outputs = [
+            one if self.is_only_count(at, true) else replace(one, shadow=true, error=error_of(one.real, true))
+            for at, (one, true) in enumerate(zip(self.outputs, truths, strict=True))
+        ]
+        return replace(self, outputs=outputs)
+
+    def is_only_count(self, output: int, other: Array) -> bool:
+        """Whether the output counts the rounds of a loop that converges, and so may well be this near one."""
+        real, op = self.outputs[output].real, self.graph.nodes[self.graph.ends[output]].op
+        is_count = isinstance(op, While) and dtype_of(real).is_integer
+        return is_count and bool((np.abs(real * 1.0 - other) <= np.maximum(_COUNT_SLACK * real, 1)).all())
 
     def floats(self) -> dict[int, Value]:
         """The outputs that can have an error, by their number."""
@@ -166,5 +174,5 @@ def pooled_error(values: Sequence[Value]) -> float:
 def _misses(real: Any, shadow: Any) -> Any:
     """What float64 does not give comes first, then what is not finite in both."""
     with np.errstate(all="ignore"):
-        gaps = np.nan_to_num(np.abs(widen(real) - widen(shadow)), nan=np.inf, posinf=np.inf)
+        gaps = np.nan_to_num(np.abs(widen(real) * 1.0 - widen(shadow)), nan=np.inf, posinf=np.inf)
     return np.where(np.isfinite(shadow), gaps, np.where(np.isfinite(real), 0, np.finfo(np.float64).max))

@@ -70,7 +70,11 @@ def effect_of(run: Run, line: str, is_kernel: bool = False, only: int | None = N
     )
     gaining = groups[np.argmax(np.where(before > 0, before - after, -np.inf))] if whole else []
     output = max(gaining, key=lambda at: _size_of_error(run.outputs[at]), default=None)
-    pairs = zip(run.outputs, corrected, strict=True)
+    pairs = (
+        (old, corrected[at])
+        for at, old in enumerate(run.outputs)
+        if not run.is_only_count(at, corrected[at].real)
+    )
     return Effect(
         share_removed(whole, left),
         any(_is_changed(old.real, new.real) for old, new in pairs),

@@ -10,4 +10,4 @@ from opdiff.graph.program import Differences, Point, Program, Slopes
 from opdiff.graph.shadow import ShadowRun
 from opdiff.graph.step import SUMS, Step
 from opdiff.graph.trace import Trace, TracedNode, roundoff_of
-from opdiff.graph.value import FROM_INPUT, FROM_UNWRITTEN, History, Maker, Value
+from opdiff.graph.value import FROM_INPUT, History, Maker, Value

@@ -39,7 +39,8 @@ class ChoosingRun(ShadowRun):
 
     def whole_round(self, body: Graph, arguments: list[Value]) -> list[Value] | None:
         results, wide = super().whole_round(body, arguments), self.loops[body].wide
-        if results is None or self._line or not wide:
+        is_chosen = self._line is None or any(node.place.line == self._line for node in body.nodes)
+        if results is None or not (is_chosen and wide):
             return results
         return [
             one if is_float(one.real) else _taken(one, its) for one, its in zip(results, wide, strict=True)

@@ -8,6 +8,9 @@ from opdiff.cases import Array
 from opdiff.graph.graph import Graph, Node
 from opdiff.graph.op import Op
 
+TAKEN_OUT = "taken_out"
+"""The name of the outputs that are no results of an eager program, but what its Python code looked at."""
+_WRITTEN_DIGITS = 6
 Point = Sequence[Any]
 """The operands of a function, of which the floats may be float64."""
 
@@ -66,3 +69,8 @@ class Program(ABC):
     def with_other_options(self) -> Iterator[tuple[Mapping[str, Any], list[Array]]]:
         """Each option of the compiler that is worth trying against a fusion, with the outputs under it."""
         return iter(())
+
+
+def is_computed(number: float) -> bool:
+    """Whether a Python number has more digits than people write."""
+    return float(f"{number:.{_WRITTEN_DIGITS}g}") != number

@@ -12,11 +12,11 @@ from opdiff.graph.control import Call
 from opdiff.graph.graph import Graph, Node
 from opdiff.graph.interpreter import Interpreter
 from opdiff.graph.loops import LoopWatch
-from opdiff.graph.op import UNWRITTEN, Given, Op, is_float, widened
+from opdiff.graph.op import Given, Op, is_float, widened
 from opdiff.graph.primitives.residuals import is_users_choice, with_real_choices
 from opdiff.graph.spill import release_stowed, stowed
 from opdiff.graph.step import SUMS, Step
-from opdiff.graph.value import FROM_UNWRITTEN, History, Value
+from opdiff.graph.value import History, Value
 
 
 class ShadowRun(Interpreter[Value]):
@@ -48,8 +48,7 @@ class ShadowRun(Interpreter[Value]):
         op = node.op
         assert isinstance(op, Given)
         is_exact = op.exact is None or np.array_equal(op.value, op.exact, equal_nan=True)
-        history = History(origin=FROM_UNWRITTEN if op.name == UNWRITTEN else None)
-        return Value(op.value, None, history) if is_exact else Value.of(op.value, op.exact, history)
+        return Value(op.value) if is_exact else Value.of(op.value, op.exact, History())
 
     def arguments(self, graph: Graph) -> list[Value]:
         return [self.given(graph.nodes[at]) for at in graph.parameters]

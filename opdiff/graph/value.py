@@ -1,6 +1,5 @@
 """A value in a run beside float64: its real bits, its shadow, and where its error comes from."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -13,8 +12,8 @@ from opdiff.graph.place import Place
 from opdiff.judge.apart import error_of
 
 _MOST_SOURCES = 4
-FROM_INPUT, FROM_UNWRITTEN = -1, sys.maxsize
-"""The origins of a NaN that no step made. Of several origins, a value keeps the least."""
+FROM_INPUT = -1
+"""The origin of a NaN that came in with an argument."""
 
 
 @dataclass(frozen=True)
@@ -70,8 +69,6 @@ class History:
     def then(self, real: Any, error: float = 0.0) -> "History":
         """The history of a result. Its origin is dropped once the result is finite again."""
         holds = self.origin and is_float(real) and not np.isfinite(real).all()
-        if self.origin == FROM_UNWRITTEN and real.dtype.kind == "i":  # The lowest integer stands for NaN.
-            holds = (np.abs(real * 1.0) > np.iinfo(real.dtype).max / 2).any()
         return replace(self, error=max(self.error, error), origin=self.origin if holds else None)
 
 

@@ -81,7 +81,11 @@ class Kernel:
                 yield reference, partial(_part_of_sum, reference, *scale_and_terms(function, operands), name)
             else:
                 terms = window_terms(facts.primitive, facts.params, operands)
-                yield reference, truths.rerun_truth(facts.primitive, reference, DTYPES[name], terms)
+                # A scatter that applies a function computes, unlike the catalogue's.
+                primitive = (
+                    "" if facts.primitive == "scatter" and "update_jaxpr" in facts.params else facts.primitive
+                )
+                yield reference, truths.rerun_truth(primitive, reference, DTYPES[name], terms)
 
     def _moved(self, operands: Sequence[Array]) -> list[Array]:
         """Empty for an equation that computes, and for a move of random keys, which is rerun."""

@@ -4,10 +4,12 @@ A rotary table, a folded batch norm or a number typed with seven digits was roun
 A wider tolerance would pass those, but would pass a wrong epsilon too.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 from scipy import optimize
 
-from opdiff.cases import DTYPES, Array
+from opdiff.cases import DTYPES, Array, DType
 from opdiff.checks.port.segment import Segment
 from opdiff.graph import Role, is_float
 from opdiff.graph.values import MASKED, TOLERANCE, agree, is_distinctive, numbers, sample, scale_of
@@ -28,17 +30,23 @@ def is_rounding(segment: Segment) -> bool:
         return True
     if segment.end in segment.matching.matches:
         return False
-    nodes = [*segment.unmatched.values(), *segment.their_unmatched.values()]
     if roundoff := _roundoff_of_opaque_end(segment):
         return agree(ours, theirs, tolerance=min(4 * _MARGIN * roundoff, _MOST_APART))
-    if not _is_table(segment):
-        return _is_within_sensitivity(segment)
+    if not (_is_table(segment) or agree(ours, theirs, tolerance=_MOST_APART)):
+        return False
+    numbers_meant = _their_rounded_numbers(segment)
+    changes = numbers_meant | _fitted_literals(segment, numbers_meant)
+    return (_is_rounded_table if _is_table(segment) else _is_within_sensitivity)(segment, changes)
+
+
+def _is_rounded_table(segment: Segment, changes: Mapping[int, Array]) -> bool:
+    nodes = [*segment.unmatched.values(), *segment.their_unmatched.values()]
     # An angle of a thousand radians is rounded a thousand times as coarsely as its cosine.
-    is_computed = ours.size > 1 and any(node.role is Role.COMPUTE for node in nodes)
+    is_computed = segment.value.size > 1 and any(node.role is Role.COMPUTE for node in nodes)
     arrays = [node.value for node in nodes if is_float(node.value) and node.value.size > 1]
     slack = _MARGIN * _FLOAT32 * max(map(_largest, arrays)) if is_computed else 0.0
     narrowest = max((node.leeway for node in nodes if node.role is Role.ARGUMENT), default=0.0)
-    return agree(ours, theirs, slack, max(narrowest, 4 * _FLOAT32))
+    return agree(segment.with_changes(changes), segment.wanted, slack, max(narrowest, 4 * _FLOAT32))
 
 
 def _roundoff_of_opaque_end(segment: Segment) -> float:
@@ -61,50 +69,62 @@ def _is_table(segment: Segment) -> bool:
     return len(sources) < _MOST_NODES and not any(is_distinctive(node.value) for node in named)
 
 
-def _is_within_sensitivity(segment: Segment) -> bool:
+def _is_within_sensitivity(segment: Segment, changes: dict[int, Array]) -> bool:
     """Whether moving each of the port's rounded values by one rounding moves the end as far as it is off."""
-    if not agree(segment.value, segment.wanted, tolerance=_MOST_APART):
-        return False
-    fitted = _fitted_literals(segment)
-    value, signs = segment.with_changes(fitted), np.random.default_rng(0)
-    # An inner step of the original's that has no float64 form cannot be run again.
-    reach = scale_of(value) * max((node.roundoff for node in segment.their_unmatched.values()), default=0.0)
+    value, signs = segment.with_changes(changes), np.random.default_rng(0)
+    # The original's steps may not be run again, so a rounding among them is taken to reach the end as it is.
+    theirs = (node.roundoff for node in segment.their_unmatched.values() if node.role is not Role.LITERAL)
+    reach = scale_of(value) * max(theirs, default=0.0)
     for at, node in segment.unmatched.items():
         if node.roundoff if node.inputs else _may_be_rounded(node.value):
-            roundoff = _FLOAT32 if at in fitted else node.leeway
-            moved = numbers(fitted.get(at, node.value)) * (
-                1 + roundoff * signs.choice([-1, 1], node.value.shape)
-            )
-            reach += scale_of(np.abs(segment.with_changes(fitted | {at: moved}) - value))
+            steps = (_FLOAT32 if at in changes else node.leeway) * signs.choice([-1, 1], node.value.shape)
+            moved = numbers(changes.get(at, node.value)) * (1 + steps)
+            reach += scale_of(np.abs(segment.with_changes(changes | {at: moved}) - value))
     gap = numbers(value) - numbers(segment.wanted)
     return scale_of(np.abs(np.where(np.isfinite(gap), gap, 0))) <= _MARGIN / 4 * reach
 
 
-def _fitted_literals(segment: Segment) -> dict[int, Array]:
+def _their_rounded_numbers(segment: Segment) -> dict[int, Array]:
+    """The numbers that the original holds in 16 bits, for those of the port's that round to them."""
+    leaves = (segment.matching.original.nodes[at] for at in segment.theirs)
+    theirs = [one for one in leaves if not one.inputs and one.value.size == 1 and one.leeway > _FLOAT32]
+    return {
+        at: numbers(other.value).reshape(node.value.shape)
+        for at, node in segment.unmatched.items()
+        for other in theirs
+        if node.value.size == 1
+        and is_float(node.value)
+        and _round_alike(node.value, other.value, DTYPES[other.dtype])
+    }
+
+
+def _round_alike(ours: Array, theirs: Array, dtype: DType) -> bool:
+    return bool(dtype.round(numbers(ours).real.ravel()) == dtype.round(numbers(theirs).real.ravel()))
+
+
+def _fitted_literals(segment: Segment, changes: dict[int, Array]) -> dict[int, Array]:
     """For each literal whose exact value is not known, the one within its rounding that fits best.
 
     A rounding of bfloat16 moves a result as far as many a mistake does. But it only moves it in the one
     direction that its literal has.
     """
-    unknown = {
-        at: node for at, node in segment.unmatched.items() if node.role is Role.LITERAL and node.roundoff
-    }
+    literals = {at: node for at, node in segment.unmatched.items() if node.role is Role.LITERAL}
+    unknown = {at: node for at, node in literals.items() if node.roundoff and at not in changes}
     wanted = sample(segment.wanted)
     if not (unknown and (ordinary := np.isfinite(wanted) & (wanted.real > MASKED)).any()):
         return {}
 
-    def literals(steps: Array) -> dict[int, Array]:
+    def moved(steps: Array) -> dict[int, Array]:
         pairs = zip(unknown.items(), steps, strict=True)
-        return {at: node.value * (1 + step * node.roundoff) for (at, node), step in pairs}
+        return {at: numbers(node.op.real(())[0]) * (1 + step * node.roundoff) for (at, node), step in pairs}
 
     def misses(steps: Array) -> Array:
-        gaps = np.nan_to_num(sample(segment.with_changes(literals(steps))) - wanted, posinf=0, neginf=0)[
-            ordinary
-        ]
-        return np.concatenate([gaps.real, gaps.imag]) / (scale_of(wanted) or 1) / _FLOAT32
+        gaps = np.nan_to_num(
+            sample(segment.with_changes(changes | moved(steps))) - wanted, posinf=0, neginf=0
+        )
+        return np.concatenate([gaps.real[ordinary], gaps.imag[ordinary]]) / (scale_of(wanted) or 1) / _FLOAT32
 
-    # The guess and the author's number may lie on either side of the literal.
-    return literals(optimize.least_squares(misses, np.zeros(len(unknown)), bounds=(-2, 2)).x)
+    return moved(optimize.least_squares(misses, np.zeros(len(unknown)), bounds=(-1, 1)).x)
 
 
 def _may_be_rounded(value: Array) -> bool:

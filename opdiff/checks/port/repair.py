@@ -86,11 +86,12 @@ class Repair:
         search = Search(matching, at, set(self._sites))
         for near in islice(search.nearly_matched(), _MOST_NEAR):
             if is_rounding(Segment.before(matching, near)):
-                return near
+                return search.before_opaque_step(near) or near
         certain, doubtful, is_likely = search.run() if makes_trials else Candidate()
         certain = certain or search.at_the_end(ends)
         if not (doubtful and certain):
-            return doubtful or certain
+            found = doubtful or certain
+            return found and (search.before_opaque_step(found) or found)
         # One mistake is likelier than two, unless the earlier one has more to show for itself.
         if remedy_for(Segment.before(matching, certain)):
             return certain

@@ -16,7 +16,7 @@ from opdiff.checks.kernel.outputs import from_float64
 from opdiff.checks.result import CheckResult
 from opdiff.engine.models.encoding import facts_as_json
 from opdiff.engine.models.options import Options
-from opdiff.graph import FROM_UNWRITTEN, Step, Value, is_float
+from opdiff.graph import Step, Value, is_float
 from opdiff.graph.jax.op import EquationOp
 from opdiff.graph.primitives import truths
 from opdiff.graph.spill import stowed
@@ -118,9 +118,8 @@ def step_record(step: Step, variant: str, share: float | None = None) -> Draft:
 
 
 def _where_written(reference: Array, output: Array, inside: Value) -> Array:
-    """Memory that a kernel never wrote may hold anything."""
-    is_unwritten = inside.history.origin == FROM_UNWRITTEN and is_float(output)
-    return np.where(np.isnan(inside.real), widen(output), reference) if is_unwritten else reference
+    """Where the body gives NaN, its lines answer for that. Memory that it never wrote may hold anything."""
+    return np.where(np.isnan(inside.real), widen(output), reference) if is_float(output) else reference
 
 
 def case_of(primitive: str, variant: str, number: int, outputs: Sequence[Any], inputs: Sequence[Any]) -> Case:

@@ -109,6 +109,8 @@ def _endings(symptom: Symptom, traced: Traced) -> list[list[str]]:
     if symptom.where is Where.GRADIENT:
         leaf = traced.places[symptom.number - len(traced.jaxpr.consts)]
         return [[*_gradient(leaf, symptom.index), *_test(symptom)]]
+    if not traced.is_compiled and symptom.number >= len(jax.tree.leaves(traced.staged.out_info[0])):
+        return []  # The function does not return what it took out of JAX.
     # Fusion may hide what goes wrong op by op.
     calls = ("jax.jit(f)", "f") if symptom.where is Where.OUTPUT else ("jax.jit(f)",)
     output = traced.kept[symptom.number]

@@ -17,7 +17,7 @@ def trace_original(
     framework: str, source: ModelSource, function: Any, arguments: tuple[Any, ...], limits: Limits
 ) -> Trace:
     if framework == "jax":
-        return _trace(source, Traced.of(source, function, arguments).graph(), limits)
+        return _trace(source, Traced.of(source, function, arguments, ()).graph(), limits)
     from opdiff.graph.torch.tape import trace_torch
 
     return _trace(source, trace_torch(source, function, arguments), limits)

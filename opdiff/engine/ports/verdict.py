@@ -11,7 +11,7 @@ from opdiff.cases.case import shape_label
 from opdiff.cases.memory import largest
 from opdiff.checks.port.compare import Comparison
 from opdiff.checks.port.mistake import Mistake
-from opdiff.graph import Trace, TracedNode, users_frame
+from opdiff.graph import Role, Trace, TracedNode, users_frame
 from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.alignment.pairing import Pair
 from opdiff.graph.values import TOLERANCE, scale_of
@@ -92,10 +92,18 @@ def _agreement(result: Comparison, pairs: list[tuple[Array, Array]]) -> Agreemen
 
 
 def _opaque_lines(*traces: Trace) -> Iterator[str]:
-    """The lines of the steps that have no form in float64."""
+    """The lines of the steps that have no form in float64, and of the literals whose value is a guess."""
     for trace in traces:
         nodes = (trace.nodes[at] for at in trace.ancestors(trace.ends))
-        yield from (node.place.line or "an output" for node in nodes if node.inputs and node.roundoff)
+        yield from (
+            node.place.line or "an output"
+            for node in nodes
+            if node.roundoff and (node.inputs or _is_guess(node))
+        )
+
+
+def _is_guess(node: TracedNode) -> bool:
+    return node.role is Role.LITERAL and bool((DTYPES[node.dtype].round(node.value) != node.value).any())
 
 
 def _unpaired(trace: Trace, paired: set[int], rest: list[int]) -> list[str]:

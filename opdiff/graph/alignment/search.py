@@ -5,7 +5,7 @@ correspond, and whatever differs lies at or before that place.
 """
 
 import heapq
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from opdiff.graph.alignment.candidates import Candidates, Site, Substitution, ra
 from opdiff.graph.alignment.layouts import layout_of
 from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.values import agree, is_distinctive, scale_of
+from opdiff.judge.apart import norm_apart
 
 WINDOW = 40
 """A chain of this many unmatched values is searched. Two ways to write one thing rejoin far sooner."""
@@ -165,13 +166,35 @@ class Search:
             own = node.roundoff or theirs.get(node.value.size, 0.0)
             if node.counts and (roundoff := max(roundoffs.get(at, 0.0), own)):
                 slack = min(_MOST_ROUNDINGS * roundoff, _MOST_SLACK) * scale_of(node.value)
-                yield from islice(self._nearly_equal(at, slack), 1)
+                yield from islice(self._nearly_equal(at, slack, self._matching.covered), 1)
 
-    def _nearly_equal(self, at: int, slack: float) -> Iterator[Substitution]:
+    def before_opaque_step(self, found: Substitution) -> Substitution | None:
+        """A step with no float64 form excuses only its own rounding. Its operands must match exactly.
+
+        This gives an operand of such a step on either side that only nearly matches.
+        """
+        port, original, matches = self._port, self._original, self._matching.matches
+        step, other = port.nodes[port.origin(found.ours)], original.nodes[original.origin(found.theirs)]
+        ours = set(map(port.origin, step.inputs)) if step.roundoff else set()
+        theirs = set(map(original.origin, other.inputs)) - self._matching.covered if other.roundoff else set()
+        for at in (
+            port.ancestors([found.ours], lambda one: one not in matches)[-2::-1] if ours or theirs else ()
+        ):
+            node = port.nodes[at]
+            if node.counts and at not in matches and not node.roundoff:
+                near = self._nearly_equal(at, _MOST_SLACK * scale_of(node.value), set())
+                wanted = (
+                    one for one in near if one.theirs < found.theirs and (at in ours or one.theirs in theirs)
+                )
+                if nearest := min(wanted, key=lambda one: norm_apart(node.value, one.value), default=None):
+                    return self._earliest(nearest)
+        return None
+
+    def _nearly_equal(self, at: int, slack: float, taken: Container[int]) -> Iterator[Substitution]:
         mine = self._port.nodes[at].value
         for theirs in self._matching.find(mine, slack):
             other = self._original.nodes[theirs].value
-            if theirs not in self._matching.covered and (layout := layout_of(mine, other, slack)):
+            if theirs not in taken and (layout := layout_of(mine, other, slack)):
                 yield Substitution(at, theirs, layout.arranged(other, mine.shape))
 
     def _is_evident(self, trial: Substitution) -> bool:

@@ -17,6 +17,7 @@ from jax.extend.core import Literal
 from opdiff.cases import DTYPES, Array, DType, dtype_of, widen
 from opdiff.graph import Given, Role, is_float
 from opdiff.graph.jax import jaxprs
+from opdiff.graph.jax.eager import EagerCall
 from opdiff.graph.jax.inside import program_inside
 
 _WELL_KNOWN = (
@@ -37,11 +38,12 @@ _EAGER_ROUNDINGS = 16
 
 class Constants:
     def __init__(
-        self, scalars: Collection[float] = (), names: Mapping[Any, str] | None = None, is_eager: bool = False
+        self, scalars: Collection[float], names: Mapping[Any, str], call: EagerCall | None = None
     ) -> None:
         """`scalars` are those of the program that this one is compared with. `names` go by `address_of`."""
-        self._others, self._names = np.abs(np.array(sorted(scalars), float)), names or {}
-        self._is_eager = is_eager
+        self._others, self._names = np.abs(np.array(sorted(scalars), float)), names
+        self._own = np.abs(np.array(sorted(call.scalars if call else ()), float))
+        self._from_arrays = set(map(abs, call.from_arrays)) if call else set()
         self._again: dict[int, Any] = {}
         """By the id of a constant, the one in its place in the second trace."""
         self._given: dict[tuple[int, Any], tuple[Given, Any]] = {}
@@ -103,31 +105,21 @@ class Constants:
             if (key := (float(array.flat[0]), dtype.name)) not in self._guesses:
                 self._guesses[key] = self._likeliest(key[0], dtype)
             exact = np.full(array.shape, self._guesses[key])
-            if not _is_short(widen(array), dtype) and (dtype.bits <= 16 or self._is_eager):
-                is_written = exact.flat[0] != key[0] and dtype.bits > 16
-                roundoff = 0.0 if is_written else dtype.roundoff * (_EAGER_ROUNDINGS if self._is_eager else 1)
+            if abs(exact.flat[0]) in self._from_arrays:
+                roundoff = _EAGER_ROUNDINGS * dtype.roundoff
+            elif dtype.bits <= 16 and 0 < abs(key[0]) < math.inf:
+                roundoff = dtype.roundoff
         self.scalars.update(exact[np.isfinite(exact)].tolist())
         return exact, roundoff
 
     def _likeliest(self, value: float, dtype: DType) -> float:
         size = abs(value)
-        if (
-            dtype.bits == 64
-            or not 0 < size < math.inf
-            or size in self._others
-            or size == float(f"{size:.2g}")
-        ):
+        if dtype.bits == 64 or not 0 < size < math.inf or size in self._own or size in self._others:
             return value
         decimals = np.array([float(f"{size:.{digits}g}") for digits in range(1, _MOST_DIGITS + 1)])
-        own = np.array([size] if _is_short(np.array(size), dtype) else [])
-        for candidates in (
-            self._others,
-            own,
-            decimals[:2],
-            np.array(_IN_ACTIVATIONS),
-            decimals,
-            self._derived,
-        ):
+        itself = np.array([size] if size in decimals[:2] or _is_short(np.array(size), dtype) else [])
+        known = self._own, itself if dtype.bits > 16 else itself[:0], self._others, itself
+        for candidates in (*known, decimals[:2], np.array(_IN_ACTIVATIONS), decimals, self._derived):
             with np.errstate(all="ignore"):
                 fitting = candidates[dtype.round(candidates) == size]
             if fitting.size:

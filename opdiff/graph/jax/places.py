@@ -61,6 +61,11 @@ def place_of(equation: Any, outer: Place, source: ModelSource) -> Place:
     """The place of an equation that lies within the one at `outer`."""
     frames, names = _frames(equation), equation.source_info.name_stack.stack
     own = source.stack((one.file_name, one.line_num, one.function_name) for one in frames)
+    if not (own or outer.stack) and equation.primitive.name in ("pallas_call", "shard_map"):
+        body = jaxprs.opened(equation.params["jaxpr"]).jaxpr.debug_info  # No line of the user's calls it.
+        own = source.stack(
+            [(body.func_filename, body.func_lineno, body.func_name)] if body.func_filename else []
+        )
     stack = (*own, *(one for one in outer.stack if one not in own))
     # A function of the user's that a library calls, such as the body of a scan, starts anew.
     function = outer.function if users_frame(stack) == users_frame(outer.stack) else ""

@@ -21,6 +21,7 @@ from opdiff.graph.jax.constants import Constants, address_of
 from opdiff.graph.jax.op import Compiled, EquationOp, JaxprOp, key_of
 from opdiff.graph.jax.slopes import JaxSlopes, WithoutRules
 from opdiff.graph.jax.wide import Widening
+from opdiff.graph.program import TAKEN_OUT
 from opdiff.graph.source import ModelSource, named_values
 from opdiff.runners.jax_export import export_or_reason
 from opdiff.runners.jit_cache import uncached
@@ -32,6 +33,8 @@ _OPTIONS: tuple[dict[str, Any], ...] = (
     {"xla_disable_hlo_passes": "algsimp"},
     {"xla_disable_hlo_passes": "fusion"},
 )
+_NEEDS_A_VALUE = (TypeError, IndexError)
+"""JAX's errors for a value that is needed while tracing are among these."""
 _TRACED = jax.Array | np.ndarray | np.generic | float
 
 
@@ -59,9 +62,13 @@ class Traced(Program):
 
     @classmethod
     def of(
-        cls, source: ModelSource, function: Any, arguments: tuple[Any, ...], scalars: Collection[float] = ()
+        cls,
+        source: ModelSource,
+        function: Any,
+        arguments: tuple[Any, ...],
+        scalars: Collection[float] | None = None,
     ) -> "Traced":
-        """`scalars` are those of the program that it will be compared with."""
+        """If it will be compared with another program, `scalars` are those known of that."""
         leaves, structure = jax.tree.flatten(arguments)
         places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, _TRACED)]
 
@@ -71,24 +78,22 @@ class Traced(Program):
                 *jax.tree.unflatten(structure, [given.get(at, leaf) for at, leaf in enumerate(leaves)])
             )
 
-        arrays, outputs = [leaves[at] for at in places], None
+        arrays, call = [leaves[at] for at in places], None
         with source.blamed("cannot be traced"):
             try:
                 staged = jax.jit(of_arrays).trace(*arrays)
-            except (
-                TypeError,
-                IndexError,
-            ):  # JAX's errors for a value that is needed too early are among these.
-                again, result = eager.recorded(of_arrays, arrays)
-                staged, outputs = jax.jit(again).trace(*arrays), jax.tree.leaves(result)
+            except _NEEDS_A_VALUE:
+                call = eager.EagerCall(of_arrays, arrays)
+                staged = jax.jit(partial(call.again, scalars is None)).trace(*arrays)
         named = [_leaves_by_path(*pair) for pair in named_values(function, arguments)]
-        paths = [path for leaves_of_one in named[: len(arguments)] for path, _ in leaves_of_one]
-        held = [
+        paths = [path for some in named[: len(arguments)] for path, _ in some]
+        held = (
             pair for some in reversed(named) for pair in some if isinstance(pair[1], jax.Array | np.ndarray)
-        ]
-        constants = Constants(scalars, {address_of(leaf): path for path, leaf in held}, outputs is not None)
-        if outputs is None:
+        )
+        constants = Constants(scalars or (), {address_of(leaf): path for path, leaf in held}, call)
+        if call is None:
             constants.learn(staged.jaxpr, partial(_traced_again, of_arrays, staged.jaxpr))
+        outputs = jax.tree.leaves([call.result, call.taken_out]) if call else None
         return cls(source, staged, arrays, places, [paths[at] for at in places], constants, outputs)
 
     @property
@@ -98,7 +103,8 @@ class Traced(Program):
     def graph(self) -> Graph:
         with self.source.blamed("cannot be traced"):
             graph = self.builder.graph(self.jaxpr, self.arrays, self.names)
-        names = _leaves_by_path("output", self.staged.out_info)
+        returned, taken_out = (self.staged.out_info, []) if self.is_compiled else self.staged.out_info
+        names = [*_leaves_by_path("output", returned), *_leaves_by_path(TAKEN_OUT, taken_out)]
         graph.outputs = [Output(node, names[at][0]) for node, at in zip(graph.ends, self.kept, strict=True)]
         graph.program = self
         return graph

@@ -94,6 +94,8 @@ class AtenOp(Op):
                 else range(tensors[0].ndim)
             )
             self.params["axes"] = [int(axis) % tensors[0].ndim for axis in axes]
+        if function.namespace != "aten":  # A custom op may take float64 and still compute in float32.
+            self.roundoff = DTYPES["float32"].roundoff
         self._cut = _cut_of(self.aten, tensors)
         self._results: Sequence[Geometry] = ()
         self._kept: list[Array] = []

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from opdiff.cases import Array
 from opdiff.errors import Refusal
 from opdiff.graph import Function, Given, Graph, Output, Place, Program, Role, roundoff_of
+from opdiff.graph.program import is_computed
 from opdiff.graph.source import ModelSource, named_values
 from opdiff.graph.torch.geometry import Geometry, dtype_name, to_numpy
 from opdiff.graph.torch.leaves import leaves_of, outputs_of, tensor_behind, tensors_in
@@ -27,8 +28,6 @@ from opdiff.graph.torch.memory import Memory
 from opdiff.graph.torch.op import AtenOp, operands_of, results_of
 
 _NOT_THE_USERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
-_WRITTEN_DIGITS = 6
-"""A number with more digits than these was computed."""
 
 
 @dataclass
@@ -199,8 +198,8 @@ class _Tape(TorchDispatchMode):
         """Python's arithmetic is not taped, so any computed number may come from a rounded `item`."""
         scalars = [one for one in op.plain.values() if isinstance(one, float) and np.isfinite(one)]
         self._program.scalars.update(scalars)
-        if any(float(f"{one:.{_WRITTEN_DIGITS}g}") != one or one in self._items for one in scalars):
-            op.roundoff = self._item_roundoff
+        if any(is_computed(one) or one in self._items for one in scalars):
+            op.roundoff = max(op.roundoff, self._item_roundoff)
 
 
 def _written(func: Any, given: dict[str, Any]) -> list[Any]:
