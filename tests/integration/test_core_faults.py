@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from jax.experimental import pallas as pl
 from jax.sharding import PartitionSpec as P
 
+import opdiff
 from tests.explaining import at, in_torch, normal, places, rows
 
 X, A, B = normal(8, 16), normal(16, 16) / 4, normal(16, 16, seed=1) / 4
@@ -151,3 +152,101 @@ def test_memory_that_a_kernel_never_wrote_is_not_a_fault_of_jax():
         A[:, :8],
     )
     assert places(found) == [at(kernel)] and found[0]["blame"] != "subject"
+
+
+# Others of the same kinds.
+
+
+def on_host(x):
+    return jax.pure_callback(lambda y: np.tanh(y).astype(y.dtype), jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 1), (1.03, 1), (1, 1.03)])
+def test_a_callback_loosens_only_its_own_step(before, after):
+    def port(x, a, b):
+        h = jnp.sin(x @ a) * before  # before
+        h = on_host(h)
+        return (h * after) @ b  # after
+
+    table = opdiff.explain(port, *HALF, baseline=(lambda x, a, b: (x @ a).sin().tanh() @ b, in_torch(*HALF)))
+    wrong = [at(port, name) for name, scale in (("before", before), ("after", after)) if scale != 1]
+    assert places(table.to_pylist()) == wrong and b"agree in float64" not in table.schema.metadata[b"notes"]
+
+
+@pytest.mark.parametrize("is_tanh", [True, False])
+@pytest.mark.parametrize("is_eager", [True, False])
+def test_a_dtype_that_the_code_names_hides_no_mistake(is_tanh, is_eager):
+    def port(x, a):
+        scale = 23**-0.5 if not is_eager or x.sum() < 1e9 else 0
+        h = x.astype(jnp.bfloat16) @ a.astype(jnp.bfloat16) * scale * 9
+        return jax.nn.gelu(h, approximate=is_tanh)  # here
+
+    def original(x, a):
+        return F.gelu(x.bfloat16() @ a.bfloat16() * 23**-0.5 * 9)
+
+    assert places(rows(port, X, A, baseline=(original, in_torch(X, A)))) == [at(port)] * is_tanh
+
+
+def test_a_number_that_both_sides_round_on_purpose_is_no_mistake():
+    def original(x):
+        return x * torch.tensor(24**0.5, dtype=x.dtype)
+
+    baseline = original, (in_torch(HALF[0])[0].bfloat16(),)
+    assert not rows(lambda x: x * jnp.asarray(24**0.5, x.dtype), HALF[0], baseline=baseline)
+
+
+def test_an_eager_port_may_take_numbers_out_of_jax():
+    def port(x):
+        return float((x[x > 0] / (float(jnp.abs(x).sum()) + 1)).sum())
+
+    def original(x):
+        return (x[x > 0] / (x.abs().sum().item() + 1)).sum()
+
+    assert not rows(port, X, baseline=(original, in_torch(X)))
+
+
+def test_what_an_eager_model_takes_out_of_jax_is_checked_or_said():
+    def branching(x):
+        return x if (x[0] + 1) > 1 else -x  # here
+
+    assert places(rows(branching, np.float32([1e-9, 3]))) == [at(branching)]
+    assert not rows(branching, np.float32([0.3, 3]))
+    for fn in (lambda x: x / float(jnp.sin(x).sum()), lambda x: x * jnp.asarray(1 - np.cos(np.asarray(x)))):
+        assert [one["verdict"] for one in rows(fn, X)] == ["unchecked"]
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_unwritten_memory_is_found_where_it_makes_no_nan(is_right):
+    def kernel(x, out):
+        before = jnp.zeros_like(x[...]) if is_right else out[...]
+        out[...] = jnp.where(jnp.where(before > 0, x[...], 0) > 1, -jnp.inf, x[...])  # here
+
+    block, shape = pl.BlockSpec((4, 16), lambda i: (i, 0)), jax.ShapeDtypeStruct(X.shape, X.dtype)
+    call = pl.pallas_call(kernel, shape, grid=(2,), in_specs=[block], out_specs=block, interpret=True)
+    assert places(rows(call, X)) == ([] if is_right else [at(kernel)])
+
+
+def converged(a):
+    def step(state):
+        count, x, _ = state
+        return count + 1, (new := jnp.cos(x) * a), jnp.abs(new - x).max()
+
+    return jax.lax.while_loop(lambda state: state[2] > 1e-6, step, (0, a, 1.0))[:2]
+
+
+RIGHT = {
+    "the count of a loop that converges": (converged, np.linspace(0.5, 1, 8, dtype="f")),
+    "near ties in a ranking": (lambda x, a: jax.lax.top_k(x @ a, 5), *HALF[:2]),
+    "a scatter that applies a function": (lambda x: x.at[np.arange(2)].apply(jnp.sin), X),
+    "a residual in float64": (
+        lambda a, b: a @ jnp.linalg.solve(a, b) - b,
+        A / np.float64(3),
+        B / np.float64(3),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_right_model_is_quiet(name):
+    with jax.enable_x64("float64" in name):
+        assert not rows(*RIGHT[name])

@@ -7,7 +7,7 @@ A wider tolerance would pass those, but would pass a wrong epsilon too.
 from collections.abc import Mapping
 
 import numpy as np
-from scipy import optimize
+import scipy  # It loads `optimize` only when that is used.
 
 from opdiff.cases import DTYPES, Array, DType
 from opdiff.checks.port.segment import Segment
@@ -124,7 +124,7 @@ def _fitted_literals(segment: Segment, changes: dict[int, Array]) -> dict[int, A
         )
         return np.concatenate([gaps.real[ordinary], gaps.imag[ordinary]]) / (scale_of(wanted) or 1) / _FLOAT32
 
-    return moved(optimize.least_squares(misses, np.zeros(len(unknown)), bounds=(-1, 1)).x)
+    return moved(scipy.optimize.least_squares(misses, np.zeros(len(unknown)), bounds=(-1, 1)).x)
 
 
 def _may_be_rounded(value: Array) -> bool:

@@ -8,7 +8,7 @@ from itertools import product, takewhile
 from typing import Any
 
 import numpy as np
-from scipy import optimize
+import scipy  # It loads `optimize` only when that is used.
 
 from opdiff.cases import Array, Dims
 from opdiff.checks.port.functions import DEFAULT_CALLS, functions_of, meaning_of
@@ -230,7 +230,9 @@ def _root(function: Callable[[float], float], start: float) -> float:
         return np.nan
     with warnings.catch_warnings(action="ignore"):
         return float(
-            optimize.newton(function, start, x1=start * 1.25 or 1e-3, tol=1e-300, maxiter=30, disp=False)
+            scipy.optimize.newton(
+                function, start, x1=start * 1.25 or 1e-3, tol=1e-300, maxiter=30, disp=False
+            )
         )
 
 

@@ -32,7 +32,7 @@ class EagerCall:
         self.scalars = {float(one) for one in operands if isinstance(one, float)}
         is_any = any(map(jaxprs.is_inexact, self.taken_out))
         items = {one.item() for one in made if jaxprs.is_inexact(one) and one.size == 1}
-        self.from_arrays = {one for one in self.scalars if one in items or (is_any and is_computed(one))}
+        self.from_arrays = {one for one in self.scalars if is_computed(one) and (is_any or one in items)}
         """The Python numbers that may have been computed from its arrays."""
 
     def again(self, with_taken_out: bool, *arguments: Any) -> tuple[Any, list[Any]]:
