@@ -1,4 +1,4 @@
-"""The fewest ops that are worse when compiled together than one by one, and what cures them."""
+"""The fewest ops that are worse when compiled together than one by one, and a remedy for that."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -65,7 +65,11 @@ def fusion_of(run: Run, fused: Sequence[Array], tolerance: Tolerance) -> Fusion 
         return None
     at = fault.facts["at"]
     # In float64 the shadow is only another rounding, which may be no nearer the truth than the fused one.
-    if reals[at].dtype == np.float64 and not is_worse(fused[at], run.again(ResultsNudged())[at]):
+    if (
+        dtype_of(reals[at]).real.bits == 64
+        and is_float(reals[at])
+        and not is_worse(fused[at], run.again(ResultsNudged())[at])
+    ):
         return None
     steps = _Steps(run)
     errors = norm_apart(fused[at], shadows[at]), norm_apart(reals[at], shadows[at])
@@ -181,7 +185,7 @@ def _with_steps(fusion: Fusion, every: _Steps, steps: Sequence[Step], result: Va
 
 
 def _remedies(run: Run, every: _Steps, fewest: tuple[list[Step], Value] | None, output: int) -> Iterator[str]:
-    """Each has cured the whole model."""
+    """The changes that were tried, and made the whole model right."""
     steps, result = fewest or ([], run.outputs[output])
     for step in steps[:-1][:_MOST_TRIED_ALONE]:
         if not (

@@ -80,7 +80,7 @@ class _BadInputs:
                 yield at, replace(fault, elements=len(nans), reason="bad choice", facts=facts), 1.0
 
     def _run(self, kept: dict[int, Array], fill: float = 1.0, alone: int | None = None) -> list[Array]:
-        """With only the `kept` elements not finite. `fill` replaces the -inf of the operand `alone`."""
+        """The outputs if only the `kept` elements are not finite. `fill` replaces the -inf of `alone`."""
         operands = list(self._operands)
         for at, places in self._bad.items():
             given, operands[at] = operands[at], np.array(operands[at])

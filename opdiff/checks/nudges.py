@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from opdiff.cases import Array, dtype_of, widen
+from opdiff.cases.dtypes import map_parts
 from opdiff.cases.memory import largest
 from opdiff.checks.formula import VICTIM, FormulaRun
 from opdiff.checks.result import WHOLE, CheckResult
 from opdiff.checks.run import Run
 from opdiff.graph import Given, Maker, Node, Op, Role, ShadowRun, Step, Value, is_float
+from opdiff.graph.step import COPIES
+from opdiff.graph.values import scale_of
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.judge.apart import gaps, harmful, is_noise, relative_error
 
@@ -21,24 +24,9 @@ _ROUNDINGS = 16
 """A table whose rounding moves the outputs by fewer roundings than these does what any weight does."""
 _NO_DIGITS, _NOISE = 1e-3, 2.0**-41
 """An output that moves by the first relatively, and by less than the second, is mathematically 0."""
-_EXACT_OPS = (
-    *(
-        "abs",
-        "neg",
-        "sign",
-        "max",
-        "min",
-        "clamp",
-        "floor",
-        "ceil",
-        "round",
-        "select_n",
-        "iota",
-        "sort",
-        "top_k",
-    ),
-    *("reduce_max", "reduce_min", "gather", "scatter", "pad", "dynamic_slice", "dynamic_update_slice"),
-)
+_EXACT_OPS = {"abs", "neg", "sign", "max", "min", "clamp", "floor", "ceil", "round", "select_n", "iota"}
+_EXACT_OPS |= {"reduce_max", "reduce_min", "sort", "top_k", *COPIES}
+_WIDEST = ("float64", "complex128")
 _LOW_BITS = np.uint64((1 << 26) - 1)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -88,28 +76,26 @@ class _TablesNudged(ShadowRun):
 
 def lost_float64_digits(run: Run) -> Iterator[CheckResult]:
     """For a model that is itself in float64, the first line that multiplies one rounding until it shows."""
-    if not any(one.dtype == "float64" and one.inputs for one in run.graph.walk()) or any(
-        one.has(VICTIM) for one in run.outputs
-    ):
+    is_in_float64 = any(one.dtype in _WIDEST and one.inputs for one in run.graph.walk())
+    if not is_in_float64 or any(one.has(VICTIM) for one in run.outputs):
         return
-    steps: dict[int, Maker] = {}
-    moved = run.again(
-        ResultsNudged(lambda step: steps.update({step.number: step.maker()} if step.faults else {}))
-    )
-    sizes = [
-        float(np.abs(np.nan_to_num(one.real, posinf=0, neginf=0)).max(initial=0))
-        for one in run.operands
-        if is_float(one.real)
-    ]
-    floor, excused = _NOISE * min(max(sizes, default=1), 1), run.right_together()
+    faulty: dict[int, Maker] = {}
+
+    def observe(step: Step) -> None:
+        if step.faults:
+            faulty[step.number] = step.maker()
+
+    moved, excused = run.again(ResultsNudged(observe)), run.right_together()
+    size = max((scale_of(one.real) for one in run.operands if is_float(one.real)), default=1)
+    floor = _NOISE * min(size, 1)
     for at, value in run.floats().items():
         norm = relative_error(value.best, moved[at].best)
         is_zero = norm > _NO_DIGITS and largest(gaps, value.best, moved[at].best)[0] < floor
         if at in excused or is_zero or norm <= harmful(dtype_of(value.real)):
             continue
         growth = max(moved[at].history.growth.values(), key=lambda one: one.error, default=None)
-        maker = steps.get(moved[at].history.marks.get(VICTIM, 0)) or (growth.maker if growth else WHOLE)
-        yield _result(run, "rounding", replace(maker, dtype="float64"), "loses float64", at, norm)
+        maker = faulty.get(moved[at].history.marks.get(VICTIM, 0)) or (growth.maker if growth else WHOLE)
+        yield _result(run, "rounding", replace(maker, dtype=value.real.dtype.name), "loses float64", at, norm)
         return
 
 
@@ -121,17 +107,20 @@ class ResultsNudged(FormulaRun):
 
     def shadows(self, step: Step, reals: Sequence[Array]) -> Sequence[Any]:
         shadows = super().shadows(step, reals)
-        operands = [one for one in step.reals if one.dtype == np.float64]
+        operands = [part for one in step.reals if one.dtype.name in _WIDEST for part in (one.real, one.imag)]
         # What is computed from whole numbers is often exact, and a later step may rely on that.
         is_short = not any((one.view(np.uint64) & _LOW_BITS).any() for one in operands)
         if is_short or step.op.role is Role.MOVE or step.op.name in _EXACT_OPS:
             return shadows
+        pairs = zip(shadows, reals, strict=True)
         return [
-            np.where(np.isfinite(one) & (one != 0), np.nextafter(one, _signs(real) * np.inf), one)
-            if one is not None and real.dtype == np.float64
-            else one
-            for one, real in zip(shadows, reals, strict=True)
+            map_parts(_nudged, one, real) if one is not None and real.dtype.name in _WIDEST else one
+            for one, real in pairs
         ]
+
+
+def _nudged(shadow: Array, real: Array) -> Array:
+    return np.where(np.isfinite(shadow) & (shadow != 0), np.nextafter(shadow, _signs(real) * np.inf), shadow)
 
 
 def _signs(values: Array) -> Array:

@@ -39,7 +39,7 @@ class Mismatch(NamedTuple):
     by_rule: float
     by_values: float
     error: float
-    """Relative to the size of the terms. 0 if the two agree within what the differences can tell."""
+    """Their gap beside the size of the terms, or 0 if it is within what the differences can tell."""
 
     @property
     def gap(self) -> float:

@@ -11,10 +11,10 @@ from opdiff.cases import dtype_of, widen
 from opdiff.checks.result import WHOLE, CheckResult
 from opdiff.checks.run import Run
 from opdiff.graph import UNWRITTEN, Maker, Node, ShadowRun, Step, Value, is_float
+from opdiff.graph.step import COPIES
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.judge.apart import norm_apart
 
-_COPIES = ("dynamic_slice", "dynamic_update_slice", "gather", "scatter", "pad")
 _SAME = 1e-9
 """Two runs in float64 that are this near have computed the same."""
 
@@ -61,6 +61,6 @@ class _Filled(ShadowRun):
         return Value(np.full_like(value.real, filling))
 
     def _note(self, step: Step) -> None:
-        if step.is_live and step.results and not (step.op.only_picks or step.op.name in _COPIES):
+        if step.is_live and step.results and not (step.op.only_picks or step.op.name in COPIES):
             total = np.nan_to_num(widen(step.results[0].best) * 1.0).sum()
             self.totals[step.node, step.place.rounds] = step.maker(), float(total.real)

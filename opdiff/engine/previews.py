@@ -84,7 +84,7 @@ class PreviewCase(CaseKind):
 
 
 def _faults(preview: Preview, kept: Sequence[str]) -> Iterator[Fault]:
-    """One for each line, with the cells of its row, since a task gives one row for a case."""
+    """A fault for each line, with the cells of its row, since a task gives one row for a case."""
     alone = {name: preview.movement([name]) for name in preview.ranked()}
     shares = shares_of([one.norm**2 for one in alone.values()])  # Independent errors add up in their squares.
     for rank, ((name, movement), share) in enumerate(zip(alone.items(), shares, strict=True), start=1):

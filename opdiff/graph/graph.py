@@ -23,7 +23,7 @@ class Node:
     inputs: tuple[int, ...] = ()
     """The positions of earlier nodes in its graph."""
     dtype: str = ""
-    """In the real program. It is empty for what is no array."""
+    """Its dtype in the real program. It is empty for what is no array."""
     place: Place = field(default_factory=Place)
     name: str = ""
     """For an argument, its path, such as `params['kernel']`."""

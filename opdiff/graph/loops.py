@@ -10,7 +10,7 @@ from opdiff.graph.control import Scan
 from opdiff.graph.graph import Graph, Node
 from opdiff.graph.op import is_float
 from opdiff.graph.trace import roundoff_of
-from opdiff.graph.value import History, Maker, Value
+from opdiff.graph.value import History, Maker, Value, is_other_choice
 from opdiff.judge.apart import error_of
 
 SHORT_LOOP = 128
@@ -51,10 +51,8 @@ class LoopWatch:
         reals = body.whole.real([one.real for one in arguments])
         self.wide = body.whole.wide([one.best for one in arguments]) or ()
         self.lacks_float64 |= not self.wide
-        history, before = (
-            History.of(arguments),
-            {one.maker.place.line: one.error for one in arguments if one.maker},
-        )
+        history = History.of(arguments)
+        before = {one.maker.place.line: one.error for one in arguments if one.maker}
         values = []
         for real, shadow, maker in zip(reals, self.wide or [None] * len(reals), self.makers, strict=True):
             value = Value.of(real, shadow, history)
@@ -69,14 +67,10 @@ class LoopWatch:
             self._has_seen_non_finite = True
             return True
         pairs = zip(results, self.wide, strict=False)
-        if not self._has_seen_choice and any(
-            not is_float(one.real) and (one.real != wide).any() for one, wide in pairs
-        ):
+        if not self._has_seen_choice and any(is_other_choice(one.real, wide) for one, wide in pairs):
             self._has_seen_choice = True
             return True
-        far = [
-            at for at, one in enumerate(results) if one.error > _ROUNDINGS * roundoff_of(one.real.dtype.name)
-        ]
+        far = [at for at, one in enumerate(results) if _is_far(one.real, one.error)]
         if not far:
             return False
         if max(results[at].error for at in far) > _FACTOR * History.of(arguments).error:
@@ -84,13 +78,15 @@ class LoopWatch:
         # Where the error that it inherits is large already, only a run from the real values shows its own.
         assert body.whole is not None
         alone = body.whole.widest([one.real for one in arguments])
-        errors = [
-            (error_of(results[at].real, alone[at]), roundoff_of(results[at].real.dtype.name)) for at in far
-        ]
-        own = max((error for error, roundoff in errors if error > _ROUNDINGS * roundoff), default=0.0)
+        errors = [(results[at].real, error_of(results[at].real, alone[at])) for at in far]
+        own = max((error for real, error in errors if _is_far(real, error)), default=0.0)
         if is_new := own > _FACTOR * self._own_error:
             self._own_error = own
         return is_new
+
+
+def _is_far(real: Array, error: float) -> bool:
+    return error > _ROUNDINGS * roundoff_of(real.dtype.name)
 
 
 def _all_finite(values: Sequence[Value]) -> bool:

@@ -16,7 +16,7 @@ from opdiff.graph.op import Given, Op, is_float, widened
 from opdiff.graph.primitives.residuals import is_users_choice, with_real_choices
 from opdiff.graph.spill import release_stowed, stowed
 from opdiff.graph.step import SUMS, Step
-from opdiff.graph.value import History, Value
+from opdiff.graph.value import History, Value, is_other_choice
 
 
 class ShadowRun(Interpreter[Value]):
@@ -109,10 +109,7 @@ class ShadowRun(Interpreter[Value]):
         if (wide := step.op.wide(bests)) is None:
             self.restarts.update([step.op.name] if has_floats else [])
             return [None] * len(reals)
-        pairs = zip(reals, wide, strict=True)
-        if is_users_choice(step.op.name) and any(
-            not is_float(real) and (real != one).any() for real, one in pairs
-        ):
+        if is_users_choice(step.op.name) and any(map(is_other_choice, reals, wide)):
             step.chosen = wide
             if step.is_live:
                 self.choices.setdefault(step.place.line, step)

@@ -74,7 +74,7 @@ class ModelSource:
         return made[0], tuple(made[1])
 
     def load_aligned(self) -> tuple[Any, tuple[Any, ...]]:
-        """With its NumPy arguments where XLA on a CPU needs no copy of them."""
+        """Load it, and put its NumPy arguments where XLA on a CPU needs no copy of them."""
         function, arguments = self.load()
         leaves, structure = jax.tree.flatten(arguments)
         del arguments  # So that each weight is freed as its copy is made.
@@ -113,7 +113,7 @@ class ModelSource:
             raise Refusal(f"{self.title} {what}{where}: {reason}") from error
 
     def stack(self, frames: Iterable[tuple[str, int, str]]) -> list[str]:
-        """Innermost first, without JAX's frames, and up to where opdiff called the model."""
+        """The frames as text, innermost first, without JAX's and up to where opdiff called the model."""
         lines = []
         for file, line, function in frames:
             if _is_ours(file):

@@ -14,8 +14,9 @@ from opdiff.graph.value import Maker, Value
 from opdiff.judge import Fault
 
 SUMS = ("add", "add_any", "sub")
+COPIES = ("dynamic_slice", "dynamic_update_slice", "gather", "scatter", "pad")
+"""These only copy elements, from places that other operands give."""
 _CLIPS = ("max", "min", "clamp")
-_LOOKUPS = ("dynamic_slice", "dynamic_update_slice", "gather")
 _SAMPLE = 256
 _DECAY = 0.99
 """A product with a number between this and 1 is an update, as a sum is."""
@@ -76,7 +77,7 @@ class Step:
         latest = max(makers, key=lambda one: one.number, default=None)
         if self.op.is_cast and latest and latest.swallowed is not None:
             return replace(latest, dtype=real.dtype.name)  # A sum that is stored in another dtype.
-        return latest if self.op.only_picks or name in _LOOKUPS else self.maker(real)
+        return latest if self.op.only_picks or name in COPIES else self.maker(real)
 
     @property
     def _is_decay(self) -> bool:

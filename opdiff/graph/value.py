@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opdiff.cases import DType, dtype_of
+from opdiff.cases import Array, DType, dtype_of
 from opdiff.graph.op import is_float, widened
 from opdiff.graph.place import Place
 from opdiff.judge.apart import error_of
@@ -122,6 +122,11 @@ class Value:
             )
         largest = dict(sorted(growth.items(), key=_size)[-_MOST_SOURCES:])
         return replace(self, history=replace(history, growth=largest), maker=maker)
+
+
+def is_other_choice(real: Array, wide: Array) -> bool:
+    """Whether they are indices or booleans, and float64 has others."""
+    return not is_float(real) and bool((real != wide).any())
 
 
 def _size(pair: tuple[str, Growth]) -> float:

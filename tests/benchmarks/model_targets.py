@@ -100,6 +100,13 @@ def lines(folder: Path, script_seconds: float, released: Path) -> Iterator[Line]
         then = run(folder / f"released {function}", *arguments, source=released)
         yield against_release(f"a small Flax transformer {how}, check", now, then)
 
+    scanned, unrolled = (
+        run(folder / way, "mode=accuracy", f"model={HERE}/layers.py:{way}").seconds
+        for way in ("scanned", "unrolled")
+    )
+    figures = f"{scanned:.1f} s against {unrolled:.1f} s unrolled"
+    yield Line("a scan of 32 layers, check", figures, scanned / unrolled, at_most=1.5)
+
     small, parameters = four_ways(folder / "distilgpt2", *GPT2), distilgpt2_parameters()
     then = run(folder / "released distilgpt2", "mode=jax-only", GPT2[0], source=released)
     shutil.rmtree(folder / "released distilgpt2")

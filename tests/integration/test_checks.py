@@ -124,6 +124,7 @@ def test_digits_lost_in_float64_are_found_at_their_line(graph_of):
 
     x = normal(16).astype(float) / 3
     assert found(lambda xp, x: (xp.exp(x) - 1) / x, x * 1e-12) == [("sub", "loses float64")]
+    assert found(lambda xp, x: (xp.exp(x) - 1) / x, x * (1e-12 + 1e-13j)) == [("sub", "loses float64")]
     assert not found(lambda xp, x: xp.expm1(x) / x, x * 1e-12)
     assert not found(lambda xp, x: (x - x.mean()).sum(), x)
     assert not found(lambda xp, x: xp.floor(x * 2), np.arange(8.0))

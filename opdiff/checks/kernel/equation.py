@@ -88,7 +88,7 @@ class Kernel:
                 yield reference, truths.rerun_truth(primitive, reference, DTYPES[name], terms)
 
     def _moved(self, operands: Sequence[Array]) -> list[Array]:
-        """Empty for an equation that computes, and for a move of random keys, which is rerun."""
+        """The right results of a move. There are none for one of random keys, which is rerun."""
         if self.references or self.facts.primitive not in truths.MOVES:
             return []
         return truths.moved(self.facts.primitive, self.facts.params, operands)

@@ -56,5 +56,5 @@ class Facts:
 
     @property
     def computes(self) -> bool:
-        """False for a print and its like, which have no number to check."""
+        """Whether it has a number to check, as a print and its like do not."""
         return bool(self.outputs) or self.primitive not in _ONLY_EFFECTS

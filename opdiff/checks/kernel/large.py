@@ -29,7 +29,7 @@ def tiles_from_operands(
 def tiles_from_answer(
     answer: Array, expectation_for: Callable[[Box], Expectation], operands: Sequence[Array]
 ) -> Iterator[Tile]:
-    """For an output whose right answer is at hand. Of the operands, only subnormal values then matter."""
+    """The tiles of an output whose right answer is at hand. Only subnormal operands then matter."""
     subnormals = [values for values in map(_subnormals, operands) if values.size]
     for box, _ in tiles(answer.shape, [answer], [range(answer.ndim)]):
         yield box, expectation_for(box), subnormals

@@ -25,10 +25,10 @@ _MOST_WRONG_ARGUMENTS = 8
 class Comparison:
     matching: Matching
     outputs: Outputs
-    """As they pair once every mistake is corrected."""
+    """How the outputs pair once every mistake is corrected."""
     mistakes: list[Mistake] = field(default_factory=list)
     pairs: list[Pair] = field(default_factory=list)
-    """Of the outputs, with the likeliest for those that still differ."""
+    """The pairs of outputs, with the likeliest for those that still differ."""
     rounded: list[int] = field(default_factory=list)
     """The port's nodes that differ only by the rounding of a constant."""
     rounding: Rounding | None = None

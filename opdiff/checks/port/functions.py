@@ -34,12 +34,12 @@ DEFAULT_CALLS = {
 }
 
 
-def meaning_of(call: str, cure: str) -> dict[str, str] | None:
-    """What the library's record of a function says of it, if `cure` has the argument that it advises."""
+def meaning_of(call: str, remedy: str) -> dict[str, str] | None:
+    """What the library's record of a function says of it, if `remedy` has the argument that it advises."""
     op = BUILT_IN.get(call.replace("jax.numpy.", "jnp."))
     differences = (one.difference for one in op.variants if one.difference) if op else ()
     name = call.rpartition(".")[2]
-    return next(({"name": name, **vars(one)} for one in differences if one.cure in cure), None)
+    return next(({"name": name, **vars(one)} for one in differences if one.cure in remedy), None)
 
 
 def functions_of(x: Array, shape: Dims, call: str) -> Iterator[tuple[str, Array]]:

@@ -31,7 +31,7 @@ class Mistake:
     """A key of `report.mistakes.SENTENCES`, which takes the `facts`."""
     facts: dict[str, Any] = field(default_factory=dict)
     values: tuple[Array, Array] | None = None
-    """Ours and theirs where they were compared, in our layout."""
+    """The port's and the original's values where they were compared, in the port's layout."""
     lines: set[str] = field(default_factory=set)
     """The lines of its segment."""
     arguments: dict[str, None] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""The usual mistakes. Each cure is tried on the port's own values, and only offered if the two then agree."""
+"""The usual mistakes. A remedy is tried on the port's own values, and only offered if they then agree."""
 
 import warnings
 from collections import defaultdict

@@ -31,7 +31,7 @@ class Patch:
     """None if it only makes up for a rounded constant."""
 
     def applied(self, value: Array) -> Array:
-        """As a correction, so that what an earlier mistake has changed in `value` stays."""
+        """The value with this patch added, so that what an earlier mistake has changed in it stays."""
         wanted = self.substitution.value
         if not is_float(wanted):
             return wanted
@@ -52,7 +52,7 @@ class Repair:
         self._matching, self._port = matching, matching.port
         self.patches: list[Patch] = []
         self.mistakes: list[Mistake] = []
-        """One for each line and kind, however many layers repeat it."""
+        """There is one for each line and kind, however many layers repeat it."""
         self._sites: dict[Site, Mistake | None] = {}
         self._wrong: dict[int, Mistake] = {}
         """The values before a substitution, which stay wrong. A backward pass reads them again."""

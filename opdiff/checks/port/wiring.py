@@ -106,7 +106,7 @@ def _moves_after(port: Trace, at: int) -> list[int]:
 
 
 def reshaped(segment: Segment) -> Explanation | None:
-    """One line that arranges several values wrongly, such as a query and a key, so that none mends alone."""
+    """One line that arranges several values wrongly, such as a query and a key, so that none helps alone."""
     matching, port, by_line = segment.matching, segment.matching.port, defaultdict(list)
     for at, node in segment.unmatched.items():
         if (

@@ -23,7 +23,7 @@ def facts_as_json(facts: Facts) -> str:
 
 
 def facts_from_json(text: str) -> Facts:
-    """Raises KeyError, TypeError or ValueError on text that is not an equation's."""
+    """It raises KeyError, TypeError or ValueError on text that is not an equation's."""
     stored = dict(json.loads(text))
     remedy, cells = stored.pop("remedy", ""), stored.pop("faults", [])
     facts = Facts(**stored)

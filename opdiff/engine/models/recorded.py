@@ -37,7 +37,7 @@ class RecordedEquation:
 
     @property
     def outputs(self) -> list[Array]:
-        """Those of the user's own program, or of its export if the dump has no others."""
+        """The outputs of the user's own program, or of its export if the dump has no others."""
         assert self.record.equation is not None
         return [one[0, ...] for one in self.record.equation.live or self.record.outcome.outputs]
 

@@ -121,7 +121,7 @@ class CaptureTask(Task[Captured]):
         )
 
     def _capture(self, context: Context, add: Callable[[Draft], None]) -> list[Row]:
-        """Gives the scripts of its findings. They name the user's file, and so stay out of the dump."""
+        """It returns its findings' scripts. They name the user's file, and so stay out of the dump."""
         runner = self.worker.runner
         with running_users_code(context, self.source), spilling(context.shard.folder), ExitStack() as stack:
             recorded = Recorded(self.stored.records(stowed)) if self.stored.entries else None

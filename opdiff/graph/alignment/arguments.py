@@ -19,12 +19,12 @@ class Arguments:
     ours: list[int]
     theirs: list[int]
     our_rest: list[int]
-    """Those that the other side lacks, in whole or in part."""
+    """The arguments that the other side lacks, in whole or in part."""
     their_rest: list[int]
 
     @property
     def whole(self) -> dict[int, Pair]:
-        """By our node."""
+        """The pairs of whole arguments, by the port's node."""
         return {self.ours[one.ours]: one for one in self.pairs if one.our_part == one.their_part == WHOLE}
 
 
@@ -41,7 +41,7 @@ def pair_arguments(port: Trace, original: Trace) -> Arguments:
 
 
 def _recast(ours: list[Array], theirs: list[Array], pairing: Pairing) -> dict[int, Array]:
-    """Those of our unpaired arrays that equal one of theirs once both are rounded, with their values."""
+    """Our unpaired arrays that equal one of theirs once both are rounded, with their values."""
     left = {dtype_of(ours[at]) for at in pairing.our_rest if is_float(ours[at])}
     right = {dtype_of(theirs[at]) for at in pairing.their_rest if is_float(theirs[at])}
     if not (left and right and len(left | right) > 1):

@@ -24,13 +24,13 @@ class Substitution:
     ours: int
     theirs: int
     value: Array
-    """Theirs, in our layout."""
+    """The original's value, in the port's layout."""
     readers: tuple[int, ...] | None = None
     """The nodes that get it, if ours is right in itself and only some of its uses are wrong."""
 
 
 def site_of(matching: Matching, ours: int, theirs: int) -> Site:
-    """The same for a pair of nodes in each layer of a model."""
+    """A key that is the same for a pair of nodes in each layer of a model."""
     mine, other = matching.port.nodes[ours], matching.original.nodes[theirs]
     return mine.op.name, mine.place.stack, other.op.name, other.place.stack
 
@@ -56,7 +56,7 @@ class Candidates:
     our_ranks: dict[int, float]
     their_ranks: dict[int, float]
     known: Collection[Site]
-    """Of earlier substitutions."""
+    """The sites of earlier substitutions."""
 
     def among(self, ours: Sequence[int], theirs: Sequence[int]) -> Iterator[Substitution]:
         """Within each group of pairs, the values that look alike come first."""
@@ -84,7 +84,7 @@ class Candidates:
         return self.our_ranks[ours] + self.their_ranks[theirs]
 
     def _pairs(self, ours: Sequence[int], theirs: Sequence[int]) -> list[tuple[int, int]]:
-        """Of one size, except that a mask or an index may be broadcast. The nearest come first."""
+        """Pairs of one size, except that a mask or an index may be broadcast. The nearest come first."""
         port, original = self.matching.port, self.matching.original
         by_size = defaultdict(list)
         for at in theirs:
@@ -99,13 +99,13 @@ class Candidates:
         return sorted(pairs, key=lambda pair: (self._distance(*pair), pair))
 
     def _may_correspond(self, ours: int, theirs: int) -> bool:
-        """A matched argument only stands for an argument. Anything else could be mended at its use too."""
+        """A matched argument only stands for an argument. Anything else could be corrected at its use too."""
         node = self.matching.port.nodes[ours]
         is_matched_argument = node.role is Role.ARGUMENT and node.name and ours in self.matching.matches
         return not is_matched_argument or self.matching.original.is_argument(theirs)
 
     def _groups(self, pairs: list[tuple[int, int]]) -> list[list[tuple[int, int]]]:
-        """Those at a known site, arguments that lack a partner, what is near, and the rest."""
+        """The pairs at a known site, arguments that lack a partner, what is near, and the rest."""
         computed = [pair for pair in pairs if self.matching.port.nodes[pair[0]].inputs]
         known = [pair for pair in computed if site_of(self.matching, *pair) in self.known]
         unpaired = [pair for pair in pairs if self.are_unpaired(*pair) and self._distance(*pair) <= 2 * _NEAR]

@@ -22,18 +22,18 @@ class Outputs:
     """Outputs are given by their places among their program's."""
 
     pairs: list[Pair]
-    """Without those that are zero on both sides, whose relative error means nothing."""
+    """The outputs that agree. Those that are zero on both sides are left out."""
     our_rest: list[int]
-    """Those that the other side lacks, in whole or in part."""
+    """The outputs that the other side lacks, in whole or in part."""
     their_rest: list[int]
     transposed: list[Pair]
-    """Those of one shape that only agree in another order of axes, which no argument accounts for."""
+    """The pairs of one shape that only agree in another order of axes, which no argument accounts for."""
     namesakes: dict[int, int]
     """For an output of ours, the one of theirs that has its name."""
 
     @property
     def misnamed(self) -> list[Pair]:
-        """Those that agree, although one of the two has the name of another output."""
+        """The pairs that agree, although one of the two has the name of another output."""
         theirs = set(self.namesakes.values())
         whole = (one for one in self.pairs if one.our_part == one.their_part == WHOLE)
         named = (one for one in whole if one.ours in self.namesakes or one.theirs in theirs)
@@ -41,7 +41,7 @@ class Outputs:
 
     @property
     def differ(self) -> bool:
-        """False also if only one side returns more than the other."""
+        """Whether each side has an output that the other lacks. One side may just return more."""
         return bool(self.our_rest and self.their_rest)
 
 
@@ -91,7 +91,7 @@ def _is_noise(value: Array, level: float) -> bool:
 
 
 def _zeros(values: Sequence[Array], rest: dict[int, int], levels: list[float]) -> dict[int, int]:
-    """Those of the `rest` that have as many elements of mere noise as they have unpaired ones."""
+    """The outputs in `rest` that have as many elements of mere noise as they have unpaired ones."""
     floats = {at: count for at, count in rest.items() if is_float(values[at])}
     return {
         at: count

@@ -21,7 +21,7 @@ class Pair:
     their_part: Part = WHOLE
 
     def aligned(self, ours: Sequence[Array], theirs: Sequence[Array]) -> tuple[Array, Array]:
-        """Both in our shape, from any two lists of arrays like those that were paired."""
+        """The two arrays in our shape, from any two lists of arrays like those that were paired."""
         part = ours[self.ours][self.our_part]
         return part, self.layout.arranged(theirs[self.theirs][self.their_part], part.shape)
 
@@ -40,7 +40,7 @@ def pair(
     slacks: Sequence[float] | None = None,
     first: Iterable[tuple[int, int]] = (),
 ) -> Pairing:
-    """Each element at most once: first whole arrays, then the pieces of fused and stacked ones.
+    """Pair each element at most once: first whole arrays, then the pieces of fused and stacked ones.
 
     `slacks` has the absolute error that each of ours may have. The pairs in `first` are tried first.
     """

@@ -233,7 +233,7 @@ class Search:
                 self._matching.find(value) if is_piece or self._port.nodes[at].role is Role.COMPUTE else []
             )
             if at in self._our_outputs and not self._their_outputs & set(matches):
-                continue  # An output that equals some value on the original's way is not mended.
+                continue  # An output that equals some value on the original's way is not corrected.
             if matches and matches[0] > start and matches[0] not in self._matching.covered:
                 yield at
 

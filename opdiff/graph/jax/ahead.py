@@ -17,13 +17,13 @@ class Compiler:
         self._pool = pool
 
     def ahead(self, lowered: Any) -> Callable[[], Any]:
-        """Gives a function that waits for the compiled program."""
+        """Start to compile, and return a function that waits for the compiled program."""
         return self._pool.submit(lowered.compile).result
 
 
 @contextmanager
 def compiling_ahead(threads: int | None) -> Iterator[Compiler | None]:
-    """By default with a thread for each core. With only one, nothing is compiled ahead."""
+    """A compiler, by default with a thread for each core. With only one, nothing is compiled ahead."""
     if (threads := threads or min(len(os.sched_getaffinity(0)), _MOST_THREADS)) == 1:
         yield None
         return

@@ -14,7 +14,7 @@ FORMS: dict[str, Callable[..., list[Any]]] = {"shard_map": on_one_device, "palla
 
 
 def program_inside(equation: Any) -> Any:
-    """None for any other equation, and for one that cannot be followed, which then stays unchecked."""
+    """The body of a `shard_map` or a Pallas kernel. It is None if that cannot be followed."""
     return _program(equation) if equation.primitive.name in FORMS else None
 
 

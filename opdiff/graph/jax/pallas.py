@@ -16,7 +16,7 @@ from opdiff.graph.jax.retrace import Ref, Retrace
 
 
 def on_arrays(equation: Any, *operands: Any) -> list[Any]:
-    """Raises NotImplementedError for a kernel that needs more than blocks, such as a DMA."""
+    """The kernel's results. It raises NotImplementedError if that needs more than blocks, such as a DMA."""
     params, grid = equation.params, equation.params["grid_mapping"]
     if grid.num_dynamic_grid_bounds:
         raise NotImplementedError("its grid is dynamic")

@@ -91,7 +91,7 @@ def is_jax_s_own_stop(equation: Any) -> bool:
 
 
 def _frames(equation: Any) -> list[Any]:
-    """Innermost first. In an eager run, the tape lies between JAX's own frames."""
+    """Its frames, innermost first. In an eager run, the tape lies between JAX's own frames."""
     frames = getattr(equation.source_info.traceback, "frames", ())
     return [one for one in frames if one.file_name != eager.__file__]
 

@@ -59,7 +59,7 @@ class Retrace:
         return list(jax.jit(call)(*operands))
 
     def _with(self, refs: list[Ref], program: Any, arguments: Sequence[Any], contents: Any) -> Any:
-        """Gives the references' contents afterwards, and the outputs."""
+        """Run it on references with these contents. It returns their contents afterwards, and the outputs."""
         outputs = self.run(program, _after(refs, contents, arguments))
         return _contents(refs), outputs
 

@@ -72,7 +72,7 @@ def _order(axes: Sequence[Sequence[Any]], sizes: Sizes) -> list[int]:
 
 
 def _shards(array: Any, spec: Any, sizes: Sizes) -> Any:
-    """With the mesh's axes in front."""
+    """The array as a stack of its shards, with the mesh's axes in front."""
     axes = _axes_by_dimension(spec, array.ndim, sizes)
     counts = [[sizes[name] for name in names] for names in axes]
     shard = [length // math.prod(some) for length, some in zip(array.shape, counts, strict=True)]

@@ -25,7 +25,7 @@ def changed_option(
     primitive, params = op.equation.primitive, op.equation.params
 
     def bind(keys: Sequence[Any]) -> Any:
-        """Not in the equation's own context, which holds the option's value."""
+        """Bind it outside of the equation's own context, which holds the option's value."""
         return jax.tree.leaves(primitive.bind(*keys, **primitive.get_bind_params(params)))
 
     with jax.threefry_partitionable(not op.equation.ctx.threefry_partitionable):

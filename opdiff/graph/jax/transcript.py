@@ -25,7 +25,7 @@ def parameters(count: int) -> str:
 
 
 class Transcript:
-    """Raises NotImplementedError for a function that is too long, or that has no such form."""
+    """It raises NotImplementedError for a function that is too long, or that has no such form."""
 
     def __init__(self, through_lax: bool) -> None:
         self._through_lax = through_lax

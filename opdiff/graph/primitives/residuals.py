@@ -91,7 +91,7 @@ def with_real_choices(
 
 
 def _lu_in_order(matrix: Array, rows: Array) -> Array:
-    """With the real run's pivots. The worse a matrix is conditioned, the more likely float64's are others."""
+    """The factors for the real run's pivots. In an ill-conditioned matrix, float64 may pick others."""
     packed = np.take_along_axis(widen(matrix), rows[..., None], -2)
     with np.errstate(all="ignore"):
         for at in range(min(packed.shape[-2:])):

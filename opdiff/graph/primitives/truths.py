@@ -100,7 +100,7 @@ def _cast(x: Array, to: DType) -> Truth:
 def expectation_of(
     primitive: str, params: Params, operands: Sequence[Array], result: DType
 ) -> Expectation | None:
-    """None for an equation that only a rerun in float64 can judge. Parameters that are None are left out."""
+    """Its truth and rule, or None if only a rerun can judge it. `params` lacks those that are None."""
     dtype = dtype_of(operands[0]) if operands else result
     kind, _, fold = (
         primitive.partition("_") if primitive.startswith("reduce_") else (primitive[:3], "", primitive[3:])
@@ -149,7 +149,7 @@ def axes_of(primitive: str, params: Params, operands: Sequence[Array]) -> list[A
 
 
 def has_unique_result(primitive: str) -> bool:
-    """False for factorisations and solves, which have no single right output."""
+    """Whether it has a single right output, as factorisations and solves do not."""
     op = BUILT_IN.get(primitive)
     return not (op and (op.observe or op.rule is Rule.RESIDUAL)) and primitive not in (
         "geqrf",
@@ -158,7 +158,7 @@ def has_unique_result(primitive: str) -> bool:
 
 
 def rerun_truth(primitive: str, reference: Array, dtype: DType, terms: int) -> Callable[[Box], Truth]:
-    """Gives the truth of any part of an output. Its sums are unknown, so its largest element is the scale."""
+    """The truth of any part of an output. Its sums are unknown, so its largest element is the scale."""
     if not dtype.is_inexact or (primitive in BUILT_IN and BUILT_IN[primitive].rule is Rule.EXACT):
         return lambda box: Truth(widen(np.asarray(reference[box])), rule=Rule.EXACT, dtype=dtype.name)
     sizes = (magnitudes(widen(piece)) for (piece,) in in_pieces(reference))

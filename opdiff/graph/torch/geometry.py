@@ -20,7 +20,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def to_numpy(tensor: Any) -> Array:
-    """With no copy on a CPU. NumPy's bridge knows neither bfloat16 nor float8, so they pass as integers."""
+    """On a CPU the array is no copy. The bridge lacks bfloat16 and float8, so they pass as integers."""
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if not tensor.is_floating_point() or tensor.itemsize > 2:
         return tensor.numpy()

@@ -165,7 +165,7 @@ class AtenOp(Op):
         return {name: filled(one) for name, one in self._given.items()}, written
 
     def _call(self, arrays: Sequence[Array], dtype_for: Any) -> list[Array] | None:
-        """None if the results have other shapes than the real ones, as those of `nonzero` may."""
+        """The results, or None if they have other shapes than the real ones, as those of `nonzero` may."""
         given, written = self._arguments(arrays, dtype_for)
         items = list(given.items())
         with torch.no_grad():
