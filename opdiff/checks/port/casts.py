@@ -9,6 +9,8 @@ from opdiff.graph import Role, Trace
 from opdiff.graph.alignment.matching import Matching
 
 _NONE = -1
+_NO_FORMAT = (Role.MOVE, Role.LITERAL)
+"""A move keeps the format of what it moves, and a Python number is rounded only where it is used."""
 
 
 @dataclass
@@ -40,7 +42,7 @@ def casts_of(matching: Matching) -> list[Cast]:
     cast_of: dict[int, Cast] = {}
     for at, node in enumerate(port.nodes):
         cast = next((cast_of[one] for one in node.inputs if one in cast_of), None)
-        matches = [one for one in matching.matches.get(at, ()) if original.nodes[one].role is not Role.MOVE]
+        matches = [one for one in matching.matches.get(at, ()) if original.nodes[one].role not in _NO_FORMAT]
         if not matches:
             if cast:
                 cast_of[at] = cast
