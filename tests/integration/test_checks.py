@@ -36,7 +36,7 @@ def graph_of(request):
     xp, front_end = (jnp, jax_graph) if request.param == "jax" else (torch, torch_graph)
 
     def trace(fn, *args):
-        with jax.enable_x64(any(one.dtype == np.float64 for one in args)):
+        with jax.enable_x64(any(one.dtype in (np.float64, np.complex128) for one in args)):
             return front_end(lambda *arrays: fn(xp, *arrays), *args)
 
     return trace

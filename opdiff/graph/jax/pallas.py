@@ -57,12 +57,11 @@ class _Blocks:
     """How one operand is cut."""
 
     def __init__(self, mapping: Any) -> None:
-        if mapping.transforms or {type(one).__name__ for one in mapping.block_shape} - {
-            "Blocked",
-            "Squeezed",
-        }:
+        kinds = {type(one).__name__ for one in mapping.block_shape}
+        # JAX 0.12 has no transforms.
+        if getattr(mapping, "transforms", ()) or kinds - {"Blocked", "Squeezed"}:
             raise NotImplementedError("its blocks are not plain")
-        self._mapping, self._shape = mapping, mapping.transformed_block_aval.shape
+        self._mapping, self._shape = mapping, mapping.block_aval.shape
         self._sizes = [getattr(one, "block_size", 1) for one in mapping.block_shape]
 
     def padded(self, array: Any) -> Any:
