@@ -8,7 +8,15 @@ import numpy as np
 from opdiff.cases import Array, DType
 from opdiff.cases.dtypes import join_parts
 from opdiff.judge.fault import Cause
-from opdiff.judge.truth import Rule, Truth, accumulator_of, allowed_ulp, measured_at, scale_of_few_terms
+from opdiff.judge.truth import (
+    Rule,
+    Truth,
+    accumulator_of,
+    allowed_ulp,
+    magnitudes,
+    measured_at,
+    scale_of_few_terms,
+)
 from opdiff.settings import Tolerance
 
 PASS = 0
@@ -113,7 +121,7 @@ def _any_order_overflows(truth: Truth, dtype: DType) -> Any:
         is_too_large = truth.scale > accumulator_of(dtype).largest
         if dtype.real.bits < 32:
             is_too_large = is_too_large | (
-                np.fmax(scale_of_few_terms(truth), np.abs(truth.value)) > dtype.largest
+                np.fmax(scale_of_few_terms(truth), magnitudes(truth.value)) > dtype.largest
             )
         return truth.may_overflow | is_too_large
     return truth.may_overflow

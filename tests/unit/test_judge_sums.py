@@ -196,3 +196,11 @@ def test_every_output_is_judged_by_its_own_rule():
     outputs = (x.astype(np.float32).sum(-1), x.argmin(-1).astype(np.int32))
     (fault,) = verdict_of(truth, [x], outputs, rule=Rule.SUM, pointwise=False).faults
     assert (fault.cause, cell(fault)["detail"].split(",")[0]) == ("value", "output 1")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_an_infinite_term_excuses_no_other_result(dtype):
+    left, right = np.array([[1, -np.inf, 2]]), np.ones((1, 3))
+    assert not findings(dot(left, right, [-np.inf], dtype=dtype))
+    assert findings(dot(left, right, [np.nan], dtype=dtype)) == [("nan", "subject")]
+    assert findings(dot(left, right, [np.inf], dtype=dtype)) == [("inf", "subject")]
