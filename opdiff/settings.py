@@ -1,10 +1,13 @@
 """What a run was asked to do, as frozen data. Defaults and their meaning are in `conf/`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
+from opdiff.machine import memory_bytes
+
 FRAMEWORKS = {"jax": "JAX", "torch": "PyTorch", "tf": "TensorFlow"}
+SUBJECTS = ("jax", "torch")
 PREVIEWS = {"like_tpu": "tpu", "like_gpu": "gpu"}
 """The paths on which a CPU cuts the operands of dots and convolutions, and the chip that each stands for."""
 PATHS = {
@@ -119,8 +122,13 @@ class Tolerance:
 class Limits:
     cases: int
     case_bytes: int
-    model_bytes: int
+    given_model_bytes: int | None = field(metadata={"key": "model_bytes"})
     cache_bytes: int
+
+    @property
+    def model_bytes(self) -> int:
+        """Unless it is given, the memory of the node that asks, which need not be the driver's."""
+        return memory_bytes() if self.given_model_bytes is None else self.given_model_bytes
 
 
 @dataclass(frozen=True)

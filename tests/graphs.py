@@ -11,7 +11,7 @@ from opdiff.graph.torch.geometry import Geometry
 from opdiff.graph.torch.tape import trace_torch
 from opdiff.settings import Limits
 
-LIMITS = Limits(cases=1000, case_bytes=1 << 20, model_bytes=1 << 20, cache_bytes=0)
+LIMITS = Limits(cases=1000, case_bytes=1 << 20, given_model_bytes=1 << 20, cache_bytes=0)
 SOURCE = ModelSource("", "", os.getcwd())
 
 

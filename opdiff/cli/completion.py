@@ -16,10 +16,11 @@ from opdiff.cli.keys import GROUPS, PATH_KEYS, RUN_DIR, SWEEP_DIR
 from opdiff.cli.sources import Sources
 from opdiff.errors import Refusal
 from opdiff.names import choose
-from opdiff.settings import GPU_CARDS, PATHS, TPU_CHIPS, FailOn, Screen
+from opdiff.settings import GPU_CARDS, PATHS, SUBJECTS, TPU_CHIPS, FailOn, Screen
 
 _VALUES: dict[str, Sequence[str]] = {
-    "path": PATHS["jax"],
+    "framework": SUBJECTS,
+    "path": [path for framework in SUBJECTS for path in PATHS[framework]],
     "baseline.path": [path for paths in PATHS.values() for path in paths],
     "fail_on": list(FailOn),
     "screen": list(Screen),

@@ -12,6 +12,7 @@ from opdiff.cli.keys import BASELINE_BACKEND, GROUPS, PATH_KEYS, RUN_DIR, SWEEP_
 from opdiff.cli.sources import Layer, Sources, without_hydra
 from opdiff.errors import Refusal, first_line
 from opdiff.names import fold, suggestion
+from opdiff.settings import PATHS
 
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:)?\s*\.*([\w.-]+)")
 _MOST_ROUNDS = 10
@@ -73,6 +74,7 @@ def configure(sources: Sources, typed: Mapping[str, str], choices: Choices, mult
     values = _values(sources, typed)
     own = {key: values.pop(key) for key in list(values) if key.startswith(BASELINE_BACKEND)}
     _update(config, values)
+    _place_subject(config)
     _place_baseline(sources, config, choices.options.get(BASELINE_BACKEND))
     _update(config, own)
     config.hydra.job.override_dirname = ",".join(
@@ -130,6 +132,7 @@ def _complete(sources: Sources, config: DictConfig) -> None:
     with open_dict(config):
         config.setdefault("suite", "quick")
         config.setdefault("mode", "compare")
+        config.setdefault("framework", None)
         if "dump" not in config:
             config.dump = sources.alone("mode", sources.option("mode", str(config.mode))).get("dump", True)
     present = dict(leaves(without_hydra(config)))
@@ -142,6 +145,18 @@ def _complete(sources: Sources, config: DictConfig) -> None:
                     f"the chosen {group} has no {key}. Base its file on one, as in `defaults: [{base}]`."
                 )
             raise Refusal(f"nothing sets {key}. Start the file with `defaults: [config, _self_]`.")
+
+
+def _place_subject(config: DictConfig) -> None:
+    """`framework` and `path` follow each other. Here, so that `${path}` and `--show-config` have them."""
+    framework, path, model = (
+        None if (text := fold(str(config[key]))) in ("", "null", "none") else text
+        for key in ("framework", "path", "model")
+    )
+    if not framework:
+        config.framework = framework = "torch" if model and path in ("compile", "compiled") else "jax"
+    if not path:
+        config.path = PATHS["jax" if framework == "jax" else "torch"][0]
 
 
 def _place_baseline(sources: Sources, config: DictConfig, option: str | None) -> None:

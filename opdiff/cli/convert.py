@@ -20,6 +20,7 @@ from opdiff.settings import (
     FRAMEWORKS,
     GPU_CARDS,
     PATHS,
+    SUBJECTS,
     TARGETS,
     TPU_CHIPS,
     Backend,
@@ -31,7 +32,7 @@ from opdiff.settings import (
 _CHOICES = {"resource": ("CPU", "GPU", "TPU"), "platform": ("cpu", "gpu", "tpu"), "tpu": tuple(TPU_CHIPS)}
 _CHOICES |= {"cluster.name": ("local", "attach", "inline"), "lowering.gpu": GPU_CARDS}
 _ALIASES = {"cuda": "gpu", "rocm": "gpu", "compiled": "compile", "compile": "compiled"}
-_ALIASES |= {"savedmodel": "saved_model", "yes": "true", "on": "true", "1": "true"}
+_ALIASES |= {"savedmodel": "saved_model", "pytorch": "torch", "yes": "true", "on": "true", "1": "true"}
 _ALIASES |= {"no": "false", "off": "false", "0": "false"}
 # Any other number is at least 1.
 _LEAST = {"seed": 0, "investigate": 0, "wait": 0, "retries": 0, "timeout": 0.001}
@@ -42,7 +43,8 @@ _MOST = {"timeout": 1e6}
 def _structured(schema: Any, values: Mapping[str, Any], prefix: str = "", **given: Any) -> Any:
     """An instance of a dataclass of `settings`. The fields that are not `given` come from `values`."""
     for field in (one for one in fields(schema) if one.name not in given):
-        name, key, typed = field.name, prefix + field.name, values[field.name]
+        name, own_key = field.name, field.metadata.get("key", field.name)
+        key, typed = prefix + own_key, values[own_key]
         kind, *others = get_args(field.type) or [field.type]
         if type(None) in others and fold(str(typed)) in ("", "null", "none"):
             given[name] = None
@@ -107,13 +109,21 @@ def _runner(framework: str, values: Mapping[str, Any], prefix: str = "") -> Runn
         raise Refusal(
             f"{prefix}backend.chips cannot be {backend.chips}: a task holds 1, 2, 4 or 8 TPU chips."
         )
+    key = "baseline" if prefix else "framework"
     if framework != "jax" and backend.platform == "tpu":
         raise Refusal(
             f"{FRAMEWORKS[framework]} does not run on a TPU here. "
-            "Choose baseline.backend=cpu or gpu, or baseline=jax."
+            f"Choose {prefix}backend=cpu or gpu, or {key}=jax."
         )
     backend = replace(backend, accelerator_type=backend.accelerator_type and backend.accelerator_type.upper())
-    spec = RunnerSpec(framework, backend, _choice(f"{prefix}path", str(values["path"]), PATHS[framework]))
+    path = str(values["path"])
+    owners = [one for one in SUBJECTS if fold(path) in PATHS[one]]
+    if owners and framework in SUBJECTS and framework not in owners:
+        raise Refusal(
+            f"{prefix}path={path} needs {key}={owners[0]}. "
+            f"{FRAMEWORKS[framework]} takes {', '.join(PATHS[framework])}."
+        )
+    spec = RunnerSpec(framework, backend, _choice(f"{prefix}path", path, PATHS[framework]))
     if spec.previewed_chip and backend.platform != "cpu":
         raise Refusal(f"{prefix}path={spec.path} is a preview on the CPU, so it needs {prefix}backend=cpu.")
     return spec
@@ -124,7 +134,7 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
     _text("out", "out", config["out"], Path)
     framework = _choice("baseline.name", str(config["baseline"]["name"]), FRAMEWORKS)
     baseline = _runner(framework, config["baseline"], "baseline.")
-    subject = _runner("jax", config)
+    subject = _runner(_choice("framework", str(config["framework"]), SUBJECTS), config)
     lowers_too = (
         fold(str(config["mode"])) == Mode.LOWERING and baseline.framework != "torch" and baseline != subject
     )
@@ -195,11 +205,13 @@ def _check_model(settings: Settings) -> None:
     mode, baseline = settings.mode, settings.baseline
     if baseline and baseline.previewed_chip:
         raise Refusal(f"a model's preview is path={baseline.path}, not baseline.path={baseline.path}.")
+    is_jax = settings.subject.framework == "jax"
     if mode not in (Mode.JAX_ONLY, Mode.ACCURACY, Mode.REPLAY) and not (
-        mode is Mode.COMPARE and baseline and baseline.framework == "jax"
+        mode is Mode.COMPARE and is_jax and baseline and baseline.framework == "jax"
     ):
+        two_runners = " A JAX model also runs on two runners, with baseline=jax." if is_jax else ""
         raise Refusal(
-            "model= works with baseline.model=, baseline=jax, mode=accuracy, mode=record and mode=replay."
+            f"model= works with baseline.model=, mode=accuracy, mode=record and mode=replay.{two_runners}"
         )
     if mode is Mode.REPLAY and settings.dump:
         raise Refusal("mode=replay writes no dump of a model that it traces anew. Use mode=record for that.")
@@ -215,16 +227,16 @@ def _check_port(settings: Settings) -> None:
             "A replay takes the original from its dump."
         )
     if settings.baseline.framework == "tf":
-        raise Refusal("baseline.model= takes a PyTorch program, or a JAX one with baseline=jax.")
+        raise Refusal("baseline.model= takes a PyTorch or a JAX program, so leave out baseline=tf.")
     _check_whole_programs(settings)
 
 
 def _check_whole_programs(settings: Settings) -> None:
-    """Two programs are compared whole, each on its framework's default path."""
+    """Two programs are compared whole, JAX's under `jit` and PyTorch's on either of its paths."""
     for prefix, runner in (("", settings.subject), ("baseline.", settings.baseline)):
         is_previewed = not prefix and settings.subject.previewed_chip and settings.model
-        if runner and runner.path != (default := PATHS[runner.framework][0]) and not is_previewed:
-            raise Refusal(f"two programs are compared with {prefix}path={default}, not {runner.path}.")
+        if runner and runner.framework == "jax" and runner.path != "jit" and not is_previewed:
+            raise Refusal(f"two programs are compared with {prefix}path=jit, not {runner.path}.")
     _check_unfiltered(settings, "two programs are compared")
 
 
@@ -237,6 +249,10 @@ def _check_unfiltered(settings: Settings, what: str) -> None:
 def _check(settings: Settings) -> None:
     """Refuse settings that are each valid, but not together."""
     mode, subject, cluster = settings.mode, settings.subject, settings.cluster
+    if subject.framework == "torch" and mode is Mode.LOWERING:
+        raise Refusal("mode=lowering compares JAX's StableHLO, and framework=torch has none.")
+    if subject.framework == "torch" and settings.baseline and settings.baseline.framework == "tf":
+        raise Refusal("baseline=tf runs JAX's programs, so it needs framework=jax.")
     if mode is Mode.LOWERING and subject.path != "jit":
         raise Refusal(f"mode=lowering lowers what jit runs, so it takes no path={subject.path}.")
     if mode is Mode.LOWERING and settings.lowering.tpu and subject.backend.platform == "tpu":

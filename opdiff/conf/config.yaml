@@ -7,7 +7,8 @@ defaults:
   - suite: quick
   - cluster: local
 
-path: jit
+framework: null # jax, but torch for a model with path=compile.
+path: null # jit for JAX, and eager for PyTorch.
 
 ops: null
 categories: null
@@ -51,7 +52,7 @@ timeout: 120
 limits:
   cases: 1_000_000
   case_bytes: 134_217_728 # 128 MiB
-  model_bytes: 8_589_934_592 # 8 GiB
+  model_bytes: null # The memory of the node.
   cache_bytes: 2_147_483_648 # 2 GiB
 
 cluster:

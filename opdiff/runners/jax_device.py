@@ -17,16 +17,19 @@ def open_device(platform: str) -> Any:
     # JAX only logs why a plugin did not load, and goes on without it.
     log, logger = BufferingHandler(capacity=1000), logging.getLogger("jax")
     logger.addHandler(log)
+    way_out = " A PyTorch model or sweep needs only framework=torch." if platform == "gpu" else ""
     try:
         device = jax.devices()[0]
     except (RuntimeError, AssertionError) as error:
-        refusal = DeviceBusy if _BUSY.search(str(error)) else Refusal
-        raise refusal(f"JAX cannot open a {platform} here: {first_line(error, _BUSY)}") from error
+        problem = f"JAX cannot open a {platform} here: {first_line(error, _BUSY)}"
+        if _BUSY.search(str(error)):
+            raise DeviceBusy(problem) from error
+        raise Refusal(f"{problem.rstrip('.')}.{way_out}") from error
     finally:
         logger.removeHandler(log)
     if device.platform != platform:
         errors = [one.exc_info[1] for one in log.buffer if one.exc_info and one.exc_info[1]]
-        why = f" {_why_no_gpu(errors)}" if platform == "gpu" else ""
+        why = f" {_why_no_gpu(errors).rstrip('.')}.{way_out}" if platform == "gpu" else ""
         raise Refusal(
             f"JAX finds no {platform} here, only a {device.platform}, and opdiff never falls back.{why}"
         )

@@ -28,9 +28,9 @@ from opdiff.runners.variables import HOST_DEVICES, environment
 from opdiff.settings import RunnerSpec
 
 
-def adopt_environment(spec: RunnerSpec) -> None:
+def adopt_environment(spec: RunnerSpec, runs_jax: bool = True) -> None:
     """Apply `environment` to a process that has already imported JAX, and so has read its variables."""
-    os.environ.update(variables := environment(spec))
+    os.environ.update(variables := environment(spec, runs_jax))
     jax.config.update("jax_platforms", variables["JAX_PLATFORMS"] or None)
     jax.config.update("jax_num_cpu_devices", HOST_DEVICES)
 

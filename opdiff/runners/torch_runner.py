@@ -61,13 +61,13 @@ class TorchRunner(Runner):
         if self._on_gpu and not torch.cuda.is_available():
             raise Refusal(
                 f"PyTorch {torch.__version__} finds no gpu here, and opdiff never falls back: "
-                f"{_why_no_gpu()} Install its GPU build, or set baseline.backend=cpu."
+                f"{_why_no_gpu()} Install its GPU build, or choose cpu for its backend or baseline.backend."
             )
         self._device = torch.device("cuda" if self._on_gpu else "cpu")
         self.device = torch.cuda.get_device_name() if self._on_gpu else "cpu"
         self._compiles = spec.path == "compile"
         if self._compiles and not shutil.which(os.environ.get("CXX", "g++")):
-            raise Refusal("baseline.path=compile needs a C++ compiler. Install g++, or name another in CXX.")
+            raise Refusal("torch.compile needs a C++ compiler. Install g++, or name another in CXX.")
         # A plugin may have changed these, and its twins would be blamed.
         torch.set_grad_enabled(True)
         torch.set_default_dtype(torch.float32)

@@ -66,7 +66,8 @@ class InlinePool(Pool):
     """This process alone, for a debugger. A crash or a hang is not survived."""
 
     def start(self) -> dict[WorkerConfig, Profile]:
-        adopt_environment(self.configs[0].runner)
+        first = next((config for config in self.configs if config.runs_jax), self.configs[0])
+        adopt_environment(first.runner, first.runs_jax)
         worker_for.cache_clear()  # An earlier job may have had other flags or another cache.
         return {config: worker_for(config, socket.gethostname()).profile for config in self.configs}
 

@@ -40,8 +40,9 @@ class Slot:
         self.ready = False
         backend = config.runner.backend
         self._group = placement_group([bundle(backend)])
+        own = slot_variables(config.runner, config.runs_jax)
         # Ray reuses a worker only for the same environment, so the slot's name ties its tasks to one process.
-        self._variables = {**variables, **slot_variables(config.runner), "OPDIFF_SLOT": uuid.uuid4().hex}
+        self._variables = {**variables, **own, "OPDIFF_SLOT": uuid.uuid4().hex}
         if server and can_be_forked(backend):
             self._variables[SERVER_VARIABLE] = str(server)
 

@@ -13,8 +13,8 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRE
 _FOUR_CHIPS = {"TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1", "TPU_HOST_BOUNDS": "1,1,1"}
 
 
-def slot_variables(runner: RunnerSpec) -> dict[str, str]:
-    variables = {**_KEEP_FREED_MEMORY, **environment(runner)}
+def slot_variables(runner: RunnerSpec, runs_jax: bool = True) -> dict[str, str]:
+    variables = {**_KEEP_FREED_MEMORY, **environment(runner, runs_jax)}
     if runner.backend.platform == "tpu" and runner.backend.chips == 4:
         variables |= _FOUR_CHIPS
     if runner.backend.resource != "GPU":

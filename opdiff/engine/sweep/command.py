@@ -181,8 +181,9 @@ class _Command:
 
 
 def _require_extras(settings: Settings) -> None:
-    if settings.baseline and settings.baseline.framework != "jax":
-        require(settings.baseline.framework)
+    for runner in (settings.subject, settings.baseline):
+        if runner and runner.framework != "jax":
+            require(runner.framework)
     if settings.mode is Mode.LOWERING and settings.lowering.tpu:
         require("tpu")
     if settings.mode is Mode.LOWERING and settings.lowering.gpu:

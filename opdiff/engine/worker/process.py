@@ -24,7 +24,7 @@ from opdiff.store import Site
 _LIBRARIES = ("numpy", "scipy", "ml_dtypes", "gmpy2")
 _NUMPY_VARIABLES = ("NPY_", "OPENBLAS_", "MKL_", "OMP_", "GLIBC_")
 _EXTRAS = {
-    "torch": ("torch", "comparing with PyTorch", "torch"),
+    "torch": ("torch", "running PyTorch", "torch"),
     "tf": ("tensorflow", "comparing with TensorFlow", "tensorflow-cpu"),
     "gpu-compiler": ("jax_cuda13_plugin", "the GPU compiler", '"jax[cuda13-local]" nvidia-cuda-nvcc'),
     "tpu": ("libtpu", "the TPU compiler", '"jax[tpu]"'),
@@ -34,7 +34,7 @@ _EXTRAS = {
 def require(extra: str) -> None:
     module, purpose, package = _EXTRAS[extra]
     if importlib.util.find_spec(module) is None:
-        without = " mode=jax-only and mode=accuracy work without it." if extra == "torch" else ""
+        without = " JAX's mode=jax-only and mode=accuracy work without it." if extra == "torch" else ""
         raise Refusal(
             f"{purpose} needs it installed: pip install {package}, or opdiff's extra [{extra}].{without}"
         )
