@@ -2,8 +2,8 @@
 
 import importlib.metadata
 import os
-import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,11 +16,12 @@ from opdiff.engine.models.examination import capture_examined
 from opdiff.engine.models.records import Draft, as_draws
 from opdiff.engine.models.stored import StoredEquation
 from opdiff.engine.plan.workload import FINDING_TYPES
-from opdiff.engine.ports.check import check_port, trace_original
+from opdiff.engine.ports.check import check_port, trace_of
 from opdiff.engine.ports.verdict import WHOLE_PORT, rows_of_mistakes
 from opdiff.errors import Refusal
-from opdiff.graph.jax.traced import Traced
-from opdiff.graph.source import ModelSource, named_values
+from opdiff.graph import Program
+from opdiff.graph.frameworks import program_of
+from opdiff.graph.source import ModelSource
 from opdiff.judge import Blame, Question
 from opdiff.judge.stability import instability
 from opdiff.report.known_file import conventions
@@ -30,14 +31,14 @@ from opdiff.report.rows import result_row
 from opdiff.report.schema import Row, to_table
 from opdiff.report.tables import findings_table
 from opdiff.runners.options import own_options
-from opdiff.settings import PATHS, Settings
+from opdiff.settings import Settings
 from opdiff.store import Site
 
 
 def explain(
     fn: Callable[..., Any], *args: Any, baseline: tuple[Any, Sequence[Any]] | None = None, grad: bool = False
 ) -> pa.Table:
-    """The findings on a JAX function and what was not checked, as in `findings.csv`. It writes no files.
+    """The findings on a JAX or PyTorch function and what was not checked, as in `findings.csv`. It writes no files.
 
     With `baseline`, the `(fn, args)` of a PyTorch or JAX program, they say where `fn` departs from that.
     With `grad`, its derivative is also held to its own values, as with `transforms=grad`.
@@ -50,21 +51,19 @@ def explain(
     source = ModelSource("", "", os.getcwd())
     with own_options(), jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         if baseline is None:
-            rows = _model_rows(source, fn, args, settings, grad)
+            rows = _model_rows(program_of(source, fn, args), settings, grad)
         else:
             rows = _port_rows(source, fn, args, baseline, settings)
     versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib")}
     return findings_table(review("", to_table(rows), conventions(), {"subject": versions}, FINDING_TYPES))
 
 
-def _site(framework: str, platform: str) -> Site:
-    return Site(f"{framework}:{platform}:{PATHS[framework][0]}", "", "", "")
+def _site(program: Program) -> Site:
+    return Site(program.label, "", "", "")
 
 
-def _model_rows(
-    source: ModelSource, fn: Any, args: tuple[Any, ...], settings: Settings, grad: bool
-) -> list[Row]:
-    rows, site = [], _site("jax", jax.default_backend())
+def _model_rows(program: Program, settings: Settings, grad: bool) -> list[Row]:
+    rows = []
 
     def judge(draft: Draft) -> None:
         record = draft.record
@@ -76,13 +75,13 @@ def _model_rows(
         verdict = equation.with_captured(verdict)
         rows.append(
             {
-                **result_row(record.case, record.category, verdict, site, None),
+                **result_row(record.case, record.category, verdict, _site(program), None),
                 **equation.cells(verdict),
                 "is_live": True,
             }
         )
 
-    capture_examined(Capture(Traced.of(source, fn, args), settings.tolerance, settings.limits, judge), grad)
+    capture_examined(Capture(program, settings.tolerance, settings.limits, judge), grad)
     return rows
 
 
@@ -93,27 +92,8 @@ def _port_rows(
         isinstance(baseline, tuple | list) and len(baseline) == 2 and isinstance(baseline[1], tuple | list)
     ):
         raise Refusal("baseline takes (fn, args), where args is a tuple.")
-    function, arguments = baseline[0], tuple(baseline[1])
-    framework = _framework_of(function, arguments)
-    theirs = ModelSource("", "", source.folder, title="the original")
-    original = trace_original(framework, theirs, function, arguments, settings.limits)
-    verdict = check_port(source, fn, args, original, settings.limits)
-    sites = _site("jax", jax.default_backend()), _site(framework, original.platform)
-    return rows_of_mistakes(result_row(WHOLE_PORT, CATEGORY, verdict, *sites))
-
-
-def _framework_of(function: Any, arguments: tuple[Any, ...]) -> str:
-    """By the first array or module among its arguments, or else among what it refers to."""
-    if (torch := sys.modules.get("torch")) is None:
-        return "jax"
-    for _, value in named_values(function, arguments):
-        for leaf in jax.tree.leaves(value):
-            if isinstance(leaf, jax.Array):
-                return "jax"
-            if (
-                isinstance(leaf, torch.Tensor | torch.nn.Module)
-                or leaf is torch
-                or leaf is torch.nn.functional
-            ):
-                return "torch"
-    return "jax"
+    theirs = program_of(replace(source, title="the original"), baseline[0], tuple(baseline[1]), ())
+    original = trace_of(theirs, settings.limits)
+    ours = program_of(source, fn, args, original.scalars)
+    verdict = check_port(ours, original, settings.limits)
+    return rows_of_mistakes(result_row(WHOLE_PORT, CATEGORY, verdict, _site(ours), _site(theirs)))

@@ -1,12 +1,16 @@
 """Importing large libraries, and the user's own modules."""
 
 import gc
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 _INSTALLED = ("site-packages", "dist-packages")
+_NUMERICAL = re.compile(
+    r"(site|dist)-packages/(jax|jaxlib|flax|equinox|optax|haiku|chex|jaxtyping|torch|numpy|scipy|einops|opt_einsum)/"
+)
 
 
 @contextmanager
@@ -25,6 +29,11 @@ def uncollected() -> Iterator[None]:
 
 def is_installed(file: str) -> bool:
     return any(folder in file for folder in _INSTALLED)
+
+
+def is_numerical_library(file: str) -> bool:
+    """Any other installed package, such as one of models, counts as the user's code."""
+    return bool(_NUMERICAL.search(file))
 
 
 def import_first_from(folder: str) -> None:

@@ -8,7 +8,7 @@ import torch
 from opdiff.graph.jax.traced import Traced
 from opdiff.graph.source import ModelSource
 from opdiff.graph.torch.geometry import Geometry
-from opdiff.graph.torch.tape import trace_torch
+from opdiff.graph.torch.program import Taped
 from opdiff.settings import Limits
 
 LIMITS = Limits(cases=1000, case_bytes=1 << 20, given_model_bytes=1 << 20, cache_bytes=0)
@@ -21,9 +21,8 @@ def jax_graph(fn, *args):
 
 def torch_graph(fn, *args):
     """NumPy arrays among the arguments become tensors."""
-    return trace_torch(
-        SOURCE, fn, tuple(as_tensor(one) if isinstance(one, np.ndarray) else one for one in args)
-    )
+    tensors = tuple(as_tensor(one) if isinstance(one, np.ndarray) else one for one in args)
+    return Taped(SOURCE, fn, tensors, is_compared=True, compiles=False).graph()
 
 
 def as_tensor(array):

@@ -38,7 +38,8 @@ def derivative_results(run: Run) -> list[CheckResult]:
     """One result for each custom rule and each other fault, and last one for the whole."""
     found: list[CheckResult] = []
     try:
-        for case in _Check(run).cases():
+        graph = run.graph.program.differentiable(run.graph) if run.graph.program else run.graph
+        for case in _Check(run if graph is run.graph else Run.of(graph)).cases():
             found.append(case)
     except Exception as error:  # Differentiating runs the user's own rules. What was found before stands.
         found.append(_not_checked(WHOLE, "its derivative", first_line(error)))
@@ -137,8 +138,7 @@ class _Check:
     def _not_finite(self) -> list[CheckResult]:
         """One result for each line that makes such a gradient from finite arguments."""
         backward, moving = self._slopes.backward(), self._slopes.moving
-        assert backward.whole is not None
-        real = backward.whole.real(backward.given())
+        real = backward.whole.real(backward.given()) if backward.whole else backward.run()
         bad = [~np.isfinite(one) & np.isfinite(self._point[at]) for one, at in zip(real, moving, strict=True)]
         if not (elements := _largest(bad)):
             return []

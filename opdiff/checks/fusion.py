@@ -16,12 +16,11 @@ from opdiff.checks.run import Run
 from opdiff.checks.shares import share_removed
 from opdiff.graph import Given, Graph, Node, Output, Place, ShadowRun, Step, Value, is_float
 from opdiff.judge import Diagnosis, Fault
-from opdiff.judge.apart import error_of, gaps, norm_apart, value_at
+from opdiff.judge.apart import all_identical, error_of, gaps, norm_apart, value_at
 from opdiff.settings import Tolerance
 
 _FACTOR = 4
 """A fused result is worse if it is this many times as far from float64."""
-_MOST_TRIED_ALONE = 48
 
 
 def is_worse(fused: Array, value: Value) -> bool:
@@ -52,7 +51,7 @@ class Fusion:
 
 def fusion_of(run: Run, fused: Sequence[Array], tolerance: Tolerance) -> Fusion | None:
     """`fused` has the outputs of a plain call."""
-    if not (run.graph.program and run.graph.program.is_compiled):
+    if (program := run.graph.program) is None or program.is_eager:
         return None
     run = run.in_float64 or run
     reals, shadows = [one.real for one in run.outputs], [one.best for one in run.outputs]
@@ -71,9 +70,12 @@ def fusion_of(run: Run, fused: Sequence[Array], tolerance: Tolerance) -> Fusion 
         and not is_worse(fused[at], run.again(ResultsNudged())[at])
     ):
         return None
+    # A program that gives other numbers each time has a finding for that.
+    if not program.is_compiled and not all_identical(fused, program.outputs()):
+        return None
     steps = _Steps(run)
     errors = norm_apart(fused[at], shadows[at]), norm_apart(reals[at], shadows[at])
-    fewest = steps.fewest()
+    fewest = steps.fewest() if program.is_compiled else None
     facts = {**fault.facts, "remedy": next(_remedies(run, steps, fewest, at), "")}
     fault = replace(fault, facts=facts, diagnosis=Diagnosis.FUSION)
     fusion = Fusion(
@@ -152,7 +154,7 @@ class _Steps:
                 range(len(steps)), True, 1, key=lambda count: bool(self.worse(steps[-count:], [result]))
             ) :
         ]
-        for step in steps[:-1] if len(steps) <= _MOST_TRIED_ALONE else ():
+        for step in steps[:-1] if len(steps) <= self.program.most_trials else ():
             fewer = _needed([one for one in steps if one is not step], result)
             if len(fewer) < len(steps) and self.worse(fewer, [result]):
                 steps = fewer
@@ -187,11 +189,11 @@ def _with_steps(fusion: Fusion, every: _Steps, steps: Sequence[Step], result: Va
 def _remedies(run: Run, every: _Steps, fewest: tuple[list[Step], Value] | None, output: int) -> Iterator[str]:
     """The changes that were tried, and made the whole model right."""
     steps, result = fewest or ([], run.outputs[output])
-    for step in steps[:-1][:_MOST_TRIED_ALONE]:
+    for step in steps[:-1][: every.program.most_trials]:
         if not (
             every.worse(steps, [result], [step]) or every.worse(every.all, [every.outputs[output]], [step])
         ):
-            yield f"jax.lax.optimization_barrier on the result of {step.op.name} at {step.place.line}"
+            yield f"{every.program.barrier_after(step.op.name)} at {step.place.line}"
     for options, outputs in every.program.with_other_options():
         if not is_worse(outputs[output], run.outputs[output]):
-            yield f"jax.jit(..., compiler_options={options})"
+            yield options

@@ -10,7 +10,7 @@ from opdiff.checks.run import Run
 from opdiff.graph import Maker, Place, ShadowRun, Step, Value, is_float
 from opdiff.graph.primitives import truths
 from opdiff.judge.apart import harmful, norm_apart
-from opdiff.loading import is_installed
+from opdiff.loading import is_numerical_library
 
 # What these lose follows from the problem's condition, however they are written.
 _ILL_CONDITIONED = ("reduce_sum", "cumsum", "dot_general", "conv_general_dilated")
@@ -29,7 +29,7 @@ def is_library_s_fault(run: Run, maker: Maker, overflows: bool) -> bool:
 
 def _call_of(place: Place) -> tuple[str, str]:
     """It is the same for all steps of one call of a library's function, also if that is the whole model."""
-    return "" if is_installed(place.line) else place.line, place.function
+    return "" if is_numerical_library(place.line) else place.line, place.function
 
 
 class _CallAlone(ShadowRun):

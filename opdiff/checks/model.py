@@ -33,15 +33,12 @@ def unwatched_parts(run: Run) -> Iterator[CheckResult]:
 def untraced_parts(run: Run) -> Iterator[CheckResult]:
     """What an eager program computes outside of its framework, from floats or into arrays."""
     graph = run.graph
-    if graph.program is None or graph.program.is_compiled:
-        return
-    run.notes.append("it runs eagerly, and only the branches that it took were checked")
     taken = [one.maker for at, one in run.floats().items() if graph.outputs[at].name.startswith(TAKEN_OUT)]
-    made = (
-        one.op.real(())[0]
-        for one in graph.nodes
-        if one.role is Role.ARGUMENT and one.is_live and not one.name
-    )
+    made = []
+    if graph.program and graph.program.is_eager:
+        run.notes.append("it runs eagerly, and only the branches that it took were checked")
+        constants = (one for one in graph.nodes if one.role is Role.ARGUMENT and one.is_live and not one.name)
+        made = [one.op.real(())[0] for one in constants]
     if makers := [*taken, *(run.first.first_uses.get(id(one)) for one in made if is_float(one))]:
         why = "it takes floats out of its framework, or uses an array from outside. That part is not followed"
         yield CheckResult.not_checked("untraced", makers[0] or WHOLE, why)

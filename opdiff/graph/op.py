@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 UNWRITTEN = "unwritten"
 """The name of a `Given` that stands for memory which nothing has written yet."""
+Export = tuple[Array | None, str]
+"""An artifact's bytes, or why there are none."""
 
 
 class Role(StrEnum):
@@ -43,6 +45,10 @@ class Op:
     """Whether it changes something besides its results. A print does not count."""
     is_random: bool = False
     stops_gradient: bool = False
+    runs_kernel: bool = True
+    """False for a view or a stored draw, of which there is nothing to judge."""
+    adds: bool = False
+    """Whether it adds something to an operand as one of several steps, as a fused optimiser does."""
 
     def real(self, operands: Sequence[Any]) -> list[Any]:
         """The results of its real kernel. Operands that are wider than its own are rounded first."""
@@ -63,6 +69,40 @@ class Op:
     def expectation(self) -> Expectation | None:
         """The catalogue's truth and rule for it, if there are any."""
         return None
+
+    @property
+    def catalogue_params(self) -> Mapping[str, Any]:
+        """Its parameters as the truths take them, and as JSON can hold them."""
+        return self.params
+
+    def references(self, operands: Sequence[Any]) -> list[Any]:
+        """What an op without an expectation is held to. It is empty if there is nothing."""
+        return self.wide(operands) or []
+
+    def fair_errors(
+        self, operands: Sequence[Any], results: Sequence[Any], references: Sequence[Any]
+    ) -> list[float]:
+        """For a fused op: how far a right kernel may be from each reference, if its problem is ill-conditioned."""
+        return []
+
+    @property
+    def exported(self) -> Export:
+        return None, "it cannot be stored"
+
+    @property
+    def is_its_export(self) -> bool:
+        """Whether both are one program, so that what one gave needs no run of the other."""
+        return True
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a second run must give the same bits."""
+        return True
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """The arguments that its caller chooses, such as an epsilon, under the names that `with_params` takes."""
+        return {}
 
     def inner_steps(self, operands: Sequence[Any], result: Array) -> Iterator[tuple[str, Array]]:
         """For a fused op, a chain of named values in float64 that another program computes one by one."""

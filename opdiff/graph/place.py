@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from opdiff.loading import is_installed
+from opdiff.loading import is_numerical_library
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Place:
 
 
 def users_frame(stack: Sequence[str]) -> str:
-    """The innermost frame outside of installed packages, which says more than one in a library of layers."""
-    return next((one for one in stack if not is_installed(one)), stack[0] if stack else "")
+    """The innermost frame outside of the numerical libraries, which says more than one inside a layer of theirs."""
+    return next((one for one in stack if not is_numerical_library(one)), stack[0] if stack else "")
 
 
 def source_of(stack: Sequence[str]) -> str:

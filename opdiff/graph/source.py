@@ -4,6 +4,7 @@ import errno
 import importlib
 import inspect
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -30,6 +31,7 @@ from opdiff.runners.options import reset_options
 _OURS = Path(opdiff.__file__).parent
 _JAX = f"{Path(jax.__file__).parent}{os.sep}"
 _EXAMPLES, _STANDARD = f"{_OURS / 'examples'}{os.sep}", sysconfig.get_path("stdlib")
+_NO_CARD = re.compile("No CUDA GPUs|not compiled with CUDA|no NVIDIA driver")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -76,6 +78,8 @@ class ModelSource:
     def load_aligned(self) -> tuple[Any, tuple[Any, ...]]:
         """Load it, and put its NumPy arguments where XLA on a CPU needs no copy of them."""
         function, arguments = self.load()
+        if not any(isinstance(one, np.ndarray) for one in jax.tree.leaves(arguments)):
+            return function, arguments  # Unflattening would sort the keys of its dictionaries.
         leaves, structure = jax.tree.flatten(arguments)
         del arguments  # So that each weight is freed as its copy is made.
         for at in range(len(leaves)):
@@ -110,7 +114,13 @@ class ModelSource:
             )
             where = f" at {line}" if line else ""
             reason = str(error) if isinstance(error, Refusal) else first_line(error)
-            raise Refusal(f"{self.title} {what}{where}: {reason}") from error
+            if self.place and _NO_CARD.search(reason):
+                key = "backend" if self.title == ModelSource.title else "baseline.backend"
+                reason = f"{reason.rstrip('.')}. Its worker only sees a GPU with {key}=gpu."
+            raise self.refusal(f"{what}{where}: {reason}") from error
+
+    def refusal(self, what: str) -> Refusal:
+        return Refusal(f"{self.title} {what}")
 
     def stack(self, frames: Iterable[tuple[str, int, str]]) -> list[str]:
         """The frames as text, innermost first, without JAX's and up to where opdiff called the model."""

@@ -70,7 +70,7 @@ class Step:
                 one.real.ndim == 0 and not one.maker for one in self.operands
             )
             return replace(self.maker(real, _swallowed(self.operands, real)), adds_constant=adds_constant)
-        if name in ("scatter-add", "scatter-sub") or self._is_decay:
+        if self.op.adds or self._is_decay:
             return self.maker(real, 0.0)
         if name in _CLIPS and (sums := [one for one in makers if one.swallowed is not None]):
             return sums[0]

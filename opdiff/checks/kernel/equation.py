@@ -29,6 +29,9 @@ class Kernel:
 
     def judge(self, inputs: Sequence[Array], results: Results, question: Question) -> Verdict:
         operands, facts = [one[0, ...] for one in inputs], self.facts
+        if facts.params.get("keepdims"):
+            axes = tuple(1 + axis for axis in facts.params["axes"])
+            results = [[one.squeeze(axes) for one in side] for side in results]
         by_residual = (
             None if self.references else residuals.expectation_of(facts.primitive, facts.params, operands)
         )

@@ -17,7 +17,7 @@ from opdiff.graph import Role, Trace, TracedNode, source_of, users_frame
 from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.alignment.pairing import Pair
 from opdiff.graph.values import is_distinctive
-from opdiff.loading import is_installed
+from opdiff.loading import is_numerical_library
 
 _NUMBER = re.compile(r"(?<![\w.])\d+(?:_\d+)*\.?\d*(?:[eE][-+]?\d+)?")
 
@@ -106,7 +106,7 @@ def blame_the_caller(port: Trace, mistake: Mistake) -> None:
         has_others = any(
             one[:depth] == stack[:depth] and one[: depth + 1] != stack[: depth + 1] for one in stacks
         )
-        if not (is_only_caller and has_others) or is_installed(stack[depth]):
+        if not (is_only_caller and has_others) or is_numerical_library(stack[depth]):
             return
         mistake.source = source_of(stack[depth:])
 

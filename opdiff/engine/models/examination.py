@@ -28,21 +28,22 @@ def capture_examined(capture: Capture, checks_derivative: bool = False) -> list[
         showings.extend(Showing(draft.record.case.id, one, line, symptoms, part) for one in faults[:1])
 
     def keep(weighed: Weighed) -> None:
-        add(capture.draft_of(weighed.step, weighed.share), weighed.symptoms)
+        if weighed.step.op.runs_kernel:
+            add(capture.draft_of(weighed.step, weighed.share), weighed.symptoms)
 
-    with capture.traced.source.blamed("cannot be run"):
+    with capture.program.source.blamed("cannot be run"):
         run, results = examine(graph, keep, checks_derivative, observe=capture.variant_of)
         plain = capture.plain_outputs()
     for result in results:
         add(result_record(result), result.symptoms)
     restarts = sorted(run.first.restarts)
-    notes = [*run.notes, *(f"{RESTART} {name}" for name in restarts)]
+    notes = [*capture.program.notes, *run.notes, *(f"{RESTART} {name}" for name in restarts)]
     facts = Facts(WHOLE_MODEL, 0, note="; ".join(notes), restarts=restarts)
     if fusion := fusion_of(run, plain, capture.tolerance):
         facts = replace(
             facts.at(fusion.place), faults=[fusion.fault], share=fusion.share, harm_dtype=fusion.dtype
         )
-    outputs = [one.real for one in run.outputs] if capture.is_eager else plain
+    outputs = [one.real for one in run.outputs] if capture.is_op_by_op else plain
     whole = capture.whole_record(facts, outputs, [one.best for one in (run.in_float64 or run).outputs])
     add(whole, [fusion.symptom] if fusion else (), fusion.part if fusion else None)
     return showings

@@ -10,26 +10,44 @@ from opdiff.checks.kernel.changes import RETRACED
 from opdiff.checks.kernel.facts import Facts
 from opdiff.checks.run import Run
 from opdiff.engine.models.capture import Capture
-from opdiff.engine.models.recorded import Recorded, RecordedEquation, types_of
+from opdiff.engine.models.recorded import Recorded, RecordedEquation
 from opdiff.engine.models.records import Draft, facts_of
 from opdiff.errors import Refusal
-from opdiff.graph import Graph, LoopWatch, ShadowRun, Step, Value
-from opdiff.graph.jax import jaxprs
+from opdiff.graph import Graph, LoopWatch, Program, ShadowRun, Step, Value
 from opdiff.graph.jax.op import EquationOp
 from opdiff.graph.jax.streams import changed_option
-from opdiff.graph.jax.traced import Traced
+from opdiff.graph.program import types_of
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.judge.apart import all_identical, error_of, norm_apart
+from opdiff.settings import FRAMEWORKS
 
 _MARGIN = 4
 _DEPARTS = "departs"
 """The mark of a value that comes from steps which the dump lacks, with the number of the first."""
 
 
+def on_recorded_arguments(program: Program, recorded: Recorded) -> Program:
+    """The code that makes the arguments may itself give other bits on another version or chip."""
+    before = recorded.whole.record.site.runner.partition(":")[0]
+    if before != program.framework:
+        raise Refusal(
+            f"the dump is of a {FRAMEWORKS[before]} model, and this is a {FRAMEWORKS[program.framework]} one. "
+            "Hold one program to another with baseline.model=."
+        )
+    if not (found := program.on_arguments(recorded.whole.inputs)):
+        raise Refusal(
+            "the model's arguments have other shapes or dtypes than those in the dump. "
+            "Record it again, or hold one program to another with baseline.model=."
+        )
+    program, changed = found
+    note = f"{sum(changed)} of its {len(changed)} arguments differ from the dump's, which were used in their place"
+    program.notes = [*program.notes, *([note] if any(changed) else [])]
+    return program
+
+
 def recapture(capture: Capture, recorded: Recorded) -> None:
-    capture.traced, notes = _on_recorded_arguments(capture.traced, recorded.whole.inputs)
     graph, beside, before = capture.graph, _RunBeside(capture, recorded), recorded.whole
-    with capture.traced.source.blamed("cannot be run"):
+    with capture.program.source.blamed("cannot be run"):
         departures = [one.history.marks[_DEPARTS] for one in beside.run(graph) if one.has(_DEPARTS)]
         outputs, shadows = capture.plain_outputs(), before.references
         if not (len(outputs) == len(before.outputs) and all_identical(outputs, before.outputs)):
@@ -43,29 +61,10 @@ def recapture(capture: Capture, recorded: Recorded) -> None:
         )
         capture.add(replace(draft, record=partner.as_baseline_of(draft.record, [old])))
     facts = beside.departures[min(departures)] if departures else Facts(WHOLE_MODEL, 0)
-    draft = capture.whole_record(replace(facts, note="; ".join(notes)), outputs, shadows if has_truth else [])
-    capture.add(replace(draft, record=before.as_baseline_of(draft.record)))
-
-
-def _on_recorded_arguments(traced: Traced, recorded: Sequence[Array]) -> tuple[Traced, list[str]]:
-    """The code that makes the arguments may itself give other bits on another version or chip."""
-    avals = traced.jaxpr.in_avals
-    ours = list(map(jaxprs.on_host, traced.arrays, avals))
-    theirs = recorded[max(len(recorded) - len(ours), 0) :]
-    if types_of(ours) != types_of(theirs):
-        raise Refusal(
-            "the model's arguments have other shapes or dtypes than those in the dump. "
-            "Record it again, or hold one program to another with baseline=jax baseline.model=."
-        )
-    changed = [at for at, pair in enumerate(zip(ours, theirs, strict=True)) if not identical(*pair)]
-    arrays = [
-        jaxprs.from_bits(theirs[at], avals[at]) if at in changed else one
-        for at, one in enumerate(traced.arrays)
-    ]
-    note = (
-        f"{len(changed)} of its {len(ours)} arguments differ from the dump's, which were used in their place"
+    draft = capture.whole_record(
+        replace(facts, note="; ".join(capture.program.notes)), outputs, shadows if has_truth else []
     )
-    return replace(traced, arrays=arrays), [note] if changed else []
+    capture.add(replace(draft, record=before.as_baseline_of(draft.record)))
 
 
 def _have_one_truth(outputs: Sequence[Sequence[Array]], shadows: Sequence[Sequence[Array]]) -> bool:
@@ -105,12 +104,16 @@ class _RunBeside(ShadowRun):
 
     def _add(self, step: Step) -> None:
         partner, self._partner = self._partner, None
+        if not step.op.runs_kernel:
+            return
         draft = self._capture.draft_of(replace(step, results=self._own) if partner else step)
         self._capture.add(replace(draft, record=partner.as_baseline_of(draft.record)) if partner else draft)
 
     def evaluate(self, step: Step) -> Sequence[Value]:
+        if not (step.op.runs_kernel or step.op.is_random):
+            return super().evaluate(step)
         # A key from another generator is still made by the same equation.
-        params = {name: value for name, value in step.op.params.items() if name != "impl"}
+        params = {name: value for name, value in step.op.catalogue_params.items() if name != "impl"}
         partner = self._partner = self._recorded.take(step.op.name, params, step.reals)
         if partner is None:
             return [self._followed(step, value) for value in super().evaluate(step)]

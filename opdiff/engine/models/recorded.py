@@ -14,6 +14,7 @@ from opdiff.cases import WHOLE_MODEL, Array, dtype_of, identical, in_pieces
 from opdiff.checks.kernel.facts import Facts
 from opdiff.engine.models.encoding import facts_from_json
 from opdiff.errors import Refusal
+from opdiff.graph.program import types_of
 from opdiff.judge import Status
 from opdiff.judge.apart import harmful, norm_apart
 from opdiff.store import Outcome, Record
@@ -97,10 +98,6 @@ class Recorded:
         if found := next(same, None) or next(near, None):
             del unused[found]
         return found
-
-
-def types_of(arrays: Sequence[Array]) -> tuple[Any, ...]:
-    return tuple((one.shape, one.dtype) for one in arrays)
 
 
 def _digest(array: Array) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from opdiff.cases import DTYPES, WHOLE_MODEL, Array, Case, widen
+from opdiff.cases import DTYPES, WHOLE_MODEL, Array, Case, dtype_of, widen
 from opdiff.cases.case import shape_label
 from opdiff.checks.formula import is_origin
 from opdiff.checks.kernel.facts import Facts
@@ -17,8 +17,7 @@ from opdiff.checks.result import CheckResult
 from opdiff.engine.models.encoding import facts_as_json
 from opdiff.engine.models.options import Options
 from opdiff.graph import Step, Value, is_float
-from opdiff.graph.jax.op import EquationOp
-from opdiff.graph.primitives import truths
+from opdiff.graph.op import Export
 from opdiff.graph.spill import stowed
 from opdiff.judge import Cause, Status
 from opdiff.judge.apart import norm_apart
@@ -26,8 +25,6 @@ from opdiff.store import NOWHERE, Outcome, Record
 from opdiff.store.record import Equation
 
 CATEGORY = "model"
-Export = tuple[Array | None, str]
-"""An artifact's bytes, or why there are none."""
 Rerun = Callable[[], Sequence[Array]]
 
 
@@ -93,7 +90,6 @@ def result_record(result: CheckResult) -> Draft:
 def step_record(step: Step, variant: str, share: float | None = None) -> Draft:
     harm = max((1.0 if is_origin(step) else one.error or 0.0 for one in step.faults), default=0.0)
     op, facts = step.op, replace(facts_of(step), faults=step.faults, harm=harm, share=share)
-    assert isinstance(op, EquationOp)
     if not (op.is_on_arrays and step.results):
         return Draft.of(replace(facts, unexported="it has an effect or works on what is no array"))
     first, inputs, outputs = step.results[0], step.reals, step.outputs
@@ -102,13 +98,15 @@ def step_record(step: Step, variant: str, share: float | None = None) -> Draft:
     if any(fault.cause is Cause.ACCURACY for fault in step.faults) and first.history.narrowest:
         facts = replace(facts, harm_dtype=first.history.narrowest.name)
     references = []
-    if op.expectation() is None and truths.has_unique_result(op.name):
+    if op.expectation() is None:
         references = list(map(stowed, op.references(inputs)))
     references = list(map(_where_written, references, outputs, step.inside)) or references
     body_errors = [
         norm_apart(one.real, reference) for one, reference in zip(step.inside, references, strict=False)
     ]
-    facts = replace(facts, params=dict(op.params), x64=op.x64, body_errors=body_errors)
+    body_errors = body_errors or op.fair_errors(inputs, outputs, references)
+    x64 = any(dtype_of(one).real.bits == 64 for one in (*inputs, *outputs))
+    facts = replace(facts, params=dict(op.catalogue_params), x64=x64, body_errors=body_errors)
     return replace(
         Draft.of(facts, variant, inputs, outputs, references),
         export=lambda: op.exported,

@@ -15,7 +15,7 @@ from opdiff.engine.kinds.kind import Captured
 from opdiff.engine.models.capture import Capture
 from opdiff.engine.models.examination import capture_examined
 from opdiff.engine.models.options import changed_since
-from opdiff.engine.models.recapture import recapture
+from opdiff.engine.models.recapture import on_recorded_arguments, recapture
 from opdiff.engine.models.recorded import Recorded
 from opdiff.engine.models.records import Draft
 from opdiff.engine.models.scripts import scripts_of
@@ -23,8 +23,8 @@ from opdiff.engine.worker.config import WorkerConfig
 from opdiff.engine.worker.context import Context
 from opdiff.engine.worker.task import Result, Task
 from opdiff.errors import Refusal
+from opdiff.graph.frameworks import program_of
 from opdiff.graph.jax.ahead import compiling_ahead
-from opdiff.graph.jax.traced import Traced
 from opdiff.graph.source import ModelSource
 from opdiff.graph.spill import spilling, stowed
 from opdiff.report.schema import Row, to_table
@@ -126,16 +126,17 @@ class CaptureTask(Task[Captured]):
         with running_users_code(context, self.source), spilling(context.shard.folder), ExitStack() as stack:
             recorded = Recorded(self.stored.records(stowed)) if self.stored.entries else None
             before = dict(jax.config.values)
-            traced = Traced.of(self.source, *self.source.load_aligned())
+            program = program_of(self.source, *self.source.load_aligned(), compiles=runner.path == "compile")
+            program = on_recorded_arguments(program, recorded) if recorded else program
             options = changed_since(before)
             # Without threads, a crash can be traced to one case, and options can change between two programs.
             threads = 1 if context.is_retry or context.failed_calls or options else self.compile_threads
             capture = Capture(
-                traced,
+                program,
                 self.tolerance,
                 self.limits,
                 lambda draft: add(replace(draft, export_options=options)),
-                is_eager=runner.path == "eager",
+                is_op_by_op=runner.path == "eager" and program.framework == "jax",
                 forget_programs=context.worker.forget_programs,
                 compiler=stack.enter_context(compiling_ahead(threads)),
                 runs_export=self.stores_outputs and runner.path == "jit",
@@ -145,4 +146,4 @@ class CaptureTask(Task[Captured]):
                 return []
             showings = capture_examined(capture, self.checks_derivative)
             seen_with = f"jax {jax.__version__} on {context.worker.sites[0].device}"
-            return scripts_of(showings if self.writes_scripts else (), traced, seen_with)
+            return scripts_of(showings if self.writes_scripts else (), program, seen_with)

@@ -129,7 +129,7 @@ class EquationOp(Compiled):
     def __init__(self, equation: Any, widening: Widening | None = None) -> None:
         super().__init__(equation.primitive.name, equation, equation.invars, widening or Widening())
         self.equation, self.is_random = equation, self.name == "random_bits"
-        given = equation.params.items()
+        self.adds, given = self.name in ("scatter-add", "scatter-sub"), equation.params.items()
         self.params = {key: _plain(value) for key, value in given if value is not None and key != "weak_type"}
         is_float_cast = self.is_cast and all(map(_is_real, (*self.types, *self.result_types)))
         is_move = self.name in (*_SAME, "stack", "unstack", *truths.MOVES) and self.name != "select_n"
@@ -198,7 +198,8 @@ class EquationOp(Compiled):
         return not any(dtype_of(piece).is_subnormal(widen(piece)).any() for piece in pieces)
 
     def references(self, operands: Sequence[Any]) -> list[Any]:
-        """What an equation without an expectation is held to. It is empty if there is nothing."""
+        if not truths.has_unique_result(self.name):
+            return []
         if function := sum_of(self.name, self.params, operands, self.result_types[0]):
             release_stowed(trims=is_large(operands, []))
             with np.errstate(all="ignore"):
@@ -236,13 +237,11 @@ class EquationOp(Compiled):
 
     @cached_property
     def exported(self) -> tuple[Array | None, str]:
-        """The artifact's bytes, or why there are none."""
         with jax.enable_x64(self.x64):
             return export_or_reason(self._alone, self._shapes)
 
     @cached_property
     def is_its_export(self) -> bool:
-        """Whether both are one program, so that what one gave needs no run of the other."""
         artifact, _ = self.exported
         return artifact is not None and is_program(
             artifact.tobytes(), self._text or self._lowered().as_text()
@@ -250,7 +249,6 @@ class EquationOp(Compiled):
 
     @cached_property
     def is_repeatable(self) -> bool:
-        """Whether a second run must give the same bits."""
         return is_repeatable([self.equation])
 
 

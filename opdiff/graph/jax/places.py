@@ -14,7 +14,7 @@ import jax.scipy.special
 from opdiff.graph import Place, users_frame
 from opdiff.graph.jax import eager, jaxprs
 from opdiff.graph.source import ModelSource
-from opdiff.loading import is_installed
+from opdiff.loading import is_numerical_library
 
 _FOLDER = os.path.dirname(jax.__file__) + os.sep
 _NUMERICS = tuple(os.path.join(_FOLDER, "_src", one, "") for one in ("lax", "numpy", "nn", "scipy", "ops"))
@@ -98,7 +98,7 @@ def _frames(equation: Any) -> list[Any]:
 
 @cache
 def _is_library(file: str) -> bool:
-    return is_installed(file) or file.startswith((_FOLDER, os.path.dirname(inspect.__file__), "<"))
+    return is_numerical_library(file) or file.startswith((_FOLDER, os.path.dirname(inspect.__file__), "<"))
 
 
 def _outermost(equation: Any, frames: Sequence[Any], modules: tuple[str, ...]) -> str:

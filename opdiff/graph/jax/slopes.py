@@ -1,6 +1,5 @@
 """Derivatives in two ways, both in float64: as JAX's rules give them, and from a function's own values."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -19,6 +18,7 @@ from opdiff.graph.jax.op import key_of
 from opdiff.graph.jax.places import is_jax_s_own_stop
 from opdiff.graph.jax.retrace import Retrace
 from opdiff.graph.jax.wide import Widening, on_the_cpu_with_x64
+from opdiff.graph.program import weights_for
 
 _POINTS = "opdiff_points"
 
@@ -67,7 +67,7 @@ class JaxSlopes:
             for at, one in enumerate(self.program.out_avals)
             if jaxprs.is_inexact(one) and one.dtype.kind != "c"
         }
-        self.weights = [_weights(one.shape, at) for at, one in self.outputs.items()]
+        self.weights = [weights_for(one.shape, at) for at, one in self.outputs.items()]
 
     def _floats(self, function: Callable[..., Sequence[Any]], operands: Point, moved: Point) -> list[Any]:
         outputs = function(*self._with_moved(operands, moved))
@@ -139,8 +139,3 @@ def _with_parts(function: Callable[..., Sequence[Any]], *operands: Any) -> list[
     outputs = function(*operands)
     complex_ones = [one for one in outputs if jaxprs.is_inexact(one) and one.dtype.kind == "c"]
     return [*outputs, *(part for one in complex_ones for part in (one.real, one.imag))]
-
-
-def _weights(shape: tuple[int, ...], output: int) -> Array:
-    """A script that shows a wrong gradient has the same formula."""
-    return np.cos(np.arange(math.prod(shape)) + output, dtype=np.float32).reshape(shape)

@@ -1,9 +1,9 @@
 """A user's JAX function as `jax.jit` sees it, or as one eager call ran it."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,22 +12,24 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from opdiff.cases import Array
+from opdiff.cases import Array, identical
 from opdiff.graph import Evaluation, Graph, Node, Op, Output, Point, Program, Slopes, wide_dtype
 from opdiff.graph.jax import eager, jaxprs
 from opdiff.graph.jax.ahead import Compiler
 from opdiff.graph.jax.build import Builder
 from opdiff.graph.jax.constants import Constants, address_of
-from opdiff.graph.jax.op import Compiled, EquationOp, JaxprOp, key_of
+from opdiff.graph.jax.op import Compiled, EquationOp, JaxprOp, is_repeatable, key_of
 from opdiff.graph.jax.slopes import JaxSlopes, WithoutRules
 from opdiff.graph.jax.wide import Widening
-from opdiff.graph.program import TAKEN_OUT
+from opdiff.graph.op import Export
+from opdiff.graph.program import TAKEN_OUT, recorded_for
 from opdiff.graph.source import ModelSource, named_values
-from opdiff.runners.jax_export import export_or_reason
+from opdiff.runners.jax_export import export_or_reason, load
 from opdiff.runners.jit_cache import uncached
 from opdiff.runners.preview import evaluated, rewritten
 
 _MOST_CONSTANT_BYTES = 1 << 23
+_LARGE_BYTES = 1 << 26
 _OPTIONS: tuple[dict[str, Any], ...] = (
     {"xla_allow_excess_precision": False},
     {"xla_disable_hlo_passes": "algsimp"},
@@ -40,6 +42,7 @@ _TRACED = jax.Array | np.ndarray | np.generic | float
 
 @dataclass
 class Traced(Program):
+    framework, most_trials = "jax", 48
     source: ModelSource
     staged: Any
     """What `jax.jit` has traced. It takes `arrays`."""
@@ -54,7 +57,9 @@ class Traced(Program):
 
     def __post_init__(self) -> None:
         self.is_compiled, self.platform = self.eager_outputs is None, jax.default_backend()
-        self.scalars = self.constants.scalars
+        self.scalars, self.is_eager = self.constants.scalars, not self.is_compiled
+        self._compiled_export: Callable[[], Any] | None = None
+        self._export: Export | None = None
         self._compiled: Callable[[], Any] | None = None
         self.builder = Builder(self.source, self.constants)
         self.kept = [at for at, one in enumerate(self.jaxpr.out_avals) if jaxprs.is_storable(one)]
@@ -100,6 +105,26 @@ class Traced(Program):
     def jaxpr(self) -> Any:
         return self.staged.jaxpr
 
+    @property
+    def path(self) -> str:
+        return "jit"
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.is_compiled and is_repeatable(self.jaxpr.eqns)
+
+    def on_arguments(self, recorded: Sequence[Array]) -> tuple[Program, list[bool]] | None:
+        avals = self.jaxpr.in_avals
+        ours = list(map(jaxprs.on_host, self.arrays, avals))
+        if (theirs := recorded_for(ours, recorded)) is None:
+            return None
+        changed = [not identical(*pair) for pair in zip(ours, theirs, strict=True)]
+        arrays = [
+            jaxprs.from_bits(theirs[at], avals[at]) if changed[at] else one
+            for at, one in enumerate(self.arrays)
+        ]
+        return replace(self, arrays=arrays), changed
+
     def graph(self) -> Graph:
         with self.source.blamed("cannot be traced"):
             graph = self.builder.graph(self.jaxpr, self.arrays, self.names)
@@ -119,9 +144,32 @@ class Traced(Program):
     def _on_host(self, outputs: Sequence[Any]) -> list[Array]:
         return [jaxprs.on_host(outputs[at], self.jaxpr.out_avals[at]) for at in self.kept]
 
-    def compile_ahead(self, compiler: Compiler) -> None:
-        if self.is_compiled and not self._holds_weights:
-            self._compiled = compiler.ahead(self.staged.lower())
+    def compile_ahead(self, graph: Graph, compiler: Compiler, runs_export: bool) -> None:
+        for op in dict.fromkeys(node.op for node in graph.walk()):
+            if isinstance(op, EquationOp) and op.is_on_arrays and op.is_repeatable and op.result_types:
+                with suppress(Exception):
+                    op.compile_ahead(compiler)
+        # Beside large outputs, such as a gradient's, the run needs the memory.
+        outputs = (self.jaxpr.out_avals[at] for at in self.kept)
+        if sum(one.size * one.dtype.itemsize for one in outputs) > _LARGE_BYTES:
+            return
+        with suppress(Exception):
+            if self.is_compiled and not self._holds_weights:
+                self._compiled = compiler.ahead(self.staged.lower())
+            if runs_export and (artifact := self.exported(graph)[0]) is not None:
+                call = load(artifact.tobytes())
+                self._compiled_export = compiler.ahead(
+                    jax.jit(lambda *arrays: call(*arrays)).lower(*graph.given())
+                )
+
+    def outputs_of_export(self, graph: Graph) -> list[Array] | None:
+        return (
+            list(map(np.asarray, self._compiled_export()(*graph.given()))) if self._compiled_export else None
+        )
+
+    def forget_compiled(self) -> None:
+        for op in self.builder.ops.values():
+            op.compile_ahead(None)
 
     def _executable(self) -> Any:
         if self._compiled is None:
@@ -137,16 +185,19 @@ class Traced(Program):
             sum(getattr(one, "nbytes", 0) for one in jaxprs.opened(self.jaxpr).consts) > _MOST_CONSTANT_BYTES
         )
 
-    def with_other_options(self) -> Iterator[tuple[Mapping[str, Any], list[Array]]]:
+    def with_other_options(self) -> Iterator[tuple[str, list[Array]]]:
         for options in _OPTIONS:
             try:
                 outputs = self.staged.lower().compile(options)(*self.arrays)
             except jax.errors.JaxRuntimeError:  # This backend or version does not have the option.
                 continue
-            yield options, self._on_host(jax.tree.leaves(outputs))
+            yield f"jax.jit(..., compiler_options={options})", self._on_host(jax.tree.leaves(outputs))
 
     def compiled_together(self, part: Graph, barriers: Collection[Node] = ()) -> list[Array]:
         return list(map(np.asarray, jax.jit(as_function(part, barriers))(*part.given())))
+
+    def barrier_after(self, op: str) -> str:
+        return f"jax.lax.optimization_barrier on the result of {op}"
 
     def slopes(
         self, op: Op | None, point: Point, moving: Sequence[int], without: Collection[Op] = ()
@@ -159,14 +210,14 @@ class Traced(Program):
         function = partial((op if isinstance(op, EquationOp) else whole).on_bits, bind=bind)
         return JaxSlopes(function, point, moving, self.builder)
 
-    def exported(self, operands: Sequence[Array]) -> tuple[Array | None, str]:
-        """The artifact's bytes, or why there are none. It takes its constants, and so holds no weights."""
+    def exported(self, graph: Graph) -> Export:
         jaxpr, constants = jaxprs.opened(self.jaxpr)
         whole = JaxprOp(jaxprs.Opened(_without_prints(jaxpr), constants), Widening(), takes_constants=True)
-        return export_or_reason(
+        self._export = self._export or export_or_reason(
             lambda *arrays: [one for at, one in enumerate(whole.on_bits(*arrays)) if at in self.kept],
-            operands,
+            graph.given(),
         )
+        return self._export
 
 
 def as_function(part: Graph, barriers: Collection[Node] = ()) -> Callable[..., list[Any]]:

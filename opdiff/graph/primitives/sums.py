@@ -18,7 +18,7 @@ Params = Mapping[str, Any]
 Sum = Callable[..., Array]
 
 
-def _convolution(params: Params, image: Array, kernel: Array) -> Array:
+def _convolution(params: Params, image: Array, kernel: Array, *bias: Array) -> Array:
     image_axes, kernel_axes, result_axes = params["dimension_numbers"]
     image, kernel = image.transpose(image_axes), widen(kernel).transpose(kernel_axes)
     keys = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
@@ -30,7 +30,10 @@ def _convolution(params: Params, image: Array, kernel: Array) -> Array:
     results = [
         geometry.convolve(widen(one[None]), kernel, groups * params["feature_group_count"]) for one in image
     ]
-    return np.concatenate(results).transpose(np.argsort(result_axes))
+    by_channel = sum(widen(one).reshape(-1, *[1] * (image.ndim - 2)) for one in bias)
+    return (np.concatenate(results) + by_channel if bias else np.concatenate(results)).transpose(
+        np.argsort(result_axes)
+    )
 
 
 def _window_sum(params: Params, x: Array) -> Array:
@@ -69,6 +72,8 @@ _SUMS: dict[str, Sum] = {
 
 def sum_of(primitive: str, params: Params, operands: Sequence[Array], result: Any) -> Sum | None:
     """The equation as a function in float64, if it is one of these on floats. `result` has its shape."""
+    if primitive == "conv_general_dilated" and "dimension_numbers" not in params:
+        return None
     if primitive not in _SUMS or not (dtype_of(operands[0]).is_inexact and operands[0].ndim):
         return None
     is_empty = 0 in result.shape or any(one.size == 0 for one in operands)
@@ -77,7 +82,7 @@ def sum_of(primitive: str, params: Params, operands: Sequence[Array], result: An
 
 def window_terms(primitive: str, params: Params, operands: Sequence[Array]) -> int:
     """How many terms make each result of a convolution or a window sum, and 1 for any other equation."""
-    if primitive == "conv_general_dilated":
+    if primitive == "conv_general_dilated" and "dimension_numbers" in params:
         return operands[1].size // max(operands[1].shape[params["dimension_numbers"][1][0]], 1)
     return math.prod(params["window_dimensions"]) if primitive == "reduce_window_sum" else 1
 

@@ -83,10 +83,12 @@ def dot(left: Array, right: Array, dimension_numbers: Any) -> Array:
     return np.asarray((left @ right).reshape(shape))
 
 
-def _dot(left: Array, right: Array, dimension_numbers: Any) -> Truth:
+def _dot(left: Array, right: Array, *bias: Array, dimension_numbers: Any) -> Truth:
     left, right, shape = as_matrices(left, right, dimension_numbers)
     value, scale = (left @ right).reshape(shape), (magnitudes(left) @ magnitudes(right)).reshape(shape)
-    return Truth(value, scale=scale, terms=left.shape[2], rule=Rule.SUM, any_dtype=True)
+    for one in bias:
+        value, scale = value + one, scale + magnitudes(one)
+    return Truth(value, scale=scale, terms=left.shape[2] + len(bias), rule=Rule.SUM, any_dtype=True)
 
 
 def _cast(x: Array, to: DType) -> Truth:
@@ -131,21 +133,25 @@ def axes_of(primitive: str, params: Params, operands: Sequence[Array]) -> list[A
     if primitive == "dot_general":
         numbers = params["dimension_numbers"]
         free = count(len(numbers[1][0]))
-        return [
+        factors = [
             [
                 None if axis in summed else batch.index(axis) if axis in batch else next(free)
                 for axis in range(operand.ndim)
             ]
-            for operand, summed, batch in zip(operands, *numbers, strict=True)
+            for operand, summed, batch in zip(operands[:2], *numbers, strict=True)
         ]
+        rank = next(free)
+        return [*factors, *(_broadcast_axes(one, rank) for one in operands[2:])]
     if "axes" in params:
         kept = count()
         return [[None if axis in params["axes"] else next(kept) for axis in range(operands[0].ndim)]]
-    # Elementwise, or running along `axis`. An operand is a scalar or has the output's rank.
-    return [
-        [None if length == 1 or axis == params.get("axis") else axis for axis, length in enumerate(one.shape)]
-        for one in operands
-    ]
+    # Elementwise, or running along `axis`.
+    return [_broadcast_axes(one, max(one.ndim for one in operands), params.get("axis")) for one in operands]
+
+
+def _broadcast_axes(operand: Array, rank: int, whole: int | None = None) -> Axes:
+    lengths = enumerate(operand.shape, rank - operand.ndim)
+    return [None if length == 1 or axis == whole else axis for axis, length in lengths]
 
 
 def has_unique_result(primitive: str) -> bool:

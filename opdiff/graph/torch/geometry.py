@@ -80,12 +80,18 @@ class Geometry:
 
     def tensor(self, array: Array, copies: bool = False) -> Any:
         """The array as a tensor with these strides, on which a kernel's choice of algorithm depends."""
+        if 0 in self.strides and not self._repeats(array):  # A value in the place of an expanded one.
+            return Geometry.of(torch.empty(self.shape, device="meta")).tensor(array, copies)
         flat = self.flat(array, copies)
         # PyTorch warns of an array that is not writable, although only a copy is ever written.
         bits = np.asarray(_Writable(flat)) if flat.size else np.empty(0, np.uint8)
         dtype = getattr(torch, array.dtype.name)
         memory = torch.from_numpy(bits).view(dtype) if flat.size else torch.empty(0, dtype=dtype)
         return memory.as_strided(self.shape, self.strides)
+
+    def _repeats(self, array: Array) -> bool:
+        steps = zip(self.shape, self.strides, array.strides, strict=True)
+        return all(ours or length < 2 or not its for length, ours, its in steps)
 
 
 class _Writable:
@@ -101,33 +107,34 @@ class _Writable:
 class View(Op):
     """A tensor that lies in the storage of its operands, which were written there in their order."""
 
-    def __init__(self, name: str, sources: Sequence[Geometry], result: Geometry) -> None:
-        super().__init__(name, Role.MOVE)
-        self._sources, self._result = sources, result
+    def __init__(self, sources: Sequence[Geometry], result: Geometry, call: Any = None) -> None:
+        """`call` has the op that made it from its one operand, and which of that op's results it is."""
+        super().__init__(call[0].name if call else "view", Role.MOVE, runs_kernel=False)
+        self.sources, self.result, self.call = sources, result, call
 
     def real(self, operands: Sequence[Any]) -> list[Any]:
         arrays = [
-            np.asarray(one, DTYPES[its.dtype].numpy) for one, its in zip(operands, self._sources, strict=True)
+            np.asarray(one, DTYPES[its.dtype].numpy) for one, its in zip(operands, self.sources, strict=True)
         ]
-        return [self._viewed(arrays, DTYPES[self._result.dtype].numpy)]
+        return [self._viewed(arrays, DTYPES[self.result.dtype].numpy)]
 
     def wide(self, operands: Sequence[Any]) -> list[Any] | None:
-        if len({DTYPES[one.dtype].real for one in (*self._sources, self._result)}) > 1:
+        if len({DTYPES[one.dtype].real for one in (*self.sources, self.result)}) > 1:
             return None  # It reads bits as another dtype.
-        if [one.dtype for one in self._sources] == [self._result.dtype]:
+        if [one.dtype for one in self.sources] == [self.result.dtype]:
             return [self._viewed(operands, operands[0].dtype)]
-        return [self._viewed(list(map(widened, operands)), wide_dtype(DTYPES[self._result.dtype].numpy))]
+        return [self._viewed(list(map(widened, operands)), wide_dtype(DTYPES[self.result.dtype].numpy))]
 
     def _viewed(self, arrays: Sequence[Array], dtype: Any) -> Array:
-        result, first = self._result, self._sources[0]
+        result, first = self.result, self.sources[0]
         is_inside = first.offset <= result.offset and result.bytes.stop <= first.bytes.stop
         if not arrays[1:] and first.dtype == result.dtype and is_inside:
             return result.signed(result.within(first.flat(first.signed(arrays[0])), first.offset))
         sizes = [array.itemsize for array in arrays] + [dtype.itemsize]
         end = max(
-            (one.offset + one.span) * size for one, size in zip((*self._sources, result), sizes, strict=True)
+            (one.offset + one.span) * size for one, size in zip((*self.sources, result), sizes, strict=True)
         )
         memory = np.zeros(-(-end // max(sizes)) * max(sizes), np.uint8)
-        for source, array in zip(self._sources, arrays, strict=True):
+        for source, array in zip(self.sources, arrays, strict=True):
             source.within(memory.view(array.dtype))[...] = source.signed(array)
         return result.signed(result.within(memory.view(dtype)))

@@ -1,63 +1,50 @@
 """One call of an ATen op as a function of arrays. It writes only to copies, and so can run again."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from opdiff.cases import DTYPES, Array
-from opdiff.graph import Op, Role, is_float, widened
+from opdiff.cases import DTYPES, Array, dtype_of, identical, widen
+from opdiff.graph import Op, Role, is_float, wide_dtype, widened
+from opdiff.graph.op import Export
 from opdiff.graph.primitives import truths
+from opdiff.graph.primitives.sums import sum_of
+from opdiff.graph.torch import catalogue
+from opdiff.graph.torch.attention import attention_results, is_attention
 from opdiff.graph.torch.geometry import Geometry, to_numpy
 from opdiff.graph.torch.inner import steps_of
 from opdiff.graph.torch.leaves import tensors_in
+from opdiff.judge.apart import norm_apart
 from opdiff.judge.expectation import Expectation
 from opdiff.runners.cutting import Cut
 from opdiff.runners.device_errors import raise_if_out_of_memory
 
-_MOVES = ("clone", "_to_copy", "copy", "cat", "stack", "flip", "roll", "repeat")
+_COPIES = ("clone", "_to_copy", "copy")
+_MOVES = (*_COPIES, "cat", "stack", "flip", "roll", "repeat")
 _LOOKUPS = ("embedding", "index_select", "index", "gather")
 """These read a few rows of what may be a large table, which is therefore not widened."""
-_DOTS = ("mm", "addmm", "bmm", "baddbmm")
-_ATEN_NAMES = {
-    "logistic": "sigmoid",
-    "sub": "rsub",
-    "max": "maximum",
-    "min": "minimum",
-    "select_n": "where",
-    "top_k": "topk",
-    "reduce_sum": "sum",
-    "reduce_prod": "prod",
-    "reduce_max": "amax max",
-    "reduce_min": "amin min",
-    "dot_general": " ".join(_DOTS),
-    "conv_general_dilated": "convolution",
-    "softmax": "_softmax _safe_softmax",
-    "log_softmax": "_log_softmax",
-    "transpose": "permute t",
-    "reshape": "view _unsafe_view",
-    "broadcast_in_dim": "expand",
-    "concatenate": "cat",
-    "rev": "flip",
-}
-"""By the catalogue's name, ATen's where they differ."""
-_NAMES = {aten: name for name, some in _ATEN_NAMES.items() for aten in some.split()}
-_ORDERS = {"rsub": ("other", "self"), "where": ("condition", "other", "self")}
-_ORDERS |= {"addmm": ("mat1", "mat2", "self"), "baddbmm": ("batch1", "batch2", "self")}
-"""The arguments in the catalogue's order, where ATen has another."""
 _BINARY = ("add", "sub", "rsub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge")
 """A Python number that one of these takes as `other` is an operand, as a literal is in JAX."""
+_FILLS = ("copy", "fill", "zero", "normal", "uniform", "bernoulli", "exponential", "random")
+"""In place, these read only the shape of the tensor that they write."""
+_ADDS = ("addcdiv", "addcmul", "lerp", "index_add", "scatter_add", "add", "sub", "adam", "adamw", "sgd")
+_SUSPECT = 8
+"""A fused op that is this many roundings from float64 may be so because its problem is ill-conditioned."""
 
 
-class _Slot(NamedTuple):
-    """It stands for an operand among the arguments."""
+class Slot(NamedTuple):
+    """It stands for a tensor or an operand among the arguments."""
 
-    operand: int
-    geometry: Geometry | None
+    operand: int | None
+    """None for a tensor of which only the shape counts."""
+    geometry: Geometry | None = None
     """None for a Python number."""
-    device: Any = None
+    device: str = "cpu"
     is_written: bool = False
 
 
@@ -67,10 +54,26 @@ def aten_name(function: Any) -> str:
 
 def operands_of(function: Any, given: Mapping[str, Any]) -> dict[str, list[Any]]:
     """The tensors and numbers that are its operands, in their order and by the argument that holds them."""
-    operands = {name: tensors_in(given[name]) for name in _ORDERS.get(aten_name(function), given)}
-    if aten_name(function) in _BINARY and not operands["other"]:
-        operands["other"] = [given["other"]]
-    return operands | {name: tensors_in(one) for name, one in given.items() if name not in operands}
+    aten = aten_name(function)
+    operands = {name: tensors_in(given[name]) for name in (*catalogue.OPERAND_ORDERS.get(aten, ()), *given)}
+    if aten in _BINARY and not operands["other"]:
+        is_whole = type(given["other"]) is int and given["self"].is_floating_point()
+        operands["other"] = [float(given["other"]) if is_whole else given["other"]]
+    fills = aten in _FILLS and function.overloadpacket.__name__ != aten
+    if fills or aten.endswith("_like") or aten.startswith("new_"):
+        operands["self"] = []
+    return operands | {name: [] for name in _outs(function) if name in operands}
+
+
+@cache
+def _outs(function: Any) -> list[str]:
+    return [one.name for one in function._schema.arguments if one.is_out]
+
+
+@cache
+def _defaults(function: Any) -> dict[str, Any]:
+    arguments = (one for one in function._schema.arguments if "Tensor" not in str(one.type))
+    return {one.name: one.default_value for one in arguments if one.has_default_value()}
 
 
 class AtenOp(Op):
@@ -79,125 +82,268 @@ class AtenOp(Op):
     ) -> None:
         """`given` has its arguments by name. It is made before the call, which may change their geometry."""
         self.aten, operands = aten_name(function), operands_of(function, given)
-        super().__init__(_NAMES.get(self.aten, self.aten), Role.MOVE if self.aten in _MOVES else Role.COMPUTE)
-        self._function, self._positional, self._slots = function, positional, list[_Slot]()
-        slots = {name: self._with_slots(given[name], written) for name, some in operands.items() if some}
-        self._given = {**given, **slots}
+        self.function, self.positional, self._slots = function, positional, list[Slot]()
+        held = {name: some for name, some in operands.items() if some or tensors_in(given[name])}
+        slots = {name: self._with_slots(given[name], written, bool(some)) for name, some in held.items()}
+        self.arguments = {**given, **slots}
         self.plain = {name: one for name, one in given.items() if one is not None and not tensors_in(one)}
         """The arguments that hold no tensor."""
-        self.params = {name: one for name, one in self.plain.items() if name not in slots}
-        tensors = tensors_in(list(given.values()))
-        if tensors and tensors[0].ndim and (self.name.startswith("reduce_") or "softmax" in self.name):
-            axes = (
-                np.ravel(given.get("dim", ()))
-                if given.get("dim") not in (None, [])
-                else range(tensors[0].ndim)
-            )
-            self.params["axes"] = [int(axis) % tensors[0].ndim for axis in axes]
+        params = {name: one for name, one in self.plain.items() if name not in slots}
+        role = Role.MOVE if self.aten in _MOVES else Role.COMPUTE
+        super().__init__(catalogue.name_of(self.aten, params), role, params)
+        self._ranks = [len(one.geometry.shape) for one in self._slots if one.geometry]
+        if any(self._ranks[:1]) and (self.name.startswith("reduce_") or "softmax" in self.name):
+            params["axes"] = catalogue.axes_of(params, self._ranks[0])
         if function.namespace != "aten":  # A custom op may take float64 and still compute in float32.
             self.roundoff = DTYPES["float32"].roundoff
-        self._cut = _cut_of(self.aten, tensors)
-        self._results: Sequence[Geometry] = ()
-        self._kept: list[Array] = []
+        self.adds = self.aten.removeprefix("_foreach_").removeprefix("_fused_") in _ADDS
+        self._cut: Cut | None = None
+        self.results: Sequence[Geometry] = ()
+        self.kept: list[Array] = []
         """The real results, where another run may not give them."""
+        self._may_reshape = False
 
-    def _with_slots(self, value: Any, written: Sequence[Any]) -> Any:
+    def _with_slots(self, value: Any, written: Sequence[Any], is_read: bool) -> Any:
         if isinstance(value, list | tuple):
-            return [self._with_slots(one, written) for one in value]
+            return [self._with_slots(one, written, is_read) for one in value]
         if value is None:
             return value
-        slot = _Slot(len(self._slots), None)
+        slot = Slot(len(self._slots) if is_read else None)
         if isinstance(value, torch.Tensor):
-            slot = _Slot(slot.operand, Geometry.of(value), value.device, any(value is one for one in written))
-        self._slots.append(slot)
-        return self._slots[-1]
+            slot = Slot(
+                slot.operand, Geometry.of(value), str(value.device), any(value is one for one in written)
+            )
+        self._slots += [slot] if is_read else []
+        return slot
 
-    def note_results(self, results: Sequence[Any], has_drawn: bool) -> None:
-        self._results, self.is_random = list(map(Geometry.of, results)), has_drawn
-        if has_drawn or torch.Tag.dynamic_output_shape in self._function.tags:
-            self._kept = [to_numpy(one).copy() for one in results]
-        if self.aten in ("_to_copy", "copy") and len(self._dtypes) > 1:
+    def note_results(self, operands: Sequence[Any], results: Sequence[Any], has_drawn: bool) -> None:
+        self.results, self.is_random = list(map(Geometry.of, results)), has_drawn
+        if has_drawn or torch.Tag.dynamic_output_shape in self.function.tags:
+            self.kept = [to_numpy(one).copy() for one in results]
+        self.runs_kernel = not (has_drawn or "empty" in self.aten)
+        if self.aten in _COPIES and len(self._dtypes) > 1:
             self.name = "convert_element_type"
+            self.role = Role.MOVE if all(DTYPES[one].is_inexact for one in self._dtypes) else Role.COMPUTE
+        if self.aten in (*catalogue.DOTS, "convolution") and self._dtypes == {"float32"}:
+            self._cut = self._measured_cut(operands, results[0])
 
     @property
     def _dtypes(self) -> set[str]:
-        return {one.dtype for one in (*self._results, *(slot.geometry for slot in self._slots)) if one}
+        return {one.dtype for one in (*self.results, *(slot.geometry for slot in self._slots)) if one}
+
+    # Running it.
 
     def real(self, operands: Sequence[Any]) -> list[Any]:
-        pairs = zip(operands, self._slots, strict=False)
-        arrays = [
-            np.asarray(one, DTYPES[slot.geometry.dtype].numpy) if slot.geometry else one
-            for one, slot in pairs
-        ]
-        results = None if self.is_random else self._call(arrays, lambda dtype: dtype)
-        return self._kept if results is None else results
+        results = None if self.is_random else self._arrays(self.on_tensors(self._tensors(operands)))
+        return self.kept if results is None else results
 
     def wide(self, operands: Sequence[Any]) -> list[Any] | None:
+        if self.aten == "native_dropout" and self.is_random:
+            return [widen(operands[0]) * self.kept[1] / (1 - self.params["p"]), self.kept[1]]
         if self.is_random:  # In float64 it would draw other numbers.
-            return list(map(widened, self._kept))
+            return None if operands else list(map(widened, self.kept))
+        if self.aten in _COPIES and self._only_holds(operands[0]):
+            return [np.broadcast_to(operands[0], self.results[0].shape)]
         try:
             with _float64_by_default():
-                results = self._call(
-                    operands if self.aten in _LOOKUPS else list(map(widened, operands)), _wide_dtype
-                )
+                results = self._arrays(self._in_float64(self._tensors(operands, is_wide=True)))
         except Exception as error:  # A custom op may refuse float64 in any way.
             raise_if_out_of_memory(error)
             return None
         return results and list(map(widened, results))
 
-    def _arguments(self, arrays: Sequence[Array], dtype_for: Any) -> tuple[dict[str, Any], list[Any]]:
+    def widest(self, operands: Sequence[Any]) -> list[Any]:
+        try:
+            return super().widest(operands)
+        except (RuntimeError, IndexError) as error:  # A trial gave it an index out of range, or the like.
+            raise_if_out_of_memory(error)
+            return [np.zeros(one.shape, wide_dtype(DTYPES[one.dtype].numpy)) for one in self.results]
+
+    def _only_holds(self, operand: Array) -> bool:
+        """Whether a copy keeps the operand's numbers, once no dtype rounds them."""
+        kinds = {(one.is_inexact, one.is_complex) for one in map(DTYPES.__getitem__, self._dtypes)}
+        return len(kinds) == 1 and is_float(operand) and operand.ndim <= len(self.results[0].shape)
+
+    def _in_float64(self, tensors: Sequence[Any]) -> list[Any]:
+        if not is_attention(self.aten):
+            return self.on_tensors(tensors, _wide_dtype)
+        results = attention_results(self.aten, self._filled(tensors, _wide_dtype)[0])
+        # The others only serve its own backward kernel, whose form in float64 does without them.
+        others = self.results[len(results) :]
+        return [*results, *(torch.zeros(one.shape, dtype=getattr(torch, one.dtype)) for one in others)]
+
+    def _tensors(self, operands: Sequence[Array], is_wide: bool = False, first: int = 0) -> list[Any]:
+        def tensor(slot: Slot, array: Array) -> Any:
+            if not slot.geometry:
+                return array.item()
+            array = np.asarray(
+                array, None if is_wide and is_float(array) else DTYPES[slot.geometry.dtype].numpy
+            )
+            given = slot.geometry.tensor(array).to(slot.device)
+            return given.to(_wide_dtype(given.dtype)) if is_wide and self.aten not in _LOOKUPS else given
+
+        return list(map(tensor, self._slots[first:], operands[first:]))
+
+    def _filled(
+        self, tensors: Sequence[Any], dtype_for: Callable[[Any], Any]
+    ) -> tuple[dict[str, Any], list[Any]]:
         """The arguments by name, and the tensors among them that the op writes."""
-        tensors = [
-            slot.geometry.tensor(arrays[slot.operand], slot.is_written).to(slot.device)
-            if slot.geometry
-            else arrays[slot.operand].item()
-            for slot in self._slots
-        ]
+        written = []
 
         def filled(value: Any) -> Any:
             if isinstance(value, list):
                 return list(map(filled, value))
-            if isinstance(value, _Slot):
-                return tensors[value.operand]
-            return dtype_for(value) if isinstance(value, torch.dtype) else value
+            if not isinstance(value, Slot):
+                return dtype_for(value) if isinstance(value, torch.dtype) else value
+            if value.operand is None:
+                assert value.geometry is not None
+                dtype = dtype_for(getattr(torch, value.geometry.dtype))
+                given = torch.empty_strided(
+                    value.geometry.shape, value.geometry.strides, dtype=dtype, device=value.device
+                )
+            else:
+                given = tensors[value.operand]
+                given = given.clone() if value.is_written and given is not None else given
+            written.extend([given] if value.is_written else [])
+            return given
 
-        written = [tensors[slot.operand] for slot in self._slots if slot.is_written]
-        return {name: filled(one) for name, one in self._given.items()}, written
+        return {name: filled(one) for name, one in self.arguments.items()}, written
 
-    def _call(self, arrays: Sequence[Array], dtype_for: Any) -> list[Array] | None:
-        """The results, or None if they have other shapes than the real ones, as those of `nonzero` may."""
-        given, written = self._arguments(arrays, dtype_for)
+    def on_tensors(
+        self, tensors: Sequence[Any], dtype_for: Callable[[Any], Any] = lambda one: one
+    ) -> list[Any]:
+        given, written = self._filled(tensors, dtype_for)
         items = list(given.items())
-        with torch.no_grad():
-            returned = self._function(
-                *(one for _, one in items[: self._positional]), **dict(items[self._positional :])
-            )
-        results = list(map(to_numpy, results_of(written, returned)))
-        if [one.shape for one in results] != [one.shape for one in self._results]:
+        returned = self.function(
+            *(one for _, one in items[: self.positional]), **dict(items[self.positional :])
+        )
+        return results_of(self.aten, written, returned)
+
+    def _arrays(self, tensors: Sequence[Any]) -> list[Array] | None:
+        """None if they have other shapes than the real results, as those of `nonzero` may."""
+        results = list(map(to_numpy, tensors))
+        if [one.shape for one in results] != [one.shape for one in self.results] and not self._may_reshape:
             return None
         # What an empty tensor holds differs from run to run.
         return list(map(np.zeros_like, results)) if "empty" in self.aten else results
 
-    def expectation(self) -> Expectation | None:
-        is_plain = not self.params and len(self._dtypes) == 1 and self.role is Role.COMPUTE
-        if not (is_plain and torch.Tag.pointwise in self._function.tags):
-            return None
-        dtype = DTYPES[self._results[0].dtype]
-        return truths.expectation_of(self.name, {}, [np.empty(1, dtype.numpy)], dtype)
-
     def inner_steps(self, operands: Sequence[Any], result: Array) -> Iterator[tuple[str, Array]]:
         if (steps := steps_of(self.aten)) and not self.is_random and is_float(result):
-            given, _ = self._arguments(list(map(widened, operands)), _wide_dtype)
-            tensor = self._results[0].tensor(result).to(self._slots[0].device)
-            yield from ((name, to_numpy(value)) for name, value in steps(self._function, tensor, given))
+            # The steps of a product with a bias read only that, and its weight may be large.
+            unread = 2 if self.name in ("dot_general", "conv_general_dilated") else 0
+            tensors = [*[None] * unread, *self._tensors(operands, True, unread)]
+            given, _ = self._filled(tensors, _wide_dtype)
+            tensor = self.results[0].tensor(result).to(self._slots[0].device)
+            yield from ((name, to_numpy(value)) for name, value in steps(self.function, tensor, given))
+
+    # Judging it.
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return _defaults(self.function) | {
+            name: one for name, one in self.params.items() if name in self.plain
+        }
+
+    def with_params(self, **params: Any) -> Op:
+        other = copy.copy(self)
+        other.arguments, other._may_reshape = {**self.arguments, **params}, True
+        return other
+
+    @cached_property
+    def _form(self) -> dict[str, Any] | None:
+        """Its parameters in the catalogue, if that has this very op."""
+        if self.function.namespace != "aten" or len(self._ranks) < len(self._slots):
+            return None
+        if self.is_cast:
+            return {"new_dtype": self.results[0].dtype} if self.aten == "_to_copy" else None
+        if truths.has_unique_result(self.name) and (len(self._dtypes) > 1 or self.results[1:]):
+            return None
+        is_pointwise = torch.Tag.pointwise in self.function.tags and self.role is Role.COMPUTE
+        return catalogue.params_of(self.name, self.settings, self._ranks, is_pointwise)
+
+    @property
+    def catalogue_params(self) -> Mapping[str, Any]:
+        if self._form is not None:
+            return self._form
+        return {name: one if isinstance(one, int | str) else str(one) for name, one in self.plain.items()}
+
+    def expectation(self) -> Expectation | None:
+        return self._expectation
+
+    @cached_property
+    def _expectation(self) -> Expectation | None:
+        if self._form is None:
+            return None
+        shapes = [one.geometry for one in self._slots if one.geometry]
+        operands = [np.broadcast_to(np.zeros((), DTYPES[one.dtype].numpy), one.shape) for one in shapes]
+        return truths.expectation_of(self.name, self._form, operands, DTYPES[self.results[0].dtype])
+
+    def references(self, operands: Sequence[Any]) -> list[Any]:
+        if self._form is not None and not truths.has_unique_result(self.name):
+            return []
+        if self._form and (function := sum_of(self.name, self._form, operands, self.results[0])):
+            return [function(*operands)]
+        references = list(map(widened, self.wide(operands) or []))
+        if is_attention(self.aten) and references:
+            count = 3 if "backward" in self.aten else 1
+            references[count:] = map(widened, self.real(operands)[count:])
+        return references
+
+    def fair_errors(
+        self, operands: Sequence[Any], results: Sequence[Any], references: Sequence[Any]
+    ) -> list[float]:
+        """Each operand is moved by one rounding of the kernel's arithmetic, to see how far the results follow."""
+        floats = [one for one in results if is_float(one)]
+        roundoffs = [dtype_of(one).roundoff if is_float(one) else 0.0 for one in results]
+        pairs = zip(results, references, roundoffs, strict=False)
+        if not floats or all(norm_apart(real, wide) <= _SUSPECT * unit for real, wide, unit in pairs):
+            return []
+        signs, narrowest = np.random.default_rng(0), max(roundoffs)
+
+        def nudged(slot: Slot, array: Array) -> Array:
+            # A kernel may round a Python number to the dtype of its result.
+            step = min(narrowest, DTYPES["float32"].roundoff) if slot.geometry else narrowest
+            return (
+                np.asarray(widen(array) * (1 + step * signs.choice([-1, 1], array.shape)))
+                if is_float(array)
+                else array
+            )
+
+        moved = self.references(list(map(nudged, self._slots, operands)))
+        return [
+            max(norm_apart(new, old), unit)
+            for new, old, unit in zip(moved, references, roundoffs, strict=False)
+        ]
+
+    @property
+    def exported(self) -> Export:
+        from opdiff.graph.torch.stored import exported_op
+
+        return exported_op(self, len(self._slots))
 
     def cut_on(self, chip: str) -> Cut | None:
         return self._cut
 
+    def _measured_cut(self, operands: Sequence[Any], result: Any) -> Cut | None:
+        """The format to which a setting lets a float32 product cut its operands, if that changes a bit here."""
+        backends = (
+            (torch.backends.cudnn, torch.backends.cuda) if result.is_cuda else (torch.backends.mkldnn,) * 2
+        )
+        setting = backends[0].conv if self.aten == "convolution" else backends[1].matmul
+        # The older getters raise once this one has been set.
+        if not (cut := {"tf32": Cut("tf32"), "bf16": Cut("bfloat16")}.get(chosen := setting.fp32_precision)):
+            return None
+        setting.fp32_precision = "ieee"
+        try:
+            return None if identical(to_numpy(self.on_tensors(operands)[0]), to_numpy(result)) else cut
+        finally:
+            setting.fp32_precision = chosen
 
-def results_of(written: Sequence[Any], returned: Any) -> list[Any]:
+
+def results_of(aten: str, written: Sequence[Any], returned: Any) -> list[Any]:
     """The tensors that a call has returned or written, each once."""
-    return list({id(one): one for one in (*tensors_in(returned), *written)}.values())
+    results = list({id(one): one for one in (*tensors_in(returned), *written)}.values())
+    return [results[at] for at in catalogue.RESULT_ORDERS.get(aten, range(len(results)))]
 
 
 def _wide_dtype(dtype: Any) -> Any:
@@ -214,13 +360,16 @@ def _float64_by_default() -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-def _cut_of(op: str, operands: Sequence[Any]) -> Cut | None:
-    """The format to which PyTorch's settings let a float32 dot or convolution cut its operands."""
-    if op not in (*_DOTS, "convolution") or operands[0].dtype != torch.float32:
-        return None
-    # The older getters raise once one of these has been set.
-    if op == "convolution":
-        setting = torch.backends.cudnn.conv if operands[0].is_cuda else torch.backends.mkldnn.conv
-    else:
-        setting = torch.backends.cuda.matmul if operands[0].is_cuda else torch.backends.mkldnn.matmul
-    return {"tf32": Cut("tf32"), "bf16": Cut("bfloat16")}.get(setting.fp32_precision)
+class Outside(Op):
+    """A tensor that was computed where no tape sees it, such as in NumPy or by a Triton kernel."""
+
+    def __init__(self, name: str, values: Sequence[Array]) -> None:
+        super().__init__(name, roundoff=max(dtype_of(one).roundoff if is_float(one) else 0 for one in values))
+        self.kept = list(values)
+
+    def real(self, operands: Sequence[Any]) -> list[Any]:
+        return self.kept
+
+    @property
+    def exported(self) -> Export:
+        return None, "it is computed outside of PyTorch's operators"

@@ -3,203 +3,228 @@
 The call takes its branches, draws its random numbers and changes its state as it would unwatched.
 """
 
-import os
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
+from unittest import mock
 
-import jax
 import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._C import DispatchKey
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
-from opdiff.cases import Array
-from opdiff.errors import Refusal
-from opdiff.graph import Function, Given, Graph, Output, Place, Program, Role, roundoff_of
+from opdiff.cases import Array, identical
+from opdiff.graph import Given, Graph, Op, Output, Place, Role, roundoff_of
 from opdiff.graph.program import is_computed
-from opdiff.graph.source import ModelSource, named_values
+from opdiff.graph.source import ModelSource
 from opdiff.graph.torch.geometry import Geometry, dtype_name, to_numpy
-from opdiff.graph.torch.leaves import leaves_of, outputs_of, tensor_behind, tensors_in
-from opdiff.graph.torch.memory import Memory
-from opdiff.graph.torch.op import AtenOp, operands_of, results_of
+from opdiff.graph.torch.leaves import leaves_of, tensor_behind, tensors_in
+from opdiff.graph.torch.memory import Memory, Originals
+from opdiff.graph.torch.op import AtenOp, Outside, operands_of, results_of
+from opdiff.graph.torch.places import Places
 
-_NOT_THE_USERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__) + os.sep)
-
-
-@dataclass
-class Called(Program):
-    """A program of which there is only the one call that was taped."""
-
-    returned: list[Array] = field(default_factory=list)
-    scalars: set[float] = field(default_factory=set)
-
-    def outputs(self, chip: str | None = None) -> list[Array]:
-        return self.returned
+_WAYS_OUT = ("numpy", "tolist", "data_ptr")
+"""With these, Python or a foreign kernel gets at a tensor's elements without an op."""
 
 
-def trace_torch(source: ModelSource, function: Any, arguments: tuple[Any, ...]) -> Graph:
-    _refuse_jax(arguments)
-    tape = _Tape(source)
-    for name, value in named_values(function, arguments):
-        tape.name(name, value)
-    with source.blamed("cannot be run"):
-        with _unfused(), tape.following_modules(), tape:
-            result = function(*arguments)
-        for name, value in outputs_of("output", result, set()):
-            tape.add_output(name, value)
-    _refuse_jax(result)
-    tape.graph.mark_live()
-    return tape.graph
+class Tape(TorchDispatchMode):
+    supports_higher_order_operators = True
 
-
-def _refuse_jax(values: Any) -> None:
-    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)):
-        raise Refusal("the original is a JAX program, and the baseline is PyTorch. Add baseline=jax.")
-
-
-@contextmanager
-def _unfused() -> Iterator[None]:
-    """The fused kernels of attention hide their values, and most have no float64 form."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
-
-
-class _Tape(TorchDispatchMode):
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelSource, originals: Originals, outer: "Tape | None" = None) -> None:
+        """A tape within an `outer` one shares its names."""
         super().__init__()
-        self._source, self._program = source, Called()
-        self.graph = Graph(program=self._program)
-        self._names: dict[int, str] = {}
-        self._memory = Memory(self.graph, self._names)
-        self._items: dict[float, tuple[int, Array]] = {}
+        self.source, self.originals, self.graph = source, originals, Graph()
+        self.names: dict[int, str] = outer.names if outer else {}
+        self.places: Places = outer.places if outer else Places(source, Tape.run.__code__)
+        self.memory = Memory(self.graph, self.names, originals)
+        self.scalars: set[float] = set()
+        self.items: dict[float, tuple[int, Array]] = {}
         """For each float that `item` gave, its node and its real value."""
+        self.uses_items = False
         self._item_roundoff = 0.0
         """That of the narrowest of those which may have been rounded."""
-        self._module_names: dict[int, str] = {}
-        self._modules: list[tuple[str, ExitStack]] = []
-        self._forward: dict[int, Place] = {}
-        """By autograd's sequence number, where the op that a backward step belongs to was called."""
+        self._exposed: list[tuple[Any, int, Array, Place]] = []
+        """The tensors that have left PyTorch since the last op, each with its node and what it held then."""
+        self._taken: list[int] = []
+        self._is_busy = False
 
     def name(self, path: str, value: Any) -> None:
-        for name, leaf in leaves_of(path, value):
-            if isinstance(leaf, torch.Tensor | np.ndarray):
-                self._names.setdefault(
-                    leaf.data_ptr() if isinstance(leaf, torch.Tensor) else leaf.ctypes.data, name
-                )
+        with self._busy():
+            for name, leaf in leaves_of(path, value):
+                if isinstance(leaf, torch.Tensor | np.ndarray):
+                    self.names.setdefault(_address(leaf), name.replace("_orig_mod.", ""))
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        with ExitStack() as stack:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self.places.following_modules(self.name))
+            for way in _WAYS_OUT:
+                stack.enter_context(mock.patch.object(torch.Tensor, way, self._watched(way)))
+            with self:
+                result = call()
+        self._note_foreign_writes()
+        return result
 
     def add_output(self, name: str, value: Any) -> None:
         value = tensor_behind(value)
         if isinstance(value, torch.Tensor):
-            at, real = self._memory.node_of(value), to_numpy(value)
-            self._program.platform = "gpu" if value.is_cuda else self._program.platform
-        elif isinstance(value, float) and value in self._items:
-            at, real = self._items[value]
-        else:
-            # It was computed outside PyTorch, most likely from the last value inside.
-            real, last = np.asarray(value), range(len(self.graph.nodes))[-1:]
-            op = Function("output", roundoff=roundoff_of(real.dtype.name), function=lambda *_: real)
-            (at,) = self.graph.add(op, last, [real.dtype.name], Place())
+            at = self.operand(value)
+        elif isinstance(value, float) and value in self.items:
+            at = self.items[value][0]
+        elif isinstance(value, int):
+            at = self._literal(value, Place())
+        else:  # It was computed outside PyTorch, most likely from the last value inside.
+            last = range(len(self.graph.nodes))[-1:]
+            place = self.graph.nodes[-1].place if last else Place()
+            (at,) = self.graph.add(
+                Outside("output", [np.asarray(value)]), last, [np.asarray(value).dtype.name], place
+            )
         self.graph.outputs.append(Output(at, name))
-        self._program.returned.append(real)
 
-    @contextmanager
-    def following_modules(self) -> Iterator[None]:
-        with (
-            register_module_forward_pre_hook(self._enter),
-            register_module_forward_hook(self._leave, always_call=True),
-        ):
-            yield
+    def operand(self, tensor: Any) -> int:
+        """The node that an op which computes with this tensor reads."""
+        return self.memory.node_of(tensor)
 
-    def _enter(self, module: Any, _: Any) -> None:
-        if id(module) not in self._module_names:
-            self.name("", module)
-            self._module_names |= {
-                id(one): name or type(one).__name__ for name, one in module.named_modules()
-            }
-        self._modules.append((self._module_names[id(module)], restore := ExitStack()))
-        # A recurrent layer would be one fused kernel.
-        for backend in (
-            (torch.backends.mkldnn, torch.backends.cudnn) if isinstance(module, torch.nn.RNNBase) else ()
-        ):
-            restore.callback(setattr, backend, "enabled", backend.enabled)
-            backend.enabled = False
-
-    def _leave(self, *_: Any) -> None:
-        self._modules.pop()[1].close()
-
-    def _place(self) -> Place:
-        """In a backward pass, it has the line and the module of the forward op."""
-        backward = torch._C._current_autograd_node()
-        if backward is not None and backward._sequence_nr() in self._forward:
-            return replace(self._forward[backward._sequence_nr()], is_backward=True)
-        frames, frame = [], sys._getframe()
-        while frame := frame.f_back:  # type: ignore[assignment]
-            if frame.f_code is trace_torch.__code__:
-                break
-            if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-                frames.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
-        place = Place(tuple(self._source.stack(frames)), module=self._modules[-1][0] if self._modules else "")
-        self._forward.setdefault(torch.autograd._get_sequence_nr() - 1, place)
-        return place
+    # Ops.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, memory = kwargs or {}, self._memory
+        kwargs = kwargs or {}
+        if self._is_busy:
+            return func(*args, **kwargs)
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            return self._higher_order(func, args, kwargs)
+        if _is_composite(func):  # Under `inference_mode`, such an op arrives whole.
+            with self:
+                return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        with self._busy():
+            self._note_foreign_writes()
+            return self._step(func, args, kwargs)
+
+    def _step(self, func: Any, args: Any, kwargs: Any) -> Any:
         given = {**dict(zip((one.name for one in func._schema.arguments), args, strict=False)), **kwargs}
-        operands, written = tensors_in(list(given.values())), _written(func, given)
-        if any(one.layout is not torch.strided or one.is_nested for one in operands):
-            raise NotImplementedError(f"opdiff cannot follow the sparse or nested tensor in {func}")
-        inputs = [self._node_of(one) for some in operands_of(func, given).values() for one in some]
-        geometries = list(map(Geometry.of, operands))
+        tensors, written, memory = tensors_in(list(given.values())), _written(func, given), self.memory
+        if any(one.layout is not torch.strided or one.is_nested or one.is_quantized for one in tensors):
+            raise NotImplementedError(
+                f"opdiff cannot follow the sparse, nested or quantised tensor in {func}"
+            )
+        op = AtenOp(func, given, len(args), written)
+        place = replace(self.places.here(), call=_call_text(op))
+        if op.aten == "lift_fresh" and self._taken and not memory.knows(args[0]):
+            self._add_outside("outside", self._taken, args[:1], place)
+            self._taken = []
+        operands = [one for some in operands_of(func, given).values() for one in some]
+        node_of = memory.node_of if func.is_view else self.operand
+        inputs = [
+            node_of(one) if isinstance(one, torch.Tensor) else self._literal(one, place) for one in operands
+        ]
+        geometries = list(map(Geometry.of, tensors[:1]))
         for tensor in written:
             memory.before_write(tensor)
-        op = AtenOp(func, given, len(args), written)
         # The tag only says that an op may draw. Dropout and attention have it at a rate of 0 too.
         may_draw = torch.Tag.nondeterministic_seeded in func.tags
-        before = _random_state(given, operands) if may_draw else None
+        before = _random_state(given, tensors) if may_draw else None
         returned = func(*args, **kwargs)
-        if op.aten == "_local_scalar_dense" and operands[0].is_floating_point():
-            self._items[returned] = inputs[0], to_numpy(operands[0]).copy()
-            self._item_roundoff = max(
-                self._item_roundoff, roundoff_of(geometries[0].dtype) if returned % 1 else 0
-            )
-        if not (results := results_of(written, returned)):
+        if op.aten == "_local_scalar_dense" and tensors[0].is_floating_point():
+            self.items[returned] = inputs[0], to_numpy(tensors[0]).copy()
+            roundoff = roundoff_of(geometries[0].dtype) if returned % 1 else 0
+            self._item_roundoff = max(self._item_roundoff, roundoff)
+        if not (results := results_of(op.aten, written, returned)):
             return returned
-        place = replace(self._place(), call=_call_text(op))
         if not written and all(map(memory.knows, results)):
             # Such an op may reach past its operand. The memory works that view out when it is read.
-            for view in results if op.aten not in ("as_strided", "set", "resize") and operands else ():
-                memory.view(view, op.name, [(geometries[0], inputs[0])], place)
+            for at, view in enumerate(
+                results if op.aten not in ("as_strided", "set", "resize") and inputs else ()
+            ):
+                if Geometry.of(view) != geometries[0]:
+                    memory.view(view, [(geometries[0], inputs[0])], place, (op, at) if func.is_view else None)
             return returned
-        op.note_results(results, may_draw and not torch.equal(before, _random_state(given, operands)))
+        op.note_results(
+            operands, results, may_draw and not torch.equal(before, _random_state(given, tensors))
+        )
         self._note_scalars(op)
-        nodes = self.graph.add(op, inputs, [dtype_name(one.dtype) for one in results], place)
-        for tensor, at in zip(results, nodes, strict=True):
-            memory.write(tensor, at)
+        self.add(op, inputs, results, place)
         return returned
 
-    def _node_of(self, operand: Any) -> int:
-        if isinstance(operand, torch.Tensor):
-            return self._memory.node_of(operand)
-        value = np.asarray(operand)
-        return self.graph.add(
-            Given(Role.LITERAL, Role.LITERAL, value=value), (), [value.dtype.name], Place()
-        )[0]
+    def add(self, op: Op, inputs: Sequence[int], results: Sequence[Any], place: Place) -> None:
+        nodes = self.graph.add(op, inputs, [dtype_name(one.dtype) for one in results], place)
+        for tensor, at in zip(results, nodes, strict=True):
+            self.memory.write(tensor, at)
+
+    def _literal(self, number: Any, place: Place) -> int:
+        value = np.asarray(number)
+        return self.graph.add(Given(Role.LITERAL, Role.LITERAL, value=value), (), [value.dtype.name], place)[
+            0
+        ]
 
     def _note_scalars(self, op: AtenOp) -> None:
         """Python's arithmetic is not taped, so any computed number may come from a rounded `item`."""
         scalars = [one for one in op.plain.values() if isinstance(one, float) and np.isfinite(one)]
-        self._program.scalars.update(scalars)
-        if any(is_computed(one) or one in self._items for one in scalars):
-            op.roundoff = max(op.roundoff, self._item_roundoff)
+        self.scalars.update(scalars)
+        if self._item_roundoff and any(is_computed(one) or one in self.items for one in scalars):
+            op.roundoff, self.uses_items = max(op.roundoff, self._item_roundoff), True
+
+    def _higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func.name() == "cond":
+            choice, yes, no, operands = args
+            with self:
+                return (yes if choice else no)(*operands)
+        if func.name().startswith("flex_attention"):
+            with self:
+                return func.py_kernels[DispatchKey.CompositeExplicitAutograd](*args, **kwargs)
+        with self._busy():
+            inputs = [self.operand(one) for one in tensors_in(tree_leaves([args, kwargs]))]
+            returned = func(*args, **kwargs)
+            if results := [one for one in tensors_in(tree_leaves(returned)) if not self.memory.knows(one)]:
+                self._add_outside(func.name(), inputs, results, self.places.here())
+        return returned
+
+    # What happens outside of PyTorch's ops.
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        before, self._is_busy = self._is_busy, True
+        try:
+            yield
+        finally:
+            self._is_busy = before
+
+    def _watched(self, way: str) -> Callable[..., Any]:
+        method = getattr(torch.Tensor, way)
+
+        def watched(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._is_busy and tensor.layout is torch.strided and self.memory.knows(tensor):
+                with self._busy(), _disable_current_modes():
+                    at, place = self.memory.node_of(tensor), self.places.here()
+                    self._exposed += [(tensor, at, to_numpy(tensor).copy(), place)] if way != "tolist" else []
+                    is_data = tensor.is_floating_point() and way != "data_ptr" and self.graph.nodes[at].inputs
+                    self._taken += [at] if is_data else []
+            return method(tensor, *args, **kwargs)
+
+        return watched
+
+    def _note_foreign_writes(self) -> None:
+        exposed, self._exposed = self._exposed, []
+        for tensor, _, before, place in exposed:
+            if not identical(before, to_numpy(tensor)):
+                self._add_outside("outside", [one[1] for one in exposed], [tensor], place)
+
+    def _add_outside(self, name: str, inputs: Sequence[int], results: Sequence[Any], place: Place) -> None:
+        self.add(Outside(name, [to_numpy(one).copy() for one in results]), inputs, results, place)
+
+
+def _address(leaf: Any) -> int:
+    if isinstance(leaf, np.ndarray):
+        return leaf.ctypes.data
+    return int(leaf.data_ptr()) if leaf.layout is torch.strided else 0
+
+
+def _is_composite(func: Any) -> bool:
+    has = func.has_kernel_for_dispatch_key
+    return (
+        func.namespace == "aten" and has(DispatchKey.CompositeImplicitAutograd) and not has(DispatchKey.CPU)
+    )
 
 
 def _written(func: Any, given: dict[str, Any]) -> list[Any]:

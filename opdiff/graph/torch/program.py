@@ -1,0 +1,275 @@
+"""A user's PyTorch function. Each call of it, taped or plain, starts from the state in which it was found."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from opdiff.cases import Array, identical
+from opdiff.graph import Graph, Node, Op, Output, Point, Program, Slopes
+from opdiff.graph.op import Export
+from opdiff.graph.program import CHANGED, TAKEN_OUT, TRAINED, recorded_for
+from opdiff.graph.reach import reachable
+from opdiff.graph.source import ModelSource, named_values
+from opdiff.graph.torch.geometry import Geometry, to_numpy
+from opdiff.graph.torch.leaves import leaves_of, outputs_of
+from opdiff.graph.torch.memory import Originals
+from opdiff.graph.torch.slopes import GradientTape, TorchSlopes, call_of
+from opdiff.graph.torch.state import finish_lazy_modules, left_as_found
+from opdiff.graph.torch.stored import exported_graph
+from opdiff.graph.torch.tape import Tape
+from opdiff.graph.torch.transcript import function_of, tensor_of
+
+_OPTIONS = ({"emulate_precision_casts": True}, {"pattern_matcher": False})
+_PADDED = "its TransformerEncoder ran without nested tensors, which opdiff cannot follow"
+_DRAWS = "the compiled program drew eager's random numbers, and not the compiler's own"
+
+
+class Effect(NamedTuple):
+    """An array that a call leaves behind in one of the user's objects."""
+
+    name: str
+    code: str
+    """The expression that gives its tensor, from `fn` and `args`."""
+    tensor: Any
+    is_gradient: bool
+
+    def now(self) -> Any:
+        return self.tensor.grad if self.is_gradient else self.tensor
+
+
+class Taped(Program):
+    framework, most_trials = "torch", 8
+
+    def __init__(
+        self,
+        source: ModelSource,
+        function: Any,
+        arguments: tuple[Any, ...],
+        is_compared: bool,
+        compiles: bool,
+    ) -> None:
+        self.source, self._function, self._arguments = source, function, arguments
+        self._is_compared, self.compiles, self._originals = is_compared, compiles, Originals()
+        self._plain = torch.compile(function) if compiles else function
+        self._reached = list(reachable(function, arguments))
+        with source.blamed("cannot be run"):
+            if finish_lazy_modules(self._objects, self._call):
+                self._reached = list(reachable(function, arguments))
+        self.effects: list[Effect] | None = None
+        """They are known after the first tape."""
+        self._tensors: dict[Graph, list[Any]] = {}
+        """For each graph, the tensors behind its parameters."""
+        self._items: Sequence[Array] = ()
+        """The floats that it takes out of tensors and computes with in Python."""
+        self._draws = False
+        self.notes = [_PADDED] if self._encoders else []
+
+    @property
+    def path(self) -> str:
+        return "compile" if self.is_compiled else "eager"
+
+    @property
+    def is_repeatable(self) -> bool:
+        return True
+
+    @property
+    def _objects(self) -> list[Any]:
+        return [value for _, value in self._reached]
+
+    @property
+    def _encoders(self) -> list[Any]:
+        encoders = (one for one in self._objects if isinstance(one, torch.nn.TransformerEncoder))
+        return [one for one in encoders if getattr(one, "use_nested_tensor", False) and not one.training]
+
+    def _call(self) -> Any:
+        return self._function(*self._arguments)
+
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        with left_as_found(self._objects), ExitStack() as stack:
+            stack.callback(self._originals.restore)
+            for encoder in self._encoders:
+                encoder.use_nested_tensor = False
+            yield
+
+    # Taping it.
+
+    def graph(self) -> Graph:
+        return self._graph
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return self._taped(Tape(self.source, self._originals))
+
+    def unfused(self) -> Graph:
+        with (
+            sdpa_kernel(SDPBackend.MATH),
+            mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False),
+        ):
+            return self._taped(Tape(self.source, self._originals))
+
+    def _taped(self, tape: Tape, moving: Sequence[Any] = ()) -> Graph:
+        for name, value in named_values(self._function, self._arguments):
+            tape.name(name, value)
+        for module in self._outermost_modules():
+            tape.places.name(module)
+            tape.name("", module)
+        with self.source.blamed("cannot be run"), self._undone():
+            for tensor in moving:
+                tensor.requires_grad_()
+            gradients = {id(one): one.grad for _, one in self._leaves()}
+            result = tape.run(self._call)
+            returned = list(outputs_of("output", result, set()))
+            if self.effects is None:
+                self.effects = list(self._effects(tape, gradients, [one for _, one in returned]))
+            for name, value in (*returned, *((one.name, one.now()) for one in self.effects)):
+                tape.add_output(name, value)
+        return self._finished(tape, moving)
+
+    def _finished(self, tape: Tape, moving: Sequence[Any]) -> Graph:
+        graph, tensors = tape.graph, tape.memory.tensors
+        if tape.uses_items and not self._is_compared:
+            self._items = [value for _, value in tape.items.values()]
+            graph.outputs += [
+                Output(node, f"{TAKEN_OUT}[{at}]") for at, (node, _) in enumerate(tape.items.values())
+            ]
+        # The arguments come last and by name, so that another version of PyTorch has them in the same order.
+        moves = {at: any(tensors[at] is one for one in moving) for at in graph.parameters}
+        graph.parameters.sort(key=lambda at: (moves[at], graph.nodes[at].name))
+        graph.held = sum(not (moves[at] if moving else graph.nodes[at].name) for at in graph.parameters)
+        self._tensors[graph] = [tensors[at] for at in graph.parameters]
+        self.scalars, self.is_compiled = tape.scalars, self.compiles or tape.places.has_compiled
+        self.platform = "gpu" if any(one.is_cuda for one in tensors.values()) else "cpu"
+        self._draws = any(one.op.is_random for one in graph.nodes)
+        self.notes = list(
+            dict.fromkeys([*self.notes, *([_DRAWS] if self._draws and self.is_compiled else [])])
+        )
+        graph.program = self
+        graph.mark_live()
+        return graph
+
+    def _outermost_modules(self) -> list[Any]:
+        modules = [one for one in self._objects if isinstance(one, torch.nn.Module)]
+        inner = {id(child) for one in modules for child in one.children()}
+        return [one for one in modules if id(one) not in inner]
+
+    def _leaves(self) -> list[tuple[str, Any]]:
+        tensors = ((code, one) for code, one in self._reached if isinstance(one, torch.Tensor))
+        return [(code, one) for code, one in tensors if one.is_leaf and one.layout is torch.strided]
+
+    def _effects(self, tape: Tape, gradients: dict[int, Any], returned: Sequence[Any]) -> Iterator[Effect]:
+        """The arguments and weights that the call has written to, and their new gradients, unless it returns them."""
+        arrays = [to_numpy(one) for one in returned if isinstance(one, torch.Tensor)]
+        for code, tensor in self._leaves():
+            if not (name := tape.names.get(tensor.data_ptr())):
+                continue
+            found = []
+            if is_written := tensor in self._originals:
+                kind = TRAINED if isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad else CHANGED
+                found.append(Effect(f"{kind}.{name}", code, tensor, False))
+            grad = tensor.grad if tensor.grad is not None and tensor.grad.layout is torch.strided else None
+            # The update of a weight stands for its gradient.
+            if (
+                grad is not None
+                and not is_written
+                and (grad is not gradients[id(tensor)] or grad in self._originals)
+            ):
+                found.append(Effect(f"{CHANGED}.{name}.grad", code, tensor, True))
+            yield from (
+                one for one in found if not any(identical(to_numpy(one.now()), its) for its in arrays)
+            )
+
+    # Running it whole.
+
+    def outputs(self, chip: str | None = None) -> list[Array]:
+        if chip:
+            raise self.source.refusal("is a PyTorch program, and a chip's preview takes one in JAX.")
+        return self._outputs_of(self._plain)
+
+    def _outputs_of(self, function: Callable[..., Any]) -> list[Array]:
+        if self.effects is None:  # Only a tape can tell which tensors have to be put back.
+            self.graph()
+        with self._undone(), ExitStack() as stack:
+            if self._draws and self.is_compiled:
+                stack.enter_context(torch._inductor.config.patch(fallback_random=True))
+            returned = [one for _, one in outputs_of("output", function(*self._arguments), set())]
+            values = (*returned, *(one.now() for one in self.effects or ()))
+            return [
+                *(np.array(to_numpy(one) if isinstance(one, torch.Tensor) else one) for one in values),
+                *self._items,
+            ]
+
+    def on_arguments(self, recorded: Sequence[Array]) -> tuple[Program, list[bool]] | None:
+        """It writes the recorded numbers into the model's own tensors, which only a worker holds."""
+        graph = self.graph()
+        ours, tensors = graph.given()[graph.held :], self._tensors[graph][graph.held :]
+        if (theirs := recorded_for(ours, recorded)) is None:
+            return None
+        if not any(changed := [not identical(*pair) for pair in zip(ours, theirs, strict=True)]):
+            return self, changed
+        for tensor, array in (pair for *pair, is_new in zip(tensors, theirs, changed, strict=True) if is_new):
+            tensor.detach().copy_(Geometry.of(tensor).tensor(array))
+        return Taped(self.source, self._function, self._arguments, self._is_compared, self.compiles), changed
+
+    def exported(self, graph: Graph) -> Export:
+        return exported_graph(graph, self.is_compiled)
+
+    # Derivatives.
+
+    @cached_property
+    def _moving(self) -> list[Any]:
+        """The float tensors among the arguments, and the weights that are trained."""
+        given = [one for _, one in leaves_of("", self._arguments) if isinstance(one, torch.Tensor)]
+        modules = [one for one in self._objects if isinstance(one, torch.nn.Module)]
+        buffers = {id(one) for module in modules for one in module.buffers(recurse=False)}
+        tensors = [*given, *(one for _, one in self._leaves() if one.requires_grad)]
+        return [one for one in tensors if one.is_floating_point() and id(one) not in buffers]
+
+    def differentiable(self, graph: Graph) -> Graph:
+        with torch.enable_grad():
+            self._differentiable = self._taped(
+                GradientTape(self.source, self._originals, has_calls=True), self._moving
+            )
+        return self._differentiable
+
+    def slopes(
+        self, op: Op | None, point: Point, moving: Sequence[int], without: Collection[Op] = ()
+    ) -> Slopes:
+        if without:
+            raise NotImplementedError("an autograd.Function cannot do without its rule")
+        tape = GradientTape(self.source, self._originals, has_calls=False)
+        with self._undone():
+            if op is not None:
+                return TorchSlopes(tape, *call_of(op, point), moving)
+
+            def call() -> list[Any]:
+                return [one for _, one in outputs_of("output", self._call(), set())]
+
+            return TorchSlopes(tape, call, self._tensors[self._differentiable], moving)
+
+    # Its compiler.
+
+    def compiled_together(self, part: Graph, barriers: Collection[Node] = ()) -> list[Array]:
+        # The compiler keeps only a few versions of one function, so each part has a function of its own.
+        function = torch.compile(function_of(part, barriers), dynamic=False)
+        return list(map(to_numpy, function(*map(tensor_of, part.given()))))
+
+    def barrier_after(self, op: str) -> str:
+        return f"torch._dynamo.graph_break() after {op}"
+
+    def with_other_options(self) -> Iterator[tuple[str, list[Array]]]:
+        for options in _OPTIONS if self.is_compiled else ():
+            torch.compiler.reset()
+            try:
+                with torch._inductor.config.patch(options), warnings.catch_warnings(action="ignore"):
+                    outputs = self._outputs_of(self._plain)
+            finally:
+                torch.compiler.reset()
+            yield f"torch.compile(..., options={options})", outputs
