@@ -26,6 +26,7 @@ from opdiff.settings import (
     Backend,
     Mode,
     RunnerSpec,
+    Screen,
     Settings,
 )
 
@@ -153,6 +154,10 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
     )
     if read.mode is Mode.COMPARE or lowers_too or read.baseline_model:
         read = replace(read, baseline=baseline)
+    is_sweep = read.mode is Mode.COMPARE and not (read.model or read.baseline_model)
+    if is_sweep and subject.framework == "torch" and baseline == subject:
+        # The default baseline is then the subject itself, and they would agree on every wrong answer.
+        read = replace(read, mode=Mode.ACCURACY, baseline=None)
     if read.model and subject.previewed_chip and read.mode is Mode.COMPARE and not read.baseline_model:
         read = _as_preview(read)
     if read.model and not (
@@ -246,13 +251,20 @@ def _check_unfiltered(settings: Settings, what: str) -> None:
             raise Refusal(f"{what} whole, so {key}= has nothing to select. Leave it out.")
 
 
+def _check_torch(settings: Settings) -> None:
+    if settings.mode is Mode.LOWERING:
+        raise Refusal("mode=lowering compares JAX's StableHLO, and framework=torch has none.")
+    if settings.baseline and settings.baseline.framework == "tf":
+        raise Refusal("baseline=tf runs JAX's programs, so it needs framework=jax.")
+    if settings.screen is Screen.DEVICE:
+        raise Refusal("screen=device is a JAX program, so framework=torch needs screen=host.")
+
+
 def _check(settings: Settings) -> None:
     """Refuse settings that are each valid, but not together."""
     mode, subject, cluster = settings.mode, settings.subject, settings.cluster
-    if subject.framework == "torch" and mode is Mode.LOWERING:
-        raise Refusal("mode=lowering compares JAX's StableHLO, and framework=torch has none.")
-    if subject.framework == "torch" and settings.baseline and settings.baseline.framework == "tf":
-        raise Refusal("baseline=tf runs JAX's programs, so it needs framework=jax.")
+    if subject.framework == "torch":
+        _check_torch(settings)
     if mode is Mode.LOWERING and subject.path != "jit":
         raise Refusal(f"mode=lowering lowers what jit runs, so it takes no path={subject.path}.")
     if mode is Mode.LOWERING and settings.lowering.tpu and subject.backend.platform == "tpu":

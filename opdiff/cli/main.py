@@ -87,7 +87,7 @@ def _run(arguments: Sequence[str], terminal: Terminal, out: TextIO) -> ExitCode:
     for settings in every:
         index = stored_index(settings)
         if settings.mode is Mode.LIST:
-            show_catalogue(index or _new_index(settings), settings.selection, terminal)
+            show_catalogue(index or _new_index(settings), settings, terminal)
         elif index:
             refuse_typos(settings, [settings.selection], index.names)
     if not sweeps:

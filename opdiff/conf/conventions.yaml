@@ -105,6 +105,7 @@ known:
   - reason: A cast that overflows float8_e4m3fn gives NaN in JAX and saturates in PyTorch.
     op: convert_element_type
     variant: to_float8_e4m3fn
+    runner: jax:* # Between two PyTorch runners, this and the like are changes.
     cause: nan
     category: "!model"
     blame: neither
@@ -125,18 +126,21 @@ known:
   - reason: JAX casts only the real part of a complex value to bool.
     op: convert_element_type
     variant: to_bool
+    runner: jax:*
     dtype: complex*
     category: "!model"
     blame: neither
     once: true
   - reason: reduce_precision flushes the narrow format's subnormals, and a cast there and back keeps them.
     op: reduce_precision
+    runner: jax:*
     cause: accuracy
     category: "!model"
     blame: neither
     once: true
   - reason: JAX and PyTorch promote to different dtypes, and JAX narrows 64 bits unless x64 is on.
     category: promotion
+    runner: jax:*
     cause: dtype
     blame: neither
     once: true
@@ -165,6 +169,7 @@ known:
 
   - reason: The derivative of abs at 0 does not exist. JAX gives 1 and PyTorch 0.
     op: abs
+    runner: jax:*
     transform: &derivatives [jvp*, grad*]
     cause: accuracy
     category: "!model"
@@ -180,6 +185,11 @@ known:
     runner: ["jax:*", "tf:*"]
     cause: accuracy
     once: true
+  - reason: torch.compile may fuse a multiply and an add, so a*a - b*b need not be 0 where a equals b.
+    op: difference_of_squares
+    runner: torch:*:compile
+    cause: accuracy
+    once: true
   - reason: Where a step of a chain overflows or underflows, a compiler's rewrite changes the result.
     category: chain
     blame: neither
@@ -189,6 +199,14 @@ known:
     op: [random_gamma, rng_bit_generator]
     cause: unchecked
     message: no truth
+
+  - reason: The catalogue has no PyTorch twin of these ops.
+    category: "!model"
+    cause: unchecked
+    message: PyTorch has no twin
+  - reason: PyTorch defines these calls otherwise, so only another runner of PyTorch can judge them.
+    cause: unchecked
+    message: its truth is JAX's meaning
 
   - reason: An approximate top-k leaves open where NaN ranks.
     op: approx_m??_k

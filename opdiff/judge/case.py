@@ -130,9 +130,10 @@ class _CaseJudge:
         }
         if len(sides) < (2 if self._question.compares_sides else 1):
             return faults
-        if 0 not in sides:
+        question = self._question.among(sides)
+        if all(question.in_torch):
             truth = replace(truth, undefined=truth.undefined | truth.disputed)
-        output = self._judge_output(list(sides.values()), truth.flat(), oracle)
+        output = self._judge_output(list(sides.values()), truth.flat(), oracle, question)
         faults += output.faults() if 0 in sides else map(Fault.as_baseline, output.faults())
         self._judges.append(output)
         for place, side in enumerate(sides):
@@ -197,7 +198,9 @@ class _CaseJudge:
         integer = given if given.is_integer else DTYPES["int32"]
         return {"b": DTYPES["bool"], "f": given.real, "c": given.complex}.get(truth.value.dtype.kind, integer)
 
-    def _judge_output(self, sides: list[Output], truth: Truth, oracle: Oracle) -> OutputJudge:
+    def _judge_output(
+        self, sides: list[Output], truth: Truth, oracle: Oracle, question: Question
+    ) -> OutputJudge:
         exact, dtype = self._expectation.exact, sides[0].dtype
         if all(side.dtype.is_inexact for side in sides):
             # The truth of a float may be given in integers, and that of a complex number in reals.
@@ -212,7 +215,7 @@ class _CaseJudge:
             and truth.rule is not Rule.EXACT
         ):
             mpfr = oracle.on_mpfr(exact, dtype)
-        output = OutputJudge(sides, truth, oracle, mpfr, self._question)
+        output = OutputJudge(sides, truth, oracle, mpfr, question)
         if mpfr and dtype.real.bits == 64 and len(truth.value):
             output.sample_on_mpfr(self._on_edges(oracle.operands))
         return output

@@ -97,7 +97,7 @@ class Op:
     differentiable: bool = True
     """False if the op defines its derivative to be something else than the slope of its values."""
     is_chain: bool = False
-    """Several ops in one program. Its baseline is JAX running them one by one."""
+    """Several ops in one program. Its baseline is the subject's framework running them one by one."""
     covers: tuple[str, ...] = ()
     """Functions of `jax.lax` that this op tests besides the one that it is named after."""
     aliases: tuple[str, ...] = ()

@@ -70,19 +70,19 @@ def _in_full(findings: Sequence[Finding]) -> Iterator[str]:
 def _in_short(review: Review, findings: Sequence[Finding], room: int) -> Iterator[str]:
     """A line for each of the first ops, and then only the names of the others."""
     stories = triage.stories(findings)
-    is_replay = triage.is_replay(review)
-    if is_replay:
+    has_trends = triage.has_trends(review)
+    if has_trends:
         stories.sort(key=lambda story: triage.TRENDS.index(triage.trend(story)))
     told = stories if len(stories) <= room else stories[: room - len(Reach)]
     rows = [_cells(_grouped(story)[0]) for story in told]
     for story, line in zip(told, aligned(rows), strict=True):
         more = len(_grouped(story)) - 1
-        lead = f"{triage.trend(story):<13}" if is_replay else ""
+        lead = f"{triage.trend(story):<13}" if has_trends else ""
         yield f"{lead}{line}{f' [+{more} more]' if more else ''}"
     others = defaultdict(list)
     for story in stories[len(told) :]:
         reach = min((one.fault.reach for one in story), key=lambda one: one.rank)
-        others[triage.trend(story) if is_replay else f"on {reach or 'other'} inputs"].append(
+        others[triage.trend(story) if has_trends else f"on {reach or 'other'} inputs"].append(
             story[0].row["op_name"]
         )
     for what, names in others.items():

@@ -23,12 +23,14 @@ def op_label(row: Row) -> str:
     return name if row["transform"] == NO_TRANSFORM else f"{row['transform']} of {name}"
 
 
-def jax_side(side: str, row: Row, versions: Versions) -> str:
-    """One of two JAX runners, by what tells them apart: their versions, their platforms or paths, or both."""
-    jax = {one: versions.get(one, {}).get("jax") for one in ("subject", "baseline")}
-    if all(jax.values()) and jax["subject"] != jax["baseline"]:
-        platforms = {row[one].split(":")[1] for one in jax}
-        return f"JAX {jax[side]}" + (f" as {row[side]}" if len(platforms) > 1 else "")
+def side_name(side: str, row: Row, versions: Versions) -> str:
+    """One of two runners of a framework, by what tells them apart: versions, platforms or paths."""
+    framework = row[side].partition(":")[0]
+    version = {one: versions.get(one, {}).get(framework) for one in ("subject", "baseline")}
+    if all(version.values()) and version["subject"] != version["baseline"]:
+        platforms = {row[one].split(":")[1] for one in version}
+        name = f"{FRAMEWORKS.get(framework, framework)} {version[side]}"
+        return name + (f" as {row[side]}" if len(platforms) > 1 else "")
     return f"the {side}" if row["subject"] == row["baseline"] else str(row[side])
 
 
@@ -192,7 +194,7 @@ class Finding:
         subject, baseline = (self.row[one].split(":")[0] for one in ("subject", "baseline"))
         if subject != baseline:
             return FRAMEWORKS.get(subject if side == "subject" else baseline, side)
-        return jax_side(side, self.row, self.versions)
+        return side_name(side, self.row, self.versions)
 
     @property
     def culprit(self) -> str:

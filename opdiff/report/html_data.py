@@ -41,7 +41,7 @@ def _job(review: Review) -> Row:
         "kind": next(
             (one for one in (PORT, "model") if one in review.table["category"].unique().to_pylist()), ""
         ),
-        "replay": triage.is_replay(review),
+        "replay": triage.has_trends(review),
         "sides": triage.sides(review),
         "names": _side_names(review),
         "verdict": triage.verdict(review),
@@ -63,7 +63,7 @@ def _job(review: Review) -> Row:
 
 def _finding(finding: Finding, review: Review) -> Row:
     row, fault, example = finding.row, finding.fault, words.cell(finding.fault)
-    is_change = triage.is_replay(review) and row["baseline"] and row["category"] != PORT
+    is_change = triage.has_trends(review) and row["baseline"] and row["category"] != PORT
     texts = {
         "op": finding.name("op_name")[:LONGEST_NAME],
         **{column: finding.name(column) for column in ("variant", "dtype", "transform")},

@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 
 from opdiff.cases import NO_TRANSFORM
 from opdiff.judge import FAILURES, Blame, Cause, Diagnosis, Fault, Status
+from opdiff.judge.question import is_torch
 from opdiff.names import matches
 from opdiff.report import words
 from opdiff.report.schema import Row
@@ -185,9 +186,10 @@ class Known:
         return not (is_alone or _fits(Blame.SUBJECT, self.blame))
 
     def _shares_question(self, row: Row, job: Provenance) -> bool:
-        """Two JAX runners, or two lowerings, that agree say nothing about the truth."""
+        """Two runners of one framework, or two lowerings, that agree say nothing about the truth."""
         if job.get("mode") == Mode.LOWERING:
             return bool(self.mode)
-        is_beside_torch = job.get("mode") == Mode.COMPARE and "torch" in versions_of(job)["baseline"]
-        asks_what_changed = row["baseline"] and not (is_beside_torch or row["baseline"].startswith("torch"))
+        other = "jax" if is_torch(row["subject"]) else "torch"
+        is_beside_other = job.get("mode") == Mode.COMPARE and other in versions_of(job)["baseline"]
+        asks_what_changed = row["baseline"] and not (is_beside_other or row["baseline"].startswith(other))
         return not asks_what_changed or bool(self.baseline or self.mode)

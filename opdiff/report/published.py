@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from importlib.resources import files
 
 from opdiff.cases import DTYPES
+from opdiff.judge.question import is_torch
 from opdiff.report.review import Review
 from opdiff.report.schema import Row
 from opdiff.settings import Mode, Tolerance
@@ -29,12 +30,14 @@ def far_worse(row: Row, tpu: str) -> bool:
 
 
 def worse_on_tpu(reviews: Sequence[Review]) -> list[Row]:
-    """The published rows of the ops and dtypes that ran here, and not on a TPU."""
+    """The published rows of the ops and dtypes that JAX ran here, and not on a TPU."""
     ran = {
         (row["op_name"], row["dtype"])
         for review in reviews
         for row in review.table.group_by(["op_name", "dtype", "subject"]).aggregate([]).to_pylist()
-        if ":tpu:" not in row["subject"] and review.provenance["mode"] != Mode.LOWERING
+        if ":tpu:" not in row["subject"]
+        and not is_torch(row["subject"])
+        and review.provenance["mode"] != Mode.LOWERING
     }
     return far_worse_among(ran)
 

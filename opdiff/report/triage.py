@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import pyarrow.compute as pc
 
 from opdiff.judge import FAILURES, Blame, Reach, Status
+from opdiff.judge.question import is_torch
 from opdiff.report.findings import Finding
 from opdiff.report.review import Review
 from opdiff.report.schema import Row, rows_of
@@ -22,6 +23,13 @@ def count(number: int, thing: str) -> str:
 
 def is_replay(review: Review) -> bool:
     return bool(review.provenance.get("mode") == Mode.REPLAY)
+
+
+def has_trends(review: Review) -> bool:
+    """Whether an op can have got worse, as it cannot against the dump of another framework."""
+    rows = (one.row for one in review.findings if one.row["baseline"] and not one.row["source"])
+    row = next(rows, None)
+    return is_replay(review) and not (row and is_torch(row["subject"]) != is_torch(row["baseline"]))
 
 
 def sides(review: Review) -> list[str]:
@@ -89,7 +97,7 @@ def verdict(review: Review) -> str:
     if fresh[0].row["source"]:
         which = f"the first of {len(fresh)} findings" if fresh[1:] else "the only finding"
         return f"Start at {fresh[0].row['source']}, {which}{unchecked}."
-    if is_replay(review):
+    if has_trends(review):
         trends = list(map(trend, stories(fresh)))
         parts = [f"{trends.count(one)} {one}" for one in (WORSE, BETTER, CHANGED)]
         parts += [f"{trends.count(NEW)} had no result in it to compare with"] if NEW in trends else []

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import attrgetter
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from opdiff.cases import NO_TRANSFORM, Array, Case, Factors, Items, Terms, Values
+from opdiff.errors import Unchecked
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.ops.layouts import laid_out
 from opdiff.ops.record import Function, Op
@@ -80,7 +82,14 @@ class Program(ABC):
         return function
 
     def twin(self, torch: Any) -> Function:
-        raise NotImplementedError(f"PyTorch has no twin of {self.key[0]}")
+        raise Unchecked(f"PyTorch has no twin of {self.key[0]}")
+
+    def with_twin(self, name: str, change: Callable[[Any, Function], Function]) -> "Program":
+        """A copy whose twin is `change(torch, twin)`."""
+        other = copy(self)
+        other.key = (*self.key, name)
+        other.twin = lambda torch: change(torch, self.twin(torch))  # type: ignore[method-assign]
+        return other
 
     def as_written(self) -> tuple[Function | None, Mapping[str, Any]]:
         """The function that it calls and the keywords of that call, for a script."""

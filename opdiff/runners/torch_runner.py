@@ -13,11 +13,12 @@ import torch
 from torch.autograd import forward_ad
 
 from opdiff.cases import DTYPES, Array, dtype_of
-from opdiff.errors import Refusal, first_line
+from opdiff.errors import Refusal, Unchecked, first_line
 from opdiff.judge.truth import as_outputs
 from opdiff.ops.record import Function
 from opdiff.ops.transforms.calculus import Calculus
 from opdiff.runners.base import Runner, each_draw
+from opdiff.runners.device_errors import raise_if_out_of_memory
 from opdiff.runners.missing_kernels import torch_lacks_kernel
 from opdiff.runners.program import Program
 from opdiff.settings import RunnerSpec
@@ -25,7 +26,8 @@ from opdiff.settings import RunnerSpec
 _PRECISIONS = {"tf32": "high", "bf16": "medium"}
 _RECORDED = re.compile(
     r"ATEN_CPU_CAPABILITY|(ONEDNN|DNNL)_(DEFAULT_FPMATH_MODE|MAX_CPU_ISA)|MKL_(CBWR|ENABLE_INSTRUCTIONS)|"
-    r"CUBLAS_WORKSPACE_CONFIG|TORCH_(ALLOW_TF32|BLAS_PREFER|LINALG_PREFER|CUDNN)_\w+|TORCHINDUCTOR_(?!CACHE_DIR)\w+"
+    r"CUBLAS_WORKSPACE_CONFIG|NVIDIA_TF32_OVERRIDE|TORCH_(ALLOW_TF32|BLAS_PREFER|LINALG_PREFER|CUDNN)_\w+|"
+    r"TORCHINDUCTOR_(?!CACHE_DIR)\w+"
 )
 
 
@@ -93,9 +95,8 @@ class TorchRunner(Runner):
         return program.twin(torch)
 
     def function(self, program: Program) -> Function:
-        """It takes one draw: PyTorch runs a `vmap` case row by row."""
         if self._last is None or self._last[0] != program.key:
-            twin = self.twin(program)
+            twin = torch.vmap(self.twin(program)) if program.rows_per_call else self.twin(program)
             if self._compiles:
                 # Otherwise it runs eagerly in silence, at a graph break and after a few programs.
                 torch.compiler.reset()
@@ -104,14 +105,35 @@ class TorchRunner(Runner):
         return self._last[1]
 
     def _outputs(self, program: Program, inputs: Sequence[Array]) -> tuple[Array, ...]:
-        twin = self.function(program)
+        derivative = program.derivative
+        if self._compiles and derivative and not (derivative.reverse and derivative.order == 1):
+            self.twin(program)  # Having no twin is the better reason.
+            # A compiled function drops tangents in silence, which would read as a slope of zero.
+            raise Unchecked("torch.compile has no forward mode and no second derivative")
+        try:
+            return self._call_each(self.function(program), inputs, program.rows_per_call)
+        except Exception as error:
+            if not (refuser := self._refuser(program, error)):
+                raise
+            raise_if_out_of_memory(error)
+            # A kernel that is missing anyway raises here, and is no gap in the sweep.
+            self._call_each(program.differentiated(_TorchCalculus(), self.twin(program)), inputs)
+            raise Unchecked(f"{refuser} does not take it: {first_line(error)}") from error
 
+    def _refuser(self, program: Program, error: Exception) -> str:
+        """What raised this error, if that was not the op itself."""
+        if self._compiles and type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            return "torch.compile"
+        # A twin is written for one row, and may read an index or a predicate on the host.
+        return "torch.vmap" if program.rows_per_call else ""
+
+    def _call_each(self, twin: Function, inputs: Sequence[Array], rows: int = 0) -> tuple[Array, ...]:
         def call(*operands: Array) -> list[Array]:
             return [_to_array(one) for one in as_outputs(twin(*map(self.to_tensor, operands)))]
 
         # A twin with no operands, such as iota's, would otherwise compute on the CPU.
         with self._device if not inputs else nullcontext():
-            return each_draw(call, inputs)
+            return each_draw(call, inputs, rows)
 
     def _touch_device(self) -> None:
         (torch.ones(1, device=self._device) + 1).item()
@@ -130,10 +152,7 @@ class TorchRunner(Runner):
         return tensor.to(self._device)
 
     def _lacks_kernel(self, error: Exception) -> bool:
-        cannot_compile = self._compiles and type(error).__module__.startswith(
-            ("torch._dynamo", "torch._inductor")
-        )
-        return cannot_compile or torch_lacks_kernel(error)
+        return torch_lacks_kernel(error)
 
 
 def _why_no_gpu() -> str:

@@ -34,3 +34,21 @@ def test_torch_compile(tmp_path):
         ("torch:cpu:compile", "False")
     }
     assert result.verdicts == {("wrong_twin", "accuracy", "baseline")}
+
+
+def test_compiled_pytorch_as_the_subject(tmp_path):
+    choice = ("ops=[wrong_twin,cast_there_and_back]", "variants=[default,via_bfloat16]")
+    result = run(tmp_path, "framework=torch", "path=compile", PLANTED, *choice)
+    assert {(row["subject"], row["baseline"]) for row in result.rows} == {
+        ("torch:cpu:compile", "torch:cpu:eager")
+    }
+    # Both paths share the planted fault, and Inductor drops a rounding to bfloat16.
+    assert result.verdicts == {("cast_there_and_back", "value", "subject")}
+
+
+def test_what_torch_compile_cannot_take_is_unchecked(tmp_path):
+    choice = ("ops=[tanh,while_loop]", "variants=default", "dtypes=f32", "transforms=[jvp,grad,grad2]")
+    result = run(tmp_path, "framework=torch", "path=compile", "fail_on=diff", *choice)
+    assert result.code == 1 and {one["cause"] for one in result.findings} == {"unchecked"}
+    judged = [(row["op_name"], row["transform"]) for row in result.rows if not row["unchecked"]]
+    assert judged == [("tanh", "grad")]

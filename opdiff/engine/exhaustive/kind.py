@@ -119,7 +119,7 @@ def _ranges(selection: Selection, settings: Settings) -> Iterator[Range]:
     selection = check_names(selection, ops)
     if NO_TRANSFORM not in (selection.transforms or [NO_TRANSFORM]):
         return
-    on_gpu = settings.subject.backend.platform == "gpu" and settings.baseline is None
+    on_gpu = settings.subject.label.startswith("jax:gpu:") and settings.baseline is None
     on_device = settings.screen is Screen.DEVICE or (settings.screen is Screen.AUTO and on_gpu)
     for op in chosen_ops(selection, ops) if "float32" in (selection.dtypes or ["float32"]) else ():
         for variant in chosen_variants(op, selection):

@@ -17,7 +17,7 @@ MARGIN = 2.0**-10
 
 
 def safe_ulp(rule: Rule, question: Question) -> float:
-    """An error that surely passes. Two JAX runners get half each, as they are also held to each other."""
+    """An error that surely passes. Sides that are also held to each other get half each."""
     shares = 2 if question.compares_sides else 1
     return question.tolerance.ulp32 / shares - MARGIN if rule is Rule.ELEMENTWISE else 0.0
 

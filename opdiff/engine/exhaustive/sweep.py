@@ -111,7 +111,9 @@ class RangeSweep:
 
     def _note(self, truth: Truth, results: Sequence[Array]) -> None:
         """What the row says of a block besides its errors."""
-        self._is_defined = self._is_defined or not np.all(truth.undefined)
+        only_torch = all(self._question.in_torch[: len(results)])
+        undefined = truth.undefined | truth.disputed if only_torch else truth.undefined
+        self._is_defined = self._is_defined or not np.all(undefined)
         for side, result in enumerate(results):
             self._has_nan[side] = self._has_nan[side] or bool(np.isnan(result).any())
         if len(results) == 2 and self._exact:

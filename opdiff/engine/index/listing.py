@@ -2,23 +2,25 @@
 
 from opdiff.engine.index.data import Index
 from opdiff.engine.index.resolve import NothingSelected, is_allowed, resolved
-from opdiff.settings import Selection
+from opdiff.settings import Settings
 from opdiff.terminal import Terminal, aligned
 
 _FEW = 8
 
 
-def show_catalogue(index: Index, selection: Selection, terminal: Terminal) -> None:
-    selection, categories = resolved(selection, index.names), index.names.categories
+def show_catalogue(index: Index, settings: Settings, terminal: Terminal) -> None:
+    selection, categories = resolved(settings.selection, index.names), index.names.categories
     ops = {
         name: op
         for name, op in index.descriptions.items()
         if is_allowed(name, selection.ops)
+        and (op.has_twin or settings.subject.framework == "jax")
         and is_allowed(categories[name], selection.categories)
         and any(is_allowed(dtype, selection.dtypes) for dtype in op.dtypes)
     }
     if not ops:
-        raise NothingSelected("no op has all of these filters.")
+        twin = "" if settings.subject.framework == "jax" else " and a twin for framework=torch"
+        raise NothingSelected(f"no op has all of these filters{twin}.")
     rows = [
         [name, categories[name], "truth" if op.has_truth else "-", "torch" if op.has_twin else "-", op.takes]
         for name, op in sorted(ops.items(), key=lambda item: (categories[item[0]], item[0]))

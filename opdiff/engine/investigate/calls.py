@@ -35,7 +35,7 @@ def _plain(program: Program) -> Program | None:
 
 def _transform(program: Program, framework: str, output: int) -> tuple[list[str], str, int]:
     """More lines, the expression for the function to call, and which of its outputs to look at."""
-    function = "jax.vmap(f)" if program.rows_per_call and framework == "jax" else "f"
+    function = f"{framework}.vmap(f)" if program.rows_per_call else "f"
     if not program.derivative:
         return [], function, output
     operands = program.placeholders()
@@ -77,7 +77,10 @@ def torch_calls(
 
     plain = _plain(program)
     tensors = list(map(runner.to_tensor, operands))
-    definition, many = recorded_calls(runner.twin(plain) if plain else runner.function(program), tensors)
+    if program.rows_per_call and not plain:
+        return  # The calls of a derivative that were recorded under `vmap` would lose their batch.
+    row = [one[0] for one in tensors] if program.rows_per_call else tensors
+    definition, many = recorded_calls(runner.twin(plain) if plain else runner.function(program), row)
     lines, function, at = _transform(program, "torch", output) if plain else ([], "f", output)
     device = ', device="cuda"' if tensors and tensors[0].is_cuda else ""
     given = [

@@ -66,11 +66,13 @@ class Repro:
 
     def _scripts(self) -> Iterator[str]:
         trial, fault, side = self.trial, self.fault, self._blamed
-        program, spec = side.program, side.runner.spec
+        program = side.program
         compares = fault.blame in (Blame.NEITHER, Blame.UNKNOWN) and fault.cause not in FAILURES
         live = compares and len(trial.sides) == 2 and not (program.is_observed or program.rows_per_call)
         options = {key: value for key, value in program.options.items() if value or key != "jax_enable_x64"}
-        options = {**options, "jax_default_device": spec.backend.platform} if spec.framework == "jax" else {}
+        specs = (one.runner.spec for one in (trial.sides if live else [side]))
+        platform = next((one.backend.platform for one in specs if one.framework == "jax"), None)
+        options = {**options, "jax_default_device": platform} if platform else {}
         seen_with = f"{self.versions} on {side.site.device} ({side.site.runner})"
         alarm = f"faulthandler.dump_traceback_later({self.hang_seconds:g}, exit=True)"
         before = [alarm] if fault.cause is Cause.TIMEOUT else []

@@ -21,6 +21,8 @@ from opdiff.judge import Blame, Cause, Fault
 from opdiff.runners.jax_runner import JaxRunner
 from opdiff.store import Outcome
 
+_VERSIONED = ("jax", "jaxlib", "torch", "ATEN_CPU_CAPABILITY")
+
 
 @dataclass(frozen=True)
 class Brief:
@@ -81,7 +83,8 @@ class InvestigateTask(Task[list[Investigation]]):
 def _program_texts(case: ProgramCase) -> list[str]:
     """The StableHLO and the optimised HLO. If one cannot be made, the finding has that error already."""
     runner, inputs, texts = case.subject.runner, case.inputs(), ["", ""]
-    assert isinstance(runner, JaxRunner)
+    if not isinstance(runner, JaxRunner):
+        return texts
     for at, stage in enumerate(("lowering", "compiling")):
         with suppress(Exception):
             text = case.context.guarded(
@@ -120,8 +123,6 @@ def _investigate(case: ProgramCase, brief: Brief, found: Investigation) -> None:
             advice = attempt("remedies", search) if brief.in_budget else None
             found.remedy, found.remedy_search = advice or "", "unfinished" if advice is None else "finished"
     software = context.worker.profile.software
-    versions = ", ".join(
-        f"{name} {software[name]}" for name in ("jax", "jaxlib", "torch") if name in software
-    )
+    versions = ", ".join(f"{name} {software[name]}" for name in _VERSIONED if name in software)
     repro = Repro(trial, shrinker.inputs, shrinker.fault, brief.claim, versions, context.timeout / 4)
     found.script, found.reproduces = attempt("repro", repro.written, repro.start_seconds) or ("", False)

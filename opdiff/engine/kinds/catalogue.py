@@ -64,6 +64,9 @@ class CatalogueCase(ProgramCase):
             return
         assert op is not None
         self.op, self.category, self.is_trap = op, op.category, case.inputs in op.traps
+        if len(set(self.question.in_torch)) > 1 and self.question.compares_sides:
+            # The dump is another framework's, whose misses are its own and no change.
+            self.question = self.question.of_each_side()
         if self.question.subject_is_own_baseline and (stand_in := self._subject_as_baseline()):
             self._stand_in = stand_in
             self.question = WhatChanged(self.question.tolerance).between(*[stand_in.site.runner] * 2)
@@ -72,7 +75,8 @@ class CatalogueCase(ProgramCase):
         worker, own = self.context.worker, replace(self.subject, role=Blame.BASELINE)
         if (rows := row_by_row(self.case)) and (plain := op_of(worker.ops, rows)):
             return replace(own, program=OpProgram(plain, rows), note="the baseline runs row by row")
-        if not self.op.is_chain:
+        # PyTorch's eager path is step by step already, and would only be compared with itself.
+        if not self.op.is_chain or (self.question.in_torch[0] and own.runner.spec.path == "eager"):
             return None
         eager = worker.other_path(replace(own.runner.spec, path="eager"))
         site = replace(own.site, runner=eager.spec.label)
@@ -118,24 +122,34 @@ class CatalogueCase(ProgramCase):
 
 
 def judge_op(op: Op, case: Case, inputs: Arrays, results: Sequence[Arrays], question: Question) -> Verdict:
+    difference, in_torch = op.variant(case.variant).difference, question.among(range(len(results))).in_torch
+    is_foreign = difference and all(in_torch)
+    if difference and is_foreign and len(results) == 1:
+        return Verdict.not_checked(f"its truth is JAX's meaning, and PyTorch has another: {difference.what}")
     try:
-        verdict = charted(op.expectation(case), inputs, results, replace(question, shows_tamest=True))
+        expectation, question = op.expectation(case), replace(question, shows_tamest=True)
+        verdict = charted(expectation, inputs, results, question)
+        if is_foreign and verdict.figures.get("max_abs_error") is None:
+            # PyTorch's result has another shape or kind than the truth, which then gives no bound either.
+            verdict = charted(replace(expectation, truth=None), inputs, results, question)
     except NotImplementedError as error:
         return Verdict.not_checked(f"no truth: {error}")
-    difference = op.variant(case.variant).difference
-    return _as_difference(verdict, difference) if difference and not question.compares_sides else verdict
+    if not difference or question.compares_sides:
+        return verdict
+    roles = (Blame.SUBJECT, Blame.BASELINE)
+    return _as_difference(verdict, difference, *(roles[::-1] if in_torch[0] else roles))
 
 
-def _as_difference(verdict: Verdict, difference: Difference) -> Verdict:
+def _as_difference(verdict: Verdict, difference: Difference, jax: Blame, torch: Blame) -> Verdict:
     """JAX is held to its own definition. All that PyTorch does otherwise is one fault of neither's."""
-    ours = [one for one in verdict.faults if one.blame in (Blame.SUBJECT, Blame.BOTH)]
+    ours = [one for one in verdict.faults if one.blame in (jax, Blame.BOTH)]
     facts = {"what": difference.what, "remedy": f"{difference.cure} agrees"}
     theirs = [
         replace(one, blame=Blame.NEITHER, reason="other meaning", facts=facts, bits_kept=None)
         for one in verdict.faults
         if one not in ours
     ]
-    figures = {name: value for name, value in verdict.figures.items() if name != "baseline_ulp"}
+    figures = {name: value for name, value in verdict.figures.items() if name != f"{torch}_ulp"}
     return replace(verdict, faults=(*ours, *theirs[:1]), figures=figures)
 
 
@@ -150,7 +164,7 @@ def _operand_bytes(
 
 
 def _why_not_comparable(op: Op | None, record: Record) -> str:
-    """An edit to the catalogue must never look like a change in JAX."""
+    """An edit to the catalogue must never look like a change in a framework."""
     case = record.case
     if record.revision == UNDESCRIBED:
         return f"jax-op-diff ran {case.op} through a wrapper that its dump does not describe"

@@ -51,7 +51,7 @@ def decide(
 
 
 def held_to_stored(subject: Outcome, stored: Outcome | None) -> Outcome:
-    """A missing kernel is an error if another JAX runner has that kernel."""
+    """A missing kernel is an error if another runner of its framework has that kernel."""
     is_missing = subject.status is Status.UNSUPPORTED and not subject.is_unchecked
     if is_missing and stored and stored.status is Status.RECORDED:
         return Outcome(Status.ERROR, reason=f"it has lost a kernel that the baseline has: {subject.reason}")

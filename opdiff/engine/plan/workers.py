@@ -11,6 +11,7 @@ from opdiff.errors import Refusal
 from opdiff.graph.source import ModelSource
 from opdiff.identity import build
 from opdiff.judge import Question, RecordOnly, WhatChanged
+from opdiff.judge.question import is_torch
 from opdiff.ops.plugin_source import plugin_digest
 from opdiff.settings import Mode, Settings
 
@@ -19,9 +20,9 @@ def question_of(settings: Settings) -> Question:
     baseline, tolerance = settings.baseline, settings.tolerance
     if settings.mode is Mode.JAX_ONLY:
         return RecordOnly()
-    if baseline and baseline.framework == "torch":
+    if baseline and is_torch(baseline.label) != is_torch(settings.subject.label):
         return Question(tolerance, subject_is_own_baseline=True)
-    # TensorFlow runs JAX's program, and a dump holds JAX's outputs.
+    # TensorFlow runs JAX's program. Only a stored case says which framework a dump holds.
     if baseline or settings.mode is Mode.REPLAY:
         return WhatChanged(tolerance, subject_is_own_baseline=baseline == settings.subject)
     return Question(tolerance)

@@ -17,7 +17,7 @@ from opdiff.ops.pointwise import binary, unary
 from opdiff.ops.record import Op, Variant
 from opdiff.ops.shapes import UNARY, Shapes
 
-_CHAIN: dict[str, Any] = {"category": "chain", "torch": None, "is_chain": True, "differentiable": False}
+_CHAIN: dict[str, Any] = {"category": "chain", "is_chain": True, "differentiable": False}
 _POINTWISE = {**_CHAIN, "dtypes": WIDE_FLOATS, "shapes": Shapes(UNARY.quick, ("7",), accepts=UNARY.accepts)}
 
 
@@ -55,6 +55,7 @@ OPS = (
     unary(
         "log_of_exp",
         lambda x: lax.log(lax.exp(x)),
+        torch=lambda torch, x: torch.log(torch.exp(x)),
         truth=_log_of_exp,
         exact=gmpy2.mpfr,
         rule=Rule.COMPOSITE,
@@ -64,6 +65,7 @@ OPS = (
     binary(
         "difference_of_squares",
         lambda a, b: lax.sub(lax.mul(a, a), lax.mul(b, b)),
+        torch=lambda torch, a, b: a * a - b * b,
         truth=_difference_of_squares,
         rule=Rule.SUM,
         variants=(Variant(),),
@@ -72,6 +74,7 @@ OPS = (
     unary(
         "cast_there_and_back",
         lambda x, via: lax.convert_element_type(lax.convert_element_type(x, via), x.dtype),
+        torch=lambda torch, x, via: x.to(getattr(torch, via)).to(x.dtype),
         truth=lambda x, via: DTYPES[via].round(x),
         rule=Rule.EXACT,
         variants=tuple(
@@ -83,6 +86,7 @@ OPS = (
     Op(
         name="sum_of_products",
         jax=lambda a, b, axis: jnp.sum(a * b, axis),
+        torch=lambda torch, a, b, axis: torch.sum(a * b, axis),
         truth=_sum_of_products,
         rule=Rule.SUM,
         operands=_factors,

@@ -1,0 +1,23 @@
+"""PyTorch as the subject, on two real backends."""
+
+import platform
+
+import pytest
+
+from tests.runs import Command
+
+TORCH = "framework=torch"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are kernels for x86")
+def test_two_sets_of_cpu_kernels_on_ray(tmp_path):
+    def run(kernels, *arguments):
+        environment = {"ATEN_CPU_CAPABILITY": kernels}
+        return Command(tmp_path, TORCH, "cluster.workers=1", *arguments, environment=environment).finish()
+
+    assert run("default", "mode=record", "ops=[sinh,neg]", "dtypes=f32").code == 0
+    replay = run("avx2", "mode=replay")
+    # The vector kernel overflows at 89, where the result still fits.
+    assert replay.verdicts == {("sinh", "inf", "subject")}
+    assert {row["status"] for row in replay.rows if row["op_name"] == "neg"} == {"exact"}
+    assert replay.findings[0]["reproduces"] == "True"
