@@ -59,9 +59,10 @@ def assert_matches(
 ) -> None:
     """Raise AssertionError unless `fn` gives what `reference` gives in float64, on `args` and on hard inputs.
 
-    The reference is written with NumPy or JAX. Float arrays in `args` are cast to each of `dtypes`, and also
-    take tiny, large, offset and tied values. The error allowed is a few times what rounding the inputs does
-    to the reference. `grad=True` checks the vjp too. Another `seed` gives other hard inputs.
+    `fn` is written with JAX or PyTorch, and the reference with either or with NumPy. Float arrays and tensors
+    in `args` are cast to each of `dtypes`, and also take tiny, large, offset and tied values. The error
+    allowed is a few times what rounding the inputs does to the reference. `grad=True` checks the vjp too.
+    Another `seed` gives other hard inputs.
     """
     __tracebackhide__ = True
     # Late, because it loads JAX.

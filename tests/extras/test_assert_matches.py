@@ -9,8 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 from jax import lax
 from jax.experimental import pallas as pl
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opdiff.testing import assert_matches
 
@@ -287,3 +290,213 @@ def test_a_call_without_float_arrays_is_refused():
 def test_importing_does_not_load_jax():
     code = "import sys; from opdiff.testing import assert_matches; sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_test_in_jax_does_not_load_pytorch():
+    code = (
+        "import sys, numpy as np, jax.numpy as jnp; from opdiff.testing import assert_matches; "
+        "assert_matches(jnp.sin, np.sin, np.ones(4), grad=True); sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def tensors(*shapes, seed=0):
+    return list(map(torch.from_numpy, normal(*shapes, seed=seed)))
+
+
+def in_float32(fn):
+    return lambda *args: fn(*(one.float() for one in args)).to(args[0].dtype)
+
+
+def with_backward(forward, backward):
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return forward(x)
+
+        @staticmethod
+        def backward(ctx, g):
+            return backward(ctx.saved_tensors[0].float(), g.float())
+
+    return Function.apply
+
+
+def torch_rms_norm(x, scale, eps=1e-5):
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).type_as(x) * scale
+
+
+def torch_layer_norm(x, scale, bias, correction=0):
+    return (x - x.mean(-1, True)) / (
+        x.var(-1, correction=correction, keepdim=True) + 1e-5
+    ).sqrt() * scale + bias
+
+
+def one_pass_layer_norm(x, scale, bias):
+    variance = (x.square().mean(-1, True) - x.mean(-1, True).square()).relu()
+    return (x - x.mean(-1, True)) / (variance + 1e-5).sqrt() * scale + bias
+
+
+def torch_attention(q, k, v, diagonal=0):
+    mask = torch.full((q.shape[-2],) * 2, -torch.inf).triu(1 + diagonal)
+    return (q @ k.mT / q.shape[-1] ** 0.5 + mask).softmax(-1).to(v.dtype) @ v
+
+
+def torch_rotary(x, base=10000):
+    angles = torch.arange(x.shape[0])[:, None] * base ** -(torch.arange(0, x.shape[1], 2) / x.shape[1])
+    a, b = x.float().chunk(2, -1)
+    return torch.cat([a * angles.cos() - b * angles.sin(), a * angles.sin() + b * angles.cos()], -1).to(
+        x.dtype
+    )
+
+
+def split_matmul(a, b, end=None):
+    pairs = zip(a[:, :end].split(32, 1), b[:end].split(32), strict=True)
+    return sum(left.float() @ right.float() for left, right in pairs).to(a.dtype)
+
+
+def softmax_backward(x, g):
+    return x.softmax(-1) * (g - (g * x.softmax(-1)).sum(-1, True))
+
+
+def torch_loss(x, **keywords):
+    return F.cross_entropy(x.float(), torch.arange(len(x)), **keywords).to(x.dtype)
+
+
+def torch_mlp(activation):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(64, 32), activation, torch.nn.Linear(32, 16))
+
+
+ROWS, NORMED, HEADS = [(8, 64)], [(8, 64), (64,), (64,)], [(1, 2, 16, 8)] * 3
+torch_softmax = partial(torch.softmax, dim=-1)
+# The reference, a right kernel, a wrong one, and the shapes of the arguments.
+TORCH_KERNELS = {
+    "rms norm": (
+        torch_rms_norm,
+        lambda x, scale: F.rms_norm(x, (64,), scale, 1e-5),
+        partial(torch_rms_norm, eps=1e-6),
+        NORMED[:2],
+    ),
+    "layer norm": (
+        torch_layer_norm,
+        in_float32(lambda x, *affine: F.layer_norm(x, (64,), *affine)),
+        one_pass_layer_norm,
+        NORMED,
+    ),
+    "variance": (
+        lambda x: np.var(x, -1),
+        lambda x: x.var(-1, correction=0),
+        lambda x: x.var(-1),
+        [(8, 16)],
+    ),
+    "softmax": (jax.nn.softmax, torch_softmax, lambda x: x.exp() / x.exp().sum(-1, True), ROWS),
+    "softmax backward": (
+        torch_softmax,
+        with_backward(torch_softmax, softmax_backward),
+        with_backward(torch_softmax, lambda x, g: x.softmax(-1) * g),
+        ROWS,
+    ),
+    "logsumexp": (
+        lambda x: jax.nn.logsumexp(x, -1),
+        in_float32(lambda x: x.logsumexp(-1)),
+        in_float32(lambda x: x.exp().sum(-1).log()),
+        ROWS,
+    ),
+    "attention": (
+        torch_attention,
+        sdpa_kernel(SDPBackend.MATH)(partial(F.scaled_dot_product_attention, is_causal=True)),
+        partial(torch_attention, diagonal=1),
+        HEADS,
+    ),
+    "rotary": (torch_rotary, torch_rotary, partial(torch_rotary, base=5000), [(8, 16)]),
+    "matmul": (torch.matmul, split_matmul, partial(split_matmul, end=-1), [(8, 256), (256, 8)]),
+    "sum": (lambda x: np.sum(x, -1), lambda x: x.sum(-1), lambda x: x[:, :-1].sum(-1), [(4, 1000)]),
+    "cumsum": (lambda x: jnp.cumsum(x, -1), lambda x: x.cumsum(-1), lambda x: x.cumsum(-1) - x, ROWS),
+    "silu": (
+        F.silu,
+        with_backward(F.silu, lambda x, g: g * x.sigmoid() * (1 + x * (-x).sigmoid())),
+        with_backward(F.silu, lambda x, g: g * x.sigmoid()),
+        ROWS,
+    ),
+    "swiglu in place": (
+        lambda a, b: jax.nn.silu(a) * b,
+        lambda a, b: F.silu(a, inplace=True).mul_(b),
+        lambda a, b: F.silu(b, inplace=True).mul_(a),
+        ROWS * 2,
+    ),
+    "softplus": (jax.nn.softplus, F.softplus, lambda x: x.exp().log1p(), ROWS),
+    "cross entropy": (torch_loss, torch_loss, partial(torch_loss, ignore_index=0), ROWS),
+    "convolution": (
+        partial(F.conv1d, padding=1),
+        lambda x, w: F.conv1d(F.pad(x, (1, 1)), w),
+        lambda x, w: F.conv1d(F.pad(x, (1, 1), "replicate"), w),
+        [(2, 4, 16), (4, 4, 3)],
+    ),
+    "modules": (torch_mlp(torch.nn.SiLU()), torch_mlp(torch.nn.SiLU()), torch_mlp(torch.nn.Mish()), ROWS),
+    "a module's own weights": (
+        torch_mlp(torch.nn.SiLU()).forward,
+        torch_mlp(torch.nn.SiLU()),
+        torch_mlp(torch.nn.Mish()),
+        ROWS,
+    ),
+}
+
+
+@pytest.fixture
+def one_thread():
+    """On busy cores, PyTorch's threads wait for each other far longer than these small ops take."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", TORCH_KERNELS)
+def test_a_right_pytorch_kernel_passes_and_a_wrong_one_fails(name, dtype):
+    reference, right, wrong, shapes = TORCH_KERNELS[name]
+    assert_matches(right, reference, *tensors(*shapes), dtypes=dtype, grad=True)
+    with pytest.raises(AssertionError, match="does not match"):
+        assert_matches(wrong, reference, *tensors(*shapes), dtypes=dtype, grad=True)
+
+
+@pytest.mark.parametrize(
+    "width",
+    [
+        16,
+        pytest.param(8, marks=pytest.mark.xfail(strict=True, reason="its backward pass rounds other scores")),
+    ],
+)
+def test_pytorchs_fused_attention_passes(width):
+    fused = partial(F.scaled_dot_product_attention, is_causal=True)
+    assert_matches(fused, torch_attention, *tensors(*[(1, 2, 16, width)] * 3), grad=True)
+
+
+def test_inductors_kernel_is_checked():
+    args = tensors(*NORMED[:2])
+    assert_matches(torch.compile(torch_rms_norm), torch_rms_norm, *args, dtypes=torch.bfloat16, grad=True)
+
+
+@pytest.mark.parametrize("form", ["function", "module", "in place"])
+def test_a_compiled_kernel_runs_compiled_however_often_it_was_compiled_before(form):
+    def wrong_in_float32(graph, inputs):
+        is_float32 = any(getattr(one, "dtype", None) == torch.float32 for one in inputs)
+        return lambda *args: [one * (1.01 if is_float32 else 1) for one in graph(*args)]
+
+    class Sine(torch.nn.Module):
+        def forward(self, x):
+            return x.sin()
+
+    torch.compiler.reset()
+    fn = Sine()
+    if form == "in place":
+        fn.compile(backend=wrong_in_float32)
+    else:
+        fn = torch.compile(fn if form == "module" else fn.forward, backend=wrong_in_float32)
+    with torch._dynamo.config.patch(recompile_limit=1), pytest.raises(AssertionError, match="in float32"):
+        # As the reference it runs eagerly, where its casts can be widened.
+        assert_matches(fn, fn, *normal((8,)), dtypes=["bfloat16", "float64", "float32"])

@@ -1,39 +1,67 @@
 """A call's example arguments, split into the float arrays that vary and the rest."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from opdiff.cases.dtypes import DTYPES, WIDE_FLOATS, DType, dtype_pattern, widen
+from opdiff.cases.dtypes import DTYPES, WIDE_FLOATS, Array, DType, dtype_of, dtype_pattern, widen
 from opdiff.names import suggestion
 
 
-class Arguments:
-    """`names`, `examples` (in float64) and `dtypes` have one entry for each float array."""
+def pytorch() -> Any:
+    """The module that calls PyTorch's functions, or None if the user has not loaded PyTorch."""
+    if sys.modules.get("torch") is None:
+        return None
+    from opdiff.graph.torch import kernel
 
-    def __init__(self, args: tuple[Any, ...]) -> None:
-        with_paths, self._tree = jax.tree.flatten_with_path(args)
-        self._leaves = [leaf for _, leaf in with_paths]
-        self._places = [at for at, leaf in enumerate(self._leaves) if _varies(leaf)]
-        if not self._places:
+    return kernel
+
+
+class Arguments:
+    """`names`, `examples` (in float64), `dtypes` and `places` have one entry for each float array.
+
+    `given` has the leaves of `tree` as the user passed them. The `weights` of a module vary as arguments do.
+    """
+
+    def __init__(self, args: tuple[Any, ...], weights: Mapping[str, Any]) -> None:
+        self.given, self.tree = jax.tree.flatten((args, weights))
+        self._leaves = list(map(torch.as_array, self.given)) if (torch := pytorch()) else self.given
+        self.places = [at for at, leaf in enumerate(self._leaves) if _varies(leaf)]
+        if not self.places:
             raise ValueError(
                 "no argument is a float array, so there is nothing to vary. "
                 f"Pass an example array of one of {', '.join(WIDE_FLOATS)}."
             )
-        floats = [np.asarray(self._leaves[at]) for at in self._places]
-        self.names = [f"args{jax.tree_util.keystr(with_paths[at][0])}" for at in self._places]
-        self.examples = [widen(one) for one in floats]
-        # Without x64, JAX would hand a float64 example on as float32.
-        self.dtypes = [DTYPES[jax.dtypes.canonicalize_dtype(one.dtype).name] for one in floats]
+        names = [f"args{jax.tree_util.keystr(path)}" for path, _ in jax.tree.leaves_with_path(args)]
+        names += [f"fn.{name}" for name in sorted(weights)]
+        floats = [np.asarray(self._leaves[at]) for at in self.places]
+        self.names = [names[at] for at in self.places]
+        # Copies, because a float64 example would be the user's own memory.
+        self.examples = [np.array(widen(one)) for one in floats]
+        self.dtypes = list(map(dtype_of, floats))
+        wanted = torch.wanting_gradients(self.given) if torch else [True] * len(self.given)
+        self.differentiated = [at for at in self.places if wanted[at]]
+        """The places of the arrays whose gradients are checked."""
+
+    def leaves(self, floats: Sequence[Any]) -> list[Any]:
+        replaced = dict(zip(self.places, floats, strict=True))
+        return [replaced.get(at, leaf) for at, leaf in enumerate(self._leaves)]
 
     def with_floats(self, floats: Sequence[Any], convert: Callable[[Any], Any]) -> tuple[Any, ...]:
         """The arguments with these float arrays, and with `convert` applied to each other array."""
-        leaves = [convert(leaf) if _is_array(leaf) and not _varies(leaf) else leaf for leaf in self._leaves]
-        for at, value in zip(self._places, floats, strict=True):
-            leaves[at] = value
-        return tuple(jax.tree.unflatten(self._tree, leaves))
+        leaves = [
+            convert(leaf) if at not in self.places and _is_array(leaf) else leaf
+            for at, leaf in enumerate(self.leaves(floats))
+        ]
+        return tuple(jax.tree.unflatten(self.tree, leaves)[0])
+
+    def gradients(self, call: Any, floats: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
+        """The vjp of a `TorchCall` for each float array. Where autograd gives none, it is zero."""
+        found = call.gradients(self.leaves(floats), self.differentiated, cotangents)
+        return [found.get(at, np.zeros_like(one)) for at, one in zip(self.places, floats, strict=True)]
 
 
 def named_dtypes(dtypes: Any) -> list[DType]:

@@ -1,6 +1,7 @@
 """The reference, in float64 on the CPU."""
 
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -11,32 +12,32 @@ import jax.numpy as jnp
 import numpy as np
 
 from opdiff.cases.dtypes import DTYPES, Array, DType, dtype_of, widen
-from opdiff.checks.kernel_test.arguments import Arguments
-from opdiff.checks.kernel_test.kernel import pulled_back
-from opdiff.errors import first_line
+from opdiff.checks.kernel_test.arguments import Arguments, pytorch
+from opdiff.checks.kernel_test.kernel import narrowed, pulled_back
 from opdiff.graph.jax.wide import Widening, on_the_cpu_with_x64, to_wide
 
 
-class Reference:
-    """One that JAX can trace has its casts and constants widened. Any other is called with NumPy arrays."""
+class Reference(ABC):
+    framework: str
 
     def __init__(self, reference: Callable[..., Any], arguments: Arguments) -> None:
         self._reference, self._arguments = reference, arguments
-        self._compiled = _in_float64(self._traced, arguments.examples)
-        try:
-            self.example = self._call(arguments.examples)
-        except Exception as error:
-            raise ValueError(
-                f"the reference raised on the example, in float64: {first_line(error)}"
-            ) from error
+        self.example = self._call(arguments.examples)
         self._leaves = jax.tree.leaves(self.example)
+
+    def beside(self, dtypes: Sequence[DType]) -> "Reference":
+        """The reference for a kernel that has arguments of these dtypes."""
+        return self
+
+    def refuse_unless_wide(self, framework: str) -> None:
+        """`framework` is the kernel's."""
         for leaf in self._leaves:
             if leaf.dtype.name not in DTYPES and leaf.dtype.kind not in "fc":
                 raise ValueError(f"the reference returned {leaf.dtype} values. It must return numbers.")
             if leaf.dtype.name in DTYPES and dtype_of(leaf).is_inexact and dtype_of(leaf).real.bits < 64:
                 raise ValueError(
                     f"the reference returned {leaf.dtype} for float64 arguments, which is too coarse to be "
-                    "the truth. Take its casts out, or write it with jax.numpy."
+                    f"the truth. Take its casts out, or write it in {framework}."
                 )
 
     def results(self, values: Sequence[Array]) -> list[Array]:
@@ -54,14 +55,7 @@ class Reference:
         """
         coarsest = max(given, key=lambda one: one.roundoff)
         asked = [coarsest if leaf.dtype.kind in "fc" else DTYPES["int64"] for leaf in self._leaves]
-        if not self._compiled:
-            return asked
-        pairs = zip(self._arguments.examples, given, strict=True)
-        shapes = [jax.ShapeDtypeStruct(one.shape, dtype.numpy) for one, dtype in pairs]
-        try:
-            with on_the_cpu_with_x64(), warnings.catch_warnings(action="ignore"):
-                own = map(dtype_of, jax.tree.leaves(jax.eval_shape(self._traced, shapes)))
-        except (TypeError, ValueError, NotImplementedError):  # It does not take these dtypes.
+        if (own := self._own_dtypes(given)) is None:
             return asked
         return [
             cast if cast.is_inexact and usual.is_inexact and cast.roundoff > usual.roundoff else usual
@@ -76,17 +70,90 @@ class Reference:
         assert self._vjp is not None
         return list(self._vjp(list(values), list(cotangents)))
 
+    @abstractmethod
+    def _call(self, values: Sequence[Array]) -> Any: ...
+
+    @abstractmethod
+    def _own_dtypes(self, given: Sequence[DType]) -> list[DType] | None:
+        """Those of its results when nothing is widened, or None if it does not take these."""
+
     @cached_property
     def _vjp(self) -> Callable[..., Any] | None:
+        return self._autodiff()
+
+    @abstractmethod
+    def _autodiff(self) -> Callable[..., Any] | None: ...
+
+
+class TorchReference(Reference):
+    framework = "PyTorch"
+
+    def __init__(
+        self, reference: Callable[..., Any], arguments: Arguments, computed_in: str = "float32"
+    ) -> None:
+        epsilon = 2 * DTYPES[computed_in].roundoff
+        self._wide = pytorch().WideTorchCall(reference, arguments.tree, arguments.given, epsilon)
+        super().__init__(reference, arguments)
+
+    def beside(self, dtypes: Sequence[DType]) -> Reference:
+        is_wide = all(one.bits == 64 for one in dtypes)
+        return TorchReference(self._reference, self._arguments, "float64") if is_wide else self
+
+    def _call(self, values: Sequence[Array]) -> Any:
+        return self._wide.result(self._arguments.leaves(values))
+
+    def _own_dtypes(self, given: Sequence[DType]) -> list[DType] | None:
+        arguments = self._arguments
+        plain = pytorch().TorchCall(self._reference, arguments.tree, arguments.given)
+        try:
+            result = plain.result(arguments.leaves(narrowed(arguments.examples, given)))
+        except (RuntimeError, TypeError, ValueError, AssertionError):
+            return None
+        return list(map(dtype_of, jax.tree.leaves(result)))
+
+    def _autodiff(self) -> Callable[..., Any] | None:
+        arguments = self._arguments
+        leaves, cotangents = arguments.leaves(arguments.examples), list(map(_inexact, self._leaves))
+        # It may leave autograd, as under `no_grad`, or overwrite a value that its backward pass needs.
+        with suppress(RuntimeError):
+            if self._wide.gradients(leaves, arguments.differentiated, cotangents):
+                return self._gradients
+        return None
+
+    def _gradients(self, values: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
+        with suppress(Exception):  # As in `results`, it may refuse an input.
+            return self._arguments.gradients(self._wide, values, cotangents)
+        return [np.full(one.shape, np.nan) for one in values]
+
+
+class ArrayReference(Reference):
+    """One that JAX can trace has its casts and constants widened. Any other is called with NumPy arrays."""
+
+    framework = "JAX or NumPy"
+
+    def __init__(self, reference: Callable[..., Any], arguments: Arguments) -> None:
+        self._traced = lambda floats: reference(*arguments.with_floats(floats, jnp.asarray))
+        self._compiled = _in_float64(self._traced, arguments.examples)
+        super().__init__(reference, arguments)
+
+    def _own_dtypes(self, given: Sequence[DType]) -> list[DType] | None:
+        if not self._compiled:
+            return None
+        pairs = zip(self._arguments.examples, given, strict=True)
+        shapes = [jax.ShapeDtypeStruct(one.shape, dtype.numpy) for one, dtype in pairs]
+        try:
+            with on_the_cpu_with_x64(), warnings.catch_warnings(action="ignore"):
+                return list(map(dtype_of, jax.tree.leaves(jax.eval_shape(self._traced, shapes))))
+        except (TypeError, ValueError, NotImplementedError):
+            return None
+
+    def _autodiff(self) -> Callable[..., Any] | None:
         # Differentiated before it is widened, which would drop its own derivative rules.
         return self._compiled and _in_float64(
             lambda floats, cotangents: pulled_back(self._traced, floats, cotangents),
             self._arguments.examples,
             [_inexact(leaf) for leaf in self._leaves],
         )
-
-    def _traced(self, floats: Sequence[Any]) -> Any:
-        return self._reference(*self._arguments.with_floats(floats, jnp.asarray))
 
     def _call(self, values: Sequence[Array]) -> Any:
         if self._compiled:

@@ -50,11 +50,11 @@ def leaning(what: str, bias: Bias) -> str:
     )
 
 
-def coarser(names: Iterable[str], returned: Sequence[DType], asked: Sequence[DType]) -> str:
+def coarser(names: Iterable[str], returned: Sequence[DType], asked: Sequence[DType], framework: str) -> str:
     """A further line for each result that has fewer digits than its arguments and its reference."""
     return "".join(
         f"\n  {name} is {ours.name}, and is held to {theirs.name}. "
-        "If that is meant, write the reference in JAX and let it cast too."
+        f"If that is meant, write the reference in {framework} and let it cast too."
         for name, ours, theirs in zip(names, returned, asked, strict=True)
         if ours.is_inexact and theirs.is_inexact and ours.roundoff > theirs.roundoff
     )
