@@ -16,7 +16,7 @@ from opdiff.engine.models.examination import capture_examined
 from opdiff.engine.models.records import Draft, as_draws
 from opdiff.engine.models.stored import StoredEquation
 from opdiff.engine.plan.workload import FINDING_TYPES
-from opdiff.engine.ports.check import check_port, trace_of
+from opdiff.engine.ports.check import PortCheck, trace_of
 from opdiff.engine.ports.verdict import WHOLE_PORT, rows_of_mistakes
 from opdiff.errors import Refusal
 from opdiff.graph import Program
@@ -36,13 +36,20 @@ from opdiff.store import Site
 
 
 def explain(
-    fn: Callable[..., Any], *args: Any, baseline: tuple[Any, Sequence[Any]] | None = None, grad: bool = False
+    fn: Callable[..., Any],
+    *args: Any,
+    baseline: tuple[Any, Sequence[Any]] | None = None,
+    grad: bool = False,
+    bits: bool = False,
 ) -> pa.Table:
-    """The findings on a JAX or PyTorch function and what was not checked, as in `findings.csv`. It writes no files.
+    """The findings on a PyTorch or JAX function and what was not checked, as in `findings.csv`.
 
-    With `baseline`, the `(fn, args)` of a PyTorch or JAX program, they say where `fn` departs from that.
-    With `grad`, its derivative is also held to its own values, as with `transforms=grad`.
+    With `baseline`, the `(fn, args)` of a program in either framework, they say where `fn` departs from that.
+    `bits` then also names the ops that round otherwise. With `grad`, its derivative is also held to its own
+    values, as with `transforms=grad`. It writes no files.
     """
+    if bits and baseline is None:
+        raise Refusal("bits=True compares two runs. Give it a baseline.")
     if grad and baseline is not None:
         raise Refusal(
             "grad=True checks one function. To compare two gradients, let both programs return them."
@@ -53,7 +60,7 @@ def explain(
         if baseline is None:
             rows = _model_rows(program_of(source, fn, args), settings, grad)
         else:
-            rows = _port_rows(source, fn, args, baseline, settings)
+            rows = _port_rows(source, fn, args, baseline, settings, bits)
     versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib")}
     return findings_table(review("", to_table(rows), conventions(), {"subject": versions}, FINDING_TYPES))
 
@@ -86,14 +93,14 @@ def _model_rows(program: Program, settings: Settings, grad: bool) -> list[Row]:
 
 
 def _port_rows(
-    source: ModelSource, fn: Any, args: tuple[Any, ...], baseline: Any, settings: Settings
+    source: ModelSource, fn: Any, args: tuple[Any, ...], baseline: Any, settings: Settings, bits: bool
 ) -> list[Row]:
     if not (
         isinstance(baseline, tuple | list) and len(baseline) == 2 and isinstance(baseline[1], tuple | list)
     ):
         raise Refusal("baseline takes (fn, args), where args is a tuple.")
     theirs = program_of(replace(source, title="the original"), baseline[0], tuple(baseline[1]), ())
-    original = trace_of(theirs, settings.limits)
+    original = trace_of(theirs.unfused(), settings.limits)
     ours = program_of(source, fn, args, original.scalars)
-    verdict = check_port(ours, original, settings.limits)
+    verdict = PortCheck(settings.limits, settings.tolerance, bits).verdict(ours, original, theirs)
     return rows_of_mistakes(result_row(WHOLE_PORT, CATEGORY, verdict, _site(ours), _site(theirs)))

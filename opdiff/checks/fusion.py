@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from opdiff.checks.nudges import ResultsNudged
 from opdiff.checks.result import WHOLE, Symptom, Where
 from opdiff.checks.run import Run
 from opdiff.checks.shares import share_removed
-from opdiff.graph import Given, Graph, Node, Output, Place, ShadowRun, Step, Value, is_float
+from opdiff.graph import Given, Graph, Maker, Node, Output, Place, ShadowRun, Step, Value, is_float
 from opdiff.judge import Diagnosis, Fault
 from opdiff.judge.apart import all_identical, error_of, gaps, norm_apart, value_at
 from opdiff.settings import Tolerance
@@ -73,7 +74,7 @@ def fusion_of(run: Run, fused: Sequence[Array], tolerance: Tolerance) -> Fusion 
     # A program that gives other numbers each time has a finding for that.
     if not program.is_compiled and not all_identical(fused, program.outputs()):
         return None
-    steps = _Steps(run)
+    steps = Steps(run)
     errors = norm_apart(fused[at], shadows[at]), norm_apart(reals[at], shadows[at])
     fewest = steps.fewest() if program.is_compiled else None
     facts = {**fault.facts, "remedy": next(_remedies(run, steps, fewest, at), "")}
@@ -94,10 +95,12 @@ def _symptom(output: int, fused: Array, value: Value) -> Symptom:
     return Symptom(Where.JITTED_OUTPUT, output, tuple(map(int, place)), truth, slack)
 
 
-class _Steps:
+class Steps:
     """The steps of a run. An operand is the very array that an earlier step gave."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, is_off: Callable[[Array, Value], bool] = is_worse) -> None:
+        """`is_off` says whether a compiled result counts as worse than the op-by-op one."""
+        self._is_off = is_off
         assert run.graph.program is not None
         ran: list[Step] = []
         self.program, self.outputs = run.graph.program, run.again(ShadowRun(ran.append))
@@ -137,7 +140,7 @@ class _Steps:
         ]
         graph, nodes = self.graph(steps, results)
         fused = self.program.compiled_together(graph, [nodes[one] for one in barriers])
-        return next((one for new, one in zip(fused, results, strict=True) if is_worse(new, one)), None)
+        return next((one for new, one in zip(fused, results, strict=True) if self._is_off(new, one)), None)
 
     def fewest(self) -> tuple[list[Step], Value] | None:
         """The fewest steps that give a worse result together, and that result."""
@@ -170,23 +173,30 @@ def _needed(steps: Sequence[Step], result: Value) -> list[Step]:
     return kept[::-1]
 
 
-def _with_steps(fusion: Fusion, every: _Steps, steps: Sequence[Step], result: Value) -> Fusion:
-    counts = Counter(step.place.line for step in reversed(steps) if step.op.name != "broadcast_in_dim")
-    line = counts.most_common(1)[0][0] if counts else steps[-1].place.line
-    names = list(dict.fromkeys(step.op.name for step in steps))
-    facts = {**fusion.fault.facts, "count": len(steps), "ops": names, "lines": list(reversed(counts))}
+def described(steps: Sequence[Step]) -> tuple[Maker, dict[str, Any]]:
+    """The last step on the line that has most of them, and the facts that name them all."""
+    counted = [one for one in steps if one.op.runs_kernel and one.op.name != "broadcast_in_dim"] or steps
+    counts = Counter(step.place.line for step in reversed(counted))
+    line, names = counts.most_common(1)[0][0], list(dict.fromkeys(step.op.name for step in steps))
+    facts = {"count": len(steps), "ops": names, "lines": list(reversed(counts))}
+    return next(step for step in reversed(steps) if step.place.line == line).maker(), facts
+
+
+def _with_steps(fusion: Fusion, every: Steps, steps: Sequence[Step], result: Value) -> Fusion:
+    maker, facts = described(steps)
+    facts = {**fusion.fault.facts, **facts}
     floats = [dtype_of(one) for step in steps for one in step.outputs if is_float(one)]
     graph, _ = every.graph(steps, [result])
     return replace(
         fusion,
         fault=replace(fusion.fault, reason="fused lines", facts=facts),
-        place=next(step.place for step in reversed(steps) if step.place.line == line),
+        place=maker.place,
         dtype=max(floats, key=lambda one: one.roundoff).name if floats else "",
         part=(graph, _symptom(0, every.program.compiled_together(graph)[0], result)),
     )
 
 
-def _remedies(run: Run, every: _Steps, fewest: tuple[list[Step], Value] | None, output: int) -> Iterator[str]:
+def _remedies(run: Run, every: Steps, fewest: tuple[list[Step], Value] | None, output: int) -> Iterator[str]:
     """The changes that were tried, and made the whole model right."""
     steps, result = fewest or ([], run.outputs[output])
     for step in steps[:-1][: every.program.most_trials]:

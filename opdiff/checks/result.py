@@ -50,6 +50,8 @@ class CheckResult:
     note: str = ""
     is_unchecked: bool = False
     """Whether it could not be checked. The note then says why."""
+    other: Place | None = None
+    """Its counterpart in a second program or run."""
 
     @classmethod
     def not_checked(

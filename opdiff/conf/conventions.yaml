@@ -36,6 +36,13 @@ known:
     cause: [accuracy, subnormal]
     max_ulp: 0.501
     once: true
+  - reason: PyTorch's square root on a CPU is within 1 ULP, but not always the nearest value.
+    op: sqrt
+    category: model # A sweep reports it. In a model it would be a finding in every step of Adam.
+    runner: torch:cpu:*
+    cause: accuracy
+    max_ulp: 1
+    once: true
   - reason: A TPU's float32 root is approximate, within 3 ULP by the JAX project's accuracy tables.
     op: sqrt
     dtype: float32

@@ -82,7 +82,7 @@ class Op:
     def fair_errors(
         self, operands: Sequence[Any], results: Sequence[Any], references: Sequence[Any]
     ) -> list[float]:
-        """For a fused op: how far a right kernel may be from each reference, if its problem is ill-conditioned."""
+        """How far a right fused kernel may be from each reference, if its problem is ill-conditioned."""
         return []
 
     @property
@@ -100,8 +100,11 @@ class Op:
         return True
 
     @property
-    def settings(self) -> Mapping[str, Any]:
-        """The arguments that its caller chooses, such as an epsilon, under the names that `with_params` takes."""
+    def settings(self) -> Mapping[str, Sequence[Any]]:
+        """The arguments that a caller may get wrong, each with its value and then its other choices.
+
+        One without any is a number, such as an epsilon. `with_params` takes these names.
+        """
         return {}
 
     def inner_steps(self, operands: Sequence[Any], result: Array) -> Iterator[tuple[str, Array]]:

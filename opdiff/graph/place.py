@@ -28,7 +28,7 @@ class Place:
 
 
 def users_frame(stack: Sequence[str]) -> str:
-    """The innermost frame outside of the numerical libraries, which says more than one inside a layer of theirs."""
+    """The innermost frame outside of the numerical libraries, which says more than one in a layer."""
     return next((one for one in stack if not is_numerical_library(one)), stack[0] if stack else "")
 
 

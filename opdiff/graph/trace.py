@@ -4,13 +4,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
+
 from opdiff.cases import DTYPES, Array
 from opdiff.errors import Refusal
 from opdiff.graph.graph import Graph, Node, Output
 from opdiff.graph.interpreter import Change, Interpreter, changed
 from opdiff.graph.op import Function, Given, Op, Role
-from opdiff.graph.values import is_distinctive
+from opdiff.graph.values import CornerIndex, is_distinctive, is_same
 from opdiff.settings import Limits
+
+_LEAST_SHARED = 1 << 16
 
 
 @dataclass(eq=False, slots=True)
@@ -58,15 +62,27 @@ class Trace(Graph):
     """The outputs of a plain call of the real program."""
     scalars: set[float] = field(default_factory=set)
     platform: str = "cpu"
+    framework: str = "jax"
 
     @classmethod
-    def of(cls, graph: Graph, limits: Limits, chip: str | None = None) -> "Trace":
-        """`chip` is one whose products the real outputs are to preview."""
+    def of(
+        cls,
+        graph: Graph,
+        limits: Limits,
+        chip: str | None = None,
+        opens_ops: bool = True,
+        beside: "Trace | None" = None,
+    ) -> "Trace":
+        """`chip` is one whose products the real outputs are to preview.
+
+        `opens_ops` adds the inner steps of fused ops. A large value that the trace `beside` it has is shared.
+        """
         program = graph.program
         assert program is not None
         # The plain call comes first, so that its memory is free before the trace takes its own.
         trace = cls(returned=program.outputs(chip), scalars=set(program.scalars), platform=program.platform)
-        ends = _Unrolling(trace, limits, chip or program.platform).run(graph)
+        trace.framework = program.framework
+        ends = _Unrolling(trace, limits, chip or program.platform, opens_ops, beside).run(graph)
         trace.outputs = [Output(at, one.name) for at, one in zip(ends, graph.outputs, strict=True)]
         return trace
 
@@ -125,9 +141,13 @@ class Trace(Graph):
 class _Unrolling(Interpreter[int]):
     """Its values are positions in the trace."""
 
-    def __init__(self, trace: Trace, limits: Limits, chip: str) -> None:
+    def __init__(
+        self, trace: Trace, limits: Limits, chip: str, opens_ops: bool, beside: Trace | None
+    ) -> None:
         self._trace, self._limits, self._chip = trace, limits, chip
-        self._bytes = 0
+        self._bytes, self._opens_ops = 0, opens_ops
+        self._shared = [one.value for one in beside.nodes if _is_worth_sharing(one)] if beside else []
+        self._index = CornerIndex(self._shared)
 
     def array(self, value: int) -> Array:
         return self._trace.nodes[value].value
@@ -146,7 +166,10 @@ class _Unrolling(Interpreter[int]):
             return []
         wide, cut = op.wide(arrays), op.cut_on(self._chip)
         values = op.widest(arrays) if wide is None else wide
-        inputs, results = self._with_inner_steps(node, operands, wide[0]) if wide else tuple(operands), []
+        inputs = (
+            self._with_inner_steps(node, operands, wide[0]) if wide and self._opens_ops else tuple(operands)
+        )
+        results = []
         for one, value in zip(node.results, values, strict=True):
             format = cut.format if cut and cut.products == 1 and one.dtype == "float32" else one.dtype
             roundoff = roundoff_of(format) if wide is None else op.roundoff
@@ -168,6 +191,9 @@ class _Unrolling(Interpreter[int]):
 
     def _add(self, node: TracedNode) -> int:
         limits, nodes = self._limits, self._trace.nodes
+        others = (self._shared[at] for at in self._index.find(node.value)) if _is_worth_sharing(node) else ()
+        same = (one for one in others if one.shape == node.value.shape and is_same(node.value, one))
+        node.value = next(same, node.value)
         self._bytes += 0 if node.role is Role.MOVE else node.value.nbytes
         if len(nodes) >= limits.cases:
             raise Refusal(
@@ -180,6 +206,11 @@ class _Unrolling(Interpreter[int]):
             )
         nodes.append(node)
         return len(nodes) - 1
+
+
+def _is_worth_sharing(node: TracedNode) -> bool:
+    is_own = node.role is Role.COMPUTE or node.inputs[1:]
+    return bool(is_own) and node.value.nbytes >= _LEAST_SHARED and node.value.dtype == np.float64
 
 
 def _inner_step(op: Op, name: str, *operands: Array) -> Array:

@@ -14,6 +14,7 @@ TOLERANCE = 1e-10
 MASKED = -9000.0
 """Values below this are taken for a mask's, which must not set the scale of the others."""
 _SAMPLE = 128
+_SAME = 1e-12
 
 
 def numbers(array: Array) -> Array:
@@ -96,6 +97,12 @@ def fingerprint(array: Array) -> float:
     )
 
 
+def corners(array: Array) -> float:
+    """A number that is the same for any order of an array's axes, and takes no time."""
+    ends = numbers(np.array([array.flat[0], array.flat[-1]]))
+    return float(np.fmin(np.abs(ends), -MASKED).sum())
+
+
 class Index:
     """Finds arrays by their size and fingerprint. It reads those of a size once that is asked for."""
 
@@ -103,6 +110,8 @@ class Index:
         self._arrays = arrays
         self._by_size = defaultdict(list)
         self._sorted: dict[int, tuple[Array, Array]] = {}
+        self._keys: dict[int, float] = {}
+        """By the id of each of its own arrays that it has read. Two traces share many."""
         for at, array in enumerate(arrays):
             self._by_size[array.size].append(at)
 
@@ -111,13 +120,43 @@ class Index:
         if not (places := self._by_size.get(array.size)):
             return []
         if array.size not in self._sorted:
-            prints = np.array([fingerprint(self._arrays[at]) for at in places])
-            self._sorted[array.size] = np.sort(prints), np.array(places)[np.argsort(prints)]
-        prints, in_order = self._sorted[array.size]
-        wanted = fingerprint(array)
-        margin = 4 * TOLERANCE * wanted + slack * array.size
-        low, high = (
-            np.searchsorted(prints, wanted - margin),
-            np.searchsorted(prints, wanted + margin, "right"),
-        )
+            self._keys |= {id(self._arrays[at]): self._key(self._arrays[at]) for at in places}
+            keys = np.array([self._keys[id(self._arrays[at])] for at in places])
+            self._sorted[array.size] = np.sort(keys), np.array(places)[np.argsort(keys)]
+        keys, in_order = self._sorted[array.size]
+        wanted = self._keys[id(array)] if id(array) in self._keys else self._key(array)
+        margin = self._margin(array, wanted, slack)
+        low, high = np.searchsorted(keys, wanted - margin), np.searchsorted(keys, wanted + margin, "right")
         return sorted(in_order[low:high].tolist())
+
+    def _key(self, array: Array) -> float:
+        return fingerprint(array)
+
+    def _margin(self, array: Array, key: float, slack: float) -> float:
+        return 4 * TOLERANCE * key + slack * array.size
+
+
+class CornerIndex(Index):
+    """It only finds arrays in another order of axes or another shape, but reads next to nothing of them."""
+
+    def _key(self, array: Array) -> float:
+        return corners(array)
+
+    def _margin(self, array: Array, key: float, slack: float) -> float:
+        return 1e-6 * (key + scale_of(sample(array))) + 2 * slack
+
+
+def is_same(ours: Array, theirs: Array) -> bool:
+    """Whether two float64 arrays of one shape differ only as two ways to compute one thing do.
+
+    A tiny element must be near too, since a logarithm may follow.
+    """
+    floor = _SAME * scale_of(sample(theirs))
+    for left, right in in_pieces(ours, theirs):
+        if not np.array_equal(left, right):
+            gaps = np.abs(left - right)
+            if not (
+                (gaps <= np.minimum(floor + _SAME * np.abs(right), 1e-6 * np.abs(right))) | (left == right)
+            ).all():
+                return False
+    return True

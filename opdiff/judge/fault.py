@@ -58,6 +58,8 @@ class Diagnosis(StrEnum):
     """The two programs compute different things."""
     DERIVATIVE = "derivative"
     INPUT = "input"
+    BITS = "bits"
+    """The same mathematics, but an op rounds otherwise on the two sides."""
     UNCHECKED = "unchecked"
     """This part was asked for and not judged."""
 

@@ -17,7 +17,7 @@ from opdiff.report.upgrade import since_dump
 _COLUMNS = ("op_name", "source", "subject", "baseline", "status", "all_close", "torch_missing", "is_live")
 _ONLY_EXPORTS = (
     "Exported programs ran, so this tested only the compiler and the chip. "
-    "mode=replay with model= also tests how this JAX traces and lowers your source."
+    "mode=replay with model= also tests how this version traces and lowers your source."
 )
 
 

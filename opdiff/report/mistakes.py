@@ -16,6 +16,7 @@ _REPLACED = "With the original's {theirs} in its place, what follows agrees"
 SENTENCES = {
     "meaning": Sentence("{name}: {what}", "{cure} agrees"),
     "function": Sentence("it is {ours}, and the original has another function", "{theirs} agrees"),
+    "setting": Sentence("{call} has {name}={ours!r}, and the original does not", "{name}={theirs!r} agrees"),
     "ddof": Sentence("the variance divides by {ours}, and the original's by {theirs}", "ddof={ddof} agrees"),
     "divisor": Sentence("it divides by {ours}, and the original by {theirs}", "Dividing by {theirs} agrees"),
     "padding": Sentence("it pads by {ours}, and the original otherwise", "padding={theirs} agrees"),
@@ -52,7 +53,7 @@ SENTENCES = {
     "mask": Sentence("it masks {ours} of {size} elements, and the original {theirs}, or in other places"),
     "factor": Sentence("it is off by a constant factor", "Multiplying by {factor:.9g} agrees"),
     "random": Sentence(
-        "{draws} random numbers here, as a live dropout does, and no two frameworks draw the same",
+        "{draws} random numbers here, as a live dropout does, and the two do not draw the same",
         "Turn it off (eval(), deterministic=True), or pass both the same mask or noise as an argument",
     ),
     "transposed": Sentence(

@@ -46,6 +46,8 @@ class Agreement:
     turned: Sequence[tuple[str, Dims, Dims]]
     """The outputs that agree in another order of axes, with the port's shape and the original's."""
     not_finite: int
+    verdicts: Sequence[str] = ()
+    """Those of its findings."""
 
     def lines(self) -> list[str]:
         """The last one is the conclusion."""
@@ -87,7 +89,7 @@ class Agreement:
 
     def _cause(self) -> str:
         assert self.errors is not None
-        if self.mistakes:
+        if self.mistakes or Diagnosis.FUSION in self.verdicts:
             return "which is more than the original's rounding explains"
         if math.isinf(self.errors[1]):
             return "and the original overflows in its own dtypes"
@@ -111,7 +113,7 @@ class Agreement:
         partly = " in the outputs that were compared" if any(self.uncompared) or self.not_finite else ""
         how = "to within the roundings named above" if self.rounded else "in float64"
         lead = f"The port computes what the original does{partly}: they agree {how}."
-        if self.mistakes:
+        if self.verdicts:
             lead = f"The two agree {how}{partly}, but not in their own dtypes."
         errors = f"The port is {ours:.2g} from float64, and the original {theirs:.2g}."
         return f"{lead}{apart}, {self._cause()}. {errors}"
@@ -138,7 +140,9 @@ class PortFinding(Finding):
 
     def add(self, row: Row, fault: Fault, known: Known | None, new_case: bool) -> None:
         super().add(row, fault, known, new_case)
-        self.cells["remedy"] = mistakes.remedy(self.fault.reason, self.fault.facts)
+        self.cells["remedy"] = self.fault.facts.get("remedy") or mistakes.remedy(
+            self.fault.reason, self.fault.facts
+        )
 
     def _family(self, row: Row) -> str:
         return ""
@@ -152,9 +156,15 @@ class PortFinding(Finding):
         return (self.key,)
 
     def line(self, dtypes: str) -> list[str]:
-        theirs = self.row["baseline_source"] or "the original"
         said = ". ".join(filter(None, [words.circumstances(self.fault), self.cells["remedy"]]))
-        return [self.row["source"] or "its top level", f"differs from {theirs}", said]
+        return [self.row["source"] or "its top level", self._relation, said]
+
+    @property
+    def _relation(self) -> str:
+        theirs, verdict = self.row["baseline_source"], self.fault.diagnosis
+        if verdict is Diagnosis.PORT:
+            return f"differs from {theirs or 'the original'}"
+        return f"{verdict}, against {theirs}" if theirs else str(verdict)
 
     @property
     def details(self) -> list[str]:
@@ -178,11 +188,9 @@ class PortFinding(Finding):
 
     @property
     def culprit(self) -> str:
-        return str(Diagnosis.PORT)
+        return str(self.fault.diagnosis)
 
     @property
     def summary(self) -> str:
-        theirs = self.row["baseline_source"] or "the original"
-        return " ".join([f"Differs from {theirs}: {words.circumstances(self.fault)}.", *self.details]).rstrip(
-            "."
-        )
+        lead = self._relation[0].upper() + self._relation[1:]
+        return " ".join([f"{lead}: {words.circumstances(self.fault)}.", *self.details]).rstrip(".")

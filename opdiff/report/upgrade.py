@@ -7,6 +7,7 @@ from opdiff.judge import Blame, Diagnosis, Status
 from opdiff.report.findings import Finding
 from opdiff.report.known import Versions
 from opdiff.report.schema import Row
+from opdiff.settings import FRAMEWORKS
 
 _MOST_LINES = 4
 _TRENDS = {Blame.BASELINE: "got better", Blame.SUBJECT: "got worse"}
@@ -14,8 +15,10 @@ _TRENDS = {Blame.BASELINE: "got better", Blame.SUBJECT: "got worse"}
 
 def since_dump(whole: Row, rows: Sequence[Row], findings: Sequence[Finding], versions: Versions) -> str:
     """`rows` are those of the model's equations, and of the whole."""
+    framework = whole["subject"].partition(":")[0]
     before, now = (
-        f"JAX {versions[side].get('jax', '?')} ({whole[side]})" for side in ("baseline", "subject")
+        f"{FRAMEWORKS[framework]} {versions[side].get(framework, '?')} ({whole[side]})"
+        for side in ("baseline", "subject")
     )
     steps = [row for row in rows if row["op_name"] != WHOLE_MODEL]
     fresh = [one for one in findings if not one.known]

@@ -1,6 +1,7 @@
 """The user's settings of JAX, XLA and PyTorch. Each is set aside, refused, or honoured and recorded."""
 
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -32,6 +33,11 @@ _OURS = ("platforms", "platform_name", "default_device", "num_cpu_devices", "ena
 _VARIABLES_SET_ASIDE = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE", "PYTHONWARNINGS")
 _XLA_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE")
 _ALWAYS_RECORDED = ("jax_default_matmul_precision", "jax_threefry_partitionable", "jax_default_prng_impl")
+_TORCH_VARIABLES = re.compile(
+    r"ATEN_CPU_CAPABILITY|(ONEDNN|DNNL)_(DEFAULT_FPMATH_MODE|MAX_CPU_ISA)|MKL_(CBWR|ENABLE_INSTRUCTIONS)|"
+    r"CUBLAS_WORKSPACE_CONFIG|NVIDIA_TF32_OVERRIDE|TORCH_(ALLOW_TF32|BLAS_PREFER|LINALG_PREFER|CUDNN)_\w+|"
+    r"TORCHINDUCTOR_(?!CACHE_DIR)\w+"
+)
 _BEFORE_PLUGINS = dict(jax.config.values)
 _TRIAL = "import jax; jax.jit(abs)(1.0)"
 
@@ -64,6 +70,11 @@ def recorded() -> dict[str, str]:
         )
     }
     return {**{name: os.environ.get(name, "") for name in _XLA_VARIABLES}, **options}
+
+
+def torch_variables() -> dict[str, str]:
+    """Those that can change PyTorch's numbers."""
+    return {name: value for name, value in os.environ.items() if _TORCH_VARIABLES.fullmatch(name)}
 
 
 def for_path(path: str) -> dict[str, Any]:

@@ -108,6 +108,11 @@ class FunctionProgram(Program):
     options: Mapping[str, Any]
     pointwise: bool = False
     resizable: bool = False
+    torch: Callable[[], Function] | None = None
+    """It loads the function for PyTorch."""
+
+    def twin(self, torch: Any) -> Function:
+        return self.torch() if self.torch else super().twin(torch)
 
     def undifferentiated(self) -> Function:
         return self.jax

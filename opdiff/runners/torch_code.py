@@ -23,6 +23,7 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = resolve_name(func) or f"torch.{func.__name__}", kwargs or {}
+        name = f"torch.ops.{name}" if isinstance(func, torch._ops.OpOverload) else name
         try:
             result = func(*args, **kwargs)
         except Exception as error:

@@ -1,7 +1,6 @@
 """PyTorch, eager or compiled. Import this module only when a runner needs it."""
 
 import os
-import re
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -20,15 +19,11 @@ from opdiff.ops.transforms.calculus import Calculus
 from opdiff.runners.base import Runner, each_draw
 from opdiff.runners.device_errors import raise_if_out_of_memory
 from opdiff.runners.missing_kernels import torch_lacks_kernel
+from opdiff.runners.options import torch_variables
 from opdiff.runners.program import Program
 from opdiff.settings import RunnerSpec
 
 _PRECISIONS = {"tf32": "high", "bf16": "medium"}
-_RECORDED = re.compile(
-    r"ATEN_CPU_CAPABILITY|(ONEDNN|DNNL)_(DEFAULT_FPMATH_MODE|MAX_CPU_ISA)|MKL_(CBWR|ENABLE_INSTRUCTIONS)|"
-    r"CUBLAS_WORKSPACE_CONFIG|NVIDIA_TF32_OVERRIDE|TORCH_(ALLOW_TF32|BLAS_PREFER|LINALG_PREFER|CUDNN)_\w+|"
-    r"TORCHINDUCTOR_(?!CACHE_DIR)\w+"
-)
 
 
 class _TorchCalculus(Calculus):
@@ -88,7 +83,7 @@ class TorchRunner(Runner):
             # The older getters raise once one of these has been set.
             "torch_matmul_precision": _PRECISIONS.get(matmul.fp32_precision, "highest"),
             "torch_cudnn_tf32": str(torch.backends.cudnn.conv.fp32_precision == "tf32"),
-            **{name: value for name, value in os.environ.items() if _RECORDED.fullmatch(name)},
+            **torch_variables(),
         }
 
     def twin(self, program: Program) -> Function:

@@ -45,6 +45,8 @@ class Facts:
     output_names: list[str] = field(default_factory=list)
     run_error: float | None = None
     """How far its first result was from float64, with all that it inherited. Relative, by norm."""
+    runner: str = ""
+    """For a PyTorch model, the label of what ran it."""
     restarts: Sequence[str] = ()
     """For the whole model: the ops after which its float64 run took over real values, and so their errors."""
 

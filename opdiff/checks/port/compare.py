@@ -13,6 +13,7 @@ from opdiff.graph import Trace, is_float
 from opdiff.graph.alignment.arguments import pair_arguments
 from opdiff.graph.alignment.candidates import Substitution
 from opdiff.graph.alignment.matching import Matching
+from opdiff.graph.alignment.names import drop_lone_effects
 from opdiff.graph.alignment.outputs import Outputs, likeliest_pairs, noise_of, pair_outputs
 from opdiff.graph.alignment.pairing import Pair
 from opdiff.graph.alignment.search import WINDOW, Search
@@ -37,6 +38,7 @@ class Comparison:
 
 def compare(port: Trace, original: Trace) -> Comparison:
     """The port's trace is left with the original's values wherever it departed."""
+    drop_lone_effects(port, original)
     for name, trace in (("the port", port), ("the original", original)):
         if not any(one.size for one in trace.returned):
             raise Refusal(f"{name} returns no array, so there is nothing to compare.")

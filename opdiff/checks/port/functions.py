@@ -1,4 +1,4 @@
-"""Functions that porters take for one another, by the call that computes each in JAX."""
+"""Functions that porters take for one another, by the call that computes each."""
 
 from collections.abc import Callable, Iterator
 
@@ -26,12 +26,28 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "jax.nn.hard_sigmoid": lambda x: np.clip(x + 3, 0, 6) / 6,
     "jnp.tanh": np.tanh,
 }
-
+_IN_TORCH = {
+    TANH_GELU: "F.gelu(approximate='tanh')",
+    EXACT_GELU: "F.gelu(approximate='none')",
+    "x * jax.nn.sigmoid(1.702 * x)": "x * torch.sigmoid(1.702 * x)",
+    "jax.nn.hard_swish": "F.hardswish",
+    "jax.nn.hard_sigmoid": "F.hardsigmoid",
+    "jnp.tanh": "torch.tanh",
+}
 
 DEFAULT_CALLS = {
     "jax.nn.gelu": TANH_GELU,
     "jax.image.resize": "jax.image.resize(method='linear', antialias=True)",
 }
+
+
+def worded_for(framework: str, call: str) -> str:
+    """One of the calls above as that framework's users write it."""
+    return (
+        call
+        if framework == "jax"
+        else _IN_TORCH.get(call, call.replace("jax.nn.", "F.").replace("axis=", "dim="))
+    )
 
 
 def meaning_of(call: str, remedy: str) -> dict[str, str] | None:

@@ -11,7 +11,7 @@ import numpy as np
 import scipy  # It loads `optimize` only when that is used.
 
 from opdiff.cases import Array, Dims
-from opdiff.checks.port.functions import DEFAULT_CALLS, functions_of, meaning_of
+from opdiff.checks.port.functions import DEFAULT_CALLS, functions_of, meaning_of, worded_for
 from opdiff.checks.port.segment import Explanation, Segment
 from opdiff.graph import Change, Op, Role, Trace, is_float
 from opdiff.graph.values import MASKED, TOLERANCE, agree, is_distinctive, numbers
@@ -32,6 +32,7 @@ def remedy_for(segment: Segment) -> Explanation | None:
         _kernel,
         _epsilon_place,
         _literal,
+        _setting,
         _rotary_pairing,
         _mask,
         _factor,
@@ -71,7 +72,9 @@ def _function(segment: Segment) -> Iterator[Explanation]:
         results = dict(functions_of(numbers(x), ours[end].shape, called))
         has, needs = _name_of(ours[end], results), _name_of(wanted[end], results)
         if needs and has != needs and agree(results[needs], wanted[end]) and (has or called):
-            yield Explanation(segment.end, *_advice(called, has, needs))
+            yield Explanation(
+                segment.end, *_advice(called, *(worded_for(port.framework, one) for one in (has, needs)))
+            )
 
 
 def _advice(called: str, has: str, needs: str) -> tuple[str, dict[str, Any]]:
@@ -127,14 +130,14 @@ def other_paddings(port: Trace, at: int) -> Iterator[tuple[dict[str, Any], Array
 
 def _kernel_axes(convolution: Op) -> Dims:
     """The spatial axes of its second operand."""
-    return tuple(convolution.params["dimension_numbers"][1][2:])
+    return tuple(convolution.catalogue_params["dimension_numbers"][1][2:])
 
 
 def _padding(segment: Segment) -> Iterator[Explanation]:
     port = segment.matching.port
     for at, node in segment.unmatched.items():
         for facts, value in other_paddings(port, at):
-            if value.shape == node.value.shape and segment.agrees_with({at: (value)}):
+            if value.shape == node.value.shape and segment.agrees_with({at: value}):
                 yield Explanation(at, "padding", facts)
 
 
@@ -142,15 +145,17 @@ def _kernel(segment: Segment) -> Iterator[Explanation]:
     """A convolution whose kernel is flipped, or has its height and width exchanged."""
     port = segment.matching.port
     for at, node in segment.unmatched.items():
-        if node.op.name == "conv_general_dilated":
-            x, kernel = port.operands(at)
+        if node.op.name == "conv_general_dilated" and "dimension_numbers" in node.op.catalogue_params:
+            x, kernel, *bias = port.operands(at)
             axes = _kernel_axes(node.op)
             forms = {
                 "flipped kernel": np.flip(kernel, axes),
                 "turned kernel": kernel.swapaxes(axes[0], axes[-1]),
             }
             for reason, form in forms.items():
-                if form.shape == kernel.shape and segment.agrees_with({at: (port.nodes[at].wide(x, form))}):
+                if form.shape == kernel.shape and segment.agrees_with(
+                    {at: port.nodes[at].wide(x, form, *bias)}
+                ):
                     yield Explanation(at, reason, {})
 
 
@@ -167,9 +172,9 @@ def _epsilon_place(segment: Segment) -> Iterator[Explanation]:
         epsilon, other = nodes[small[-1]].value, nodes[node.inputs[node.inputs.index(small[-1]) - 1]]
         facts = {"epsilon": float(epsilon.flat[0])}
         if other.op.name == "sqrt":
-            if segment.agrees_with({at: (np.sqrt(other.value**2 + epsilon))}):
+            if segment.agrees_with({at: np.sqrt(other.value**2 + epsilon)}):
                 yield Explanation(at, "epsilon outside", facts)
-        elif segment.agrees_with({at: ((np.sqrt(numbers(other.value)) + epsilon) ** 2)}):
+        elif segment.agrees_with({at: (np.sqrt(numbers(other.value)) + epsilon) ** 2}):
             yield Explanation(at, "epsilon inside", facts)
 
 
@@ -182,7 +187,8 @@ def _literal(segment: Segment) -> Iterator[Explanation]:
         if not node.inputs and node.value.size == 1 and is_float(node.value)
     ]
     for at in literals[-_MOST_LITERALS:]:
-        if fit := _fitted(segment, at):
+        like = port.nodes[at].value
+        if fit := _fitted(segment, float(like.flat[0]), at, partial(np.full, like.shape)):
             fits.append((fit[0], -at, fit[1]))
     for _, at, value in sorted(fits):
         old, reader = float(port.nodes[-at].value.flat[0]), -at
@@ -194,14 +200,34 @@ def _literal(segment: Segment) -> Iterator[Explanation]:
             yield Explanation(reader, "epsilon" if is_epsilon else "number", {"ours": old, "theirs": value})
 
 
-def _fitted(segment: Segment, at: int) -> tuple[int, float] | None:
-    """The value of a literal that makes the segment agree, with its number of digits."""
-    like, wanted = segment.matching.port.nodes[at].value, numbers(segment.wanted)
+def _setting(segment: Segment) -> Iterator[Explanation]:
+    """One argument of one op, such as a fused norm's epsilon or a reduction's axis."""
+    port = segment.matching.port
+
+    def result(at: int, name: str, value: Any) -> Array:
+        node = port.nodes[at]
+        changed = node.op.with_params(**{name: value}).widest(port.operands(at))[node.result]
+        return changed if changed.shape == node.value.shape else node.value
+
+    settings = [(at, *one) for at, node in segment.unmatched.items() for one in node.op.settings.items()]
+    for at, name, (ours, *others) in settings[: -_MOST_LITERALS - 1 : -1]:
+        change = partial(result, at, name)
+        fit = None if others else _fitted(segment, float(ours), at, change)
+        for theirs in [fit[1]] if fit else (one for one in others if segment.agrees_with({at: change(one)})):
+            call = port.nodes[at].place.call.partition("(")[0]
+            yield Explanation(at, "setting", {"call": call, "name": name, "ours": ours, "theirs": theirs})
+
+
+def _fitted(
+    segment: Segment, start: float, at: int, value_for: Callable[[float], Array]
+) -> tuple[int, float] | None:
+    """The number that makes the segment agree, with its count of digits. `value_for` gives a node's value."""
+    wanted = numbers(segment.wanted)
     gaps = np.nan_to_num(np.abs(segment.value - wanted), posinf=0) * (wanted > MASKED)
-    place, start = gaps.argmax(), float(like.flat[0])
+    place = gaps.argmax()
 
     def changes(value: float) -> dict[int, Change]:
-        return {at: (np.full(like.shape, value))}
+        return {at: value_for(float(value))}
 
     def miss(value: float) -> float:
         return float(segment.with_changes(changes(value)).flat[place] - wanted.flat[place])
@@ -247,7 +273,7 @@ def _rotary_pairing(segment: Segment) -> Iterator[Explanation]:
     for width, places in by_width.items():
         halves_first = np.arange(width).reshape(-1, 2).T.ravel()
         for reason, order in (("pairs halves", halves_first), ("pairs neighbours", np.argsort(halves_first))):
-            rotated = segment.with_changes({at: (port.nodes[at].value[..., order]) for at in places})
+            rotated = segment.with_changes({at: port.nodes[at].value[..., order] for at in places})
             forms = [rotated, *([rotated[..., np.argsort(order)]] if rotated.shape[-1:] == (width,) else [])]
             if any(agree(form, segment.wanted, tolerance=_TABLE_TOLERANCE) for form in forms):
                 yield Explanation(

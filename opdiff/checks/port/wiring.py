@@ -57,7 +57,7 @@ def exchanged(segment: Segment) -> Explanation | None:
         left, right = port.nodes[first], port.nodes[second]
         if left.value.shape != right.value.shape or first in right.inputs:
             continue
-        if segment.agrees_with({first: (right.value), second: (left.value)}):
+        if segment.agrees_with({first: right.value, second: left.value}):
             is_one_split = left.role is Role.MOVE and port.source(first) == port.source(second)
             facts = {"first": _made_from(port, first), "second": _made_from(port, second)}
             return Explanation(first if is_one_split else segment.first, "exchanged", facts)
@@ -119,7 +119,7 @@ def reshaped(segment: Segment) -> Explanation | None:
         forms = {at: _their_forms(segment, at) for at in places}
         for common in set.intersection(*map(set, forms.values())):
             for layout in layouts(shape, common) if math.prod(common) == math.prod(shape) else ():
-                if segment.agrees_with({at: (layout.arranged(forms[at][common], shape)) for at in places}):
+                if segment.agrees_with({at: layout.arranged(forms[at][common], shape) for at in places}):
                     return Explanation(places[0], "order", {})
     return None
 

@@ -32,6 +32,7 @@ class Request:
     limits: Limits
     model: "ModelSource | None" = None
     baseline_model: "ModelSource | None" = None
+    wants_bits: bool = False
 
 
 @dataclass(frozen=True)

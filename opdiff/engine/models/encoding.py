@@ -19,6 +19,8 @@ def facts_as_json(facts: Facts) -> str:
     remedy = next((one.facts["remedy"] for one in facts.faults if "remedy" in one.facts), "")
     stored = {**vars(facts), "faults": faults, "remedy": remedy}
     del stored["restarts"]  # The note has them.
+    if not facts.runner:
+        del stored["runner"]
     return json.dumps(stored, separators=(",", ":"))
 
 

@@ -1,7 +1,7 @@
 """The kinds of case that are an equation of a model, or the whole model in one program."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -22,6 +22,7 @@ from opdiff.engine.worker.context import Context
 from opdiff.engine.worker.task import Task
 from opdiff.errors import Refusal, Unchecked, first_line
 from opdiff.judge import FAILURES, Diagnosis, Fault, Status, Verdict
+from opdiff.machine import memory_bytes
 from opdiff.ops.catalogue import BUILT_IN
 from opdiff.report.equations import EquationFinding
 from opdiff.report.schema import Row
@@ -29,7 +30,7 @@ from opdiff.runners import jax_export
 from opdiff.runners.base import failure
 from opdiff.runners.device_errors import raise_if_out_of_memory, raise_if_poisoned
 from opdiff.runners.program import FunctionProgram, Program, configured
-from opdiff.settings import Mode, Settings
+from opdiff.settings import Mode, RunnerSpec, Settings
 from opdiff.store import Entry, Excerpt, Outcome, Record, Site
 
 
@@ -69,7 +70,9 @@ class EquationCase(ProgramCase):
             raise Refusal(f"a model is previewed from its source: model=... path={settings.subject.path}.")
         check_size(entry, settings.limits, "model_bytes")
         # The file's own size does not bound a packed array. One in float64 is four times its bfloat16 twin.
-        if (size := sum(one.size for one in entry.arrays if one.is_packed)) > 8 * settings.limits.model_bytes:
+        if (size := sum(one.size for one in entry.arrays if one.is_packed)) > min(
+            8 * settings.limits.model_bytes, memory_bytes()
+        ):
             raise Refusal(f"{entry.case.id} in the dump unpacks to {size} bytes. Raise limits.model_bytes.")
         facts_from_json(entry.facts)
 
@@ -78,16 +81,43 @@ class EquationCase(ProgramCase):
         super().__init__(context, request, case)
         self.category, self.draft = self.stored.category, draft
         self.equation = StoredEquation(self.stored, self.question, draft.facts if draft else None)
+        if runner := self.equation.facts.runner:
+            self.question = request.question.between(
+                runner, *([self.stored.site.runner] if self.stored_outcome else [])
+            )
 
     @cached_property
     def program(self) -> FunctionProgram:
         facts, operands = self.equation.facts, [one[0, ...] for one in self.stored.inputs]
         function = partial(_call, self.equation.export, facts.unexported)
-        return FunctionProgram(self.case.program, function, operands, {"jax_enable_x64": facts.x64})
+        program = FunctionProgram(self.case.program, function, operands, {"jax_enable_x64": facts.x64})
+        return replace(program, torch=partial(_twin, self.equation.export, facts.unexported, self._platform))
+
+    @property
+    def _platform(self) -> str:
+        """With its source, PyTorch computes where the user's tensors are."""
+        runner = self.equation.facts.runner if self.request.model else ""
+        return (runner or self.context.worker.sites[0].runner).split(":")[1]
 
     @property
     def subject_site(self) -> Site:
-        return _as_export(super().subject_site)
+        if not (runner := self.equation.facts.runner):
+            return self._site_of_jax(super().subject_site)
+        return self.context.worker.site_of(f"torch:{self._platform}:{runner.rpartition(':')[2]}")
+
+    def _site_of_jax(self, site: Site) -> Site:
+        return _as_export(site)
+
+    @property
+    def subject(self) -> Side:
+        """A stored program runs in its own framework, whichever the settings name."""
+        worker, side = self.context.worker, super().subject
+        if not self.equation.facts.runner:
+            if side.runner.spec.framework != "jax":
+                raise Refusal("the model is a JAX program, so leave out framework=torch.")
+            return side
+        backend = replace(worker.specs[0].backend, platform=self._platform)
+        return replace(side, runner=worker.other_path(RunnerSpec("torch", backend, "eager")))
 
     @property
     def baseline(self) -> Side | None:
@@ -101,7 +131,7 @@ class EquationCase(ProgramCase):
         if self.draft and self.draft.export_options:
             with configured(self.draft.export_options):
                 return super().run_side(side, inputs)
-        if self.draft and side.runner.spec.path == "jit":
+        if self.draft and (side.runner.spec.path == "jit" or self.equation.facts.runner):
             with suppress(Exception):  # The runner then says what is wrong.
                 outputs = self.context.guarded(self.case, side.role, self.draft.shortcut)
                 if outputs is not None:
@@ -135,7 +165,11 @@ class EquationCase(ProgramCase):
     def example(self, fault: Fault) -> tuple[Program, Arrays, Fault] | None:
         if fault.diagnosis is not Diagnosis.KERNEL and fault.cause not in FAILURES:
             return None
-        return self._as_lax_call() or self.program, self.inputs(), fault
+        return (
+            (None if self.equation.facts.runner else self._as_lax_call()) or self.program,
+            self.inputs(),
+            fault,
+        )
 
     def _as_lax_call(self) -> Program | None:
         """Unlike a stored program, a call to `lax` can be shrunk, amended and read."""
@@ -167,15 +201,16 @@ class LiveEquationCase(EquationCase):
     @classmethod
     def is_asked_for(cls, settings: Settings) -> bool:
         has_one_runner = settings.mode in (Mode.ACCURACY, Mode.REPLAY)
-        return bool(settings.model) and has_one_runner and settings.subject.path in ("jit", "eager")
+        return (
+            bool(settings.model) and has_one_runner and settings.subject.path in ("jit", "eager", "compile")
+        )
 
     @classmethod
     def recapture_task(cls, settings: Settings, request: Request, stored: Excerpt) -> Task[Captured] | None:
         return CaptureTask.of(settings, stored, partial(cls.finished, request))
 
-    @property
-    def subject_site(self) -> Site:
-        return self.context.worker.sites[0]
+    def _site_of_jax(self, site: Site) -> Site:
+        return site
 
     def verdict(self) -> Verdict:
         inputs = self._inputs = self.inputs()
@@ -218,6 +253,17 @@ def _as_export(site: Site) -> Site:
 @lru_cache(maxsize=64)
 def _loaded(artifact: bytes) -> Any:
     return jax_export.load(artifact)
+
+
+def _twin(artifact: Array | None, unexported: str, platform: str) -> Callable[..., Any]:
+    from opdiff.graph.torch.transcript import stored_function
+
+    if artifact is None:
+        raise Unchecked(f"no program was stored: {unexported}")
+    try:
+        return stored_function(artifact.tobytes(), "cuda" if platform == "gpu" else "cpu")
+    except Exception as error:
+        raise Unchecked(f"its program cannot be loaded here: {first_line(error)}") from error
 
 
 def _call(artifact: Array | None, unexported: str, *operands: Any) -> Any:

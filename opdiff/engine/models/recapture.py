@@ -31,7 +31,7 @@ def on_recorded_arguments(program: Program, recorded: Recorded) -> Program:
     before = recorded.whole.record.site.runner.partition(":")[0]
     if before != program.framework:
         raise Refusal(
-            f"the dump is of a {FRAMEWORKS[before]} model, and this is a {FRAMEWORKS[program.framework]} one. "
+            f"the dump is of a model in {FRAMEWORKS[before]}, and this one is not. "
             "Hold one program to another with baseline.model=."
         )
     if not (found := program.on_arguments(recorded.whole.inputs)):
@@ -40,7 +40,8 @@ def on_recorded_arguments(program: Program, recorded: Recorded) -> Program:
             "Record it again, or hold one program to another with baseline.model=."
         )
     program, changed = found
-    note = f"{sum(changed)} of its {len(changed)} arguments differ from the dump's, which were used in their place"
+    count = f"{sum(changed)} of its {len(changed)} arguments"
+    note = f"{count} differ from the dump's, which were used in their place"
     program.notes = [*program.notes, *([note] if any(changed) else [])]
     return program
 

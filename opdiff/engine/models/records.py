@@ -60,6 +60,12 @@ class Draft:
             facts,
         )
 
+    def run_by(self, runner: str) -> "Draft":
+        facts, equation = replace(self.facts, runner=runner), self.record.equation
+        assert equation is not None
+        record = replace(self.record, equation=replace(equation, facts=facts_as_json(facts)))
+        return replace(self, record=record, facts=facts)
+
     def exported(self) -> "Draft":
         if self.export is None:
             return self

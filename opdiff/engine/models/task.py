@@ -44,7 +44,7 @@ T = TypeVar("T")
 @contextmanager
 def running_users_code(context: Context, source: ModelSource) -> Iterator[None]:
     """Its changes to JAX's options are undone afterwards, and what it compiles is cached."""
-    runner = context.worker.runners[0]
+    runner = next(iter(context.worker.runners), None)
     user = f"{source.place}:{source.function}"
     with runner.caching_every_jit(user) if isinstance(runner, JaxRunner) else nullcontext(), own_options():
         yield
@@ -127,6 +127,13 @@ class CaptureTask(Task[Captured]):
             recorded = Recorded(self.stored.records(stowed)) if self.stored.entries else None
             before = dict(jax.config.values)
             program = program_of(self.source, *self.source.load_aligned(), compiles=runner.path == "compile")
+            if program.framework == "torch" and self.finish is None:
+                raise Refusal(
+                    "a PyTorch model runs where its tensors are, so it has no second runner. Record it on "
+                    "one backend and replay it on the other, or name the other form with baseline.model=."
+                )
+            if program.framework != runner.framework == "torch":
+                raise self.source.refusal("is a JAX program, so leave out framework=torch.")
             program = on_recorded_arguments(program, recorded) if recorded else program
             options = changed_since(before)
             # Without threads, a crash can be traced to one case, and options can change between two programs.
@@ -135,7 +142,11 @@ class CaptureTask(Task[Captured]):
                 program,
                 self.tolerance,
                 self.limits,
-                lambda draft: add(replace(draft, export_options=options)),
+                lambda draft: add(
+                    replace(draft, export_options=options)
+                    if program.framework == "jax"
+                    else draft.run_by(program.label)
+                ),
                 is_op_by_op=runner.path == "eager" and program.framework == "jax",
                 forget_programs=context.worker.forget_programs,
                 compiler=stack.enter_context(compiling_ahead(threads)),
@@ -145,5 +156,5 @@ class CaptureTask(Task[Captured]):
                 recapture(capture, recorded)
                 return []
             showings = capture_examined(capture, self.checks_derivative)
-            seen_with = f"jax {jax.__version__} on {context.worker.sites[0].device}"
+            seen_with = context.worker.described(program.framework)
             return scripts_of(showings if self.writes_scripts else (), program, seen_with)

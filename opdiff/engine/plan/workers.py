@@ -13,7 +13,7 @@ from opdiff.identity import build
 from opdiff.judge import Question, RecordOnly, WhatChanged
 from opdiff.judge.question import is_torch
 from opdiff.ops.plugin_source import plugin_digest
-from opdiff.settings import Mode, Settings
+from opdiff.settings import FailOn, Mode, Settings
 
 
 def question_of(settings: Settings) -> Question:
@@ -31,11 +31,12 @@ def question_of(settings: Settings) -> Question:
 def requests_of(settings: Settings) -> dict[WorkerConfig, Request]:
     """The subject's worker is last. A baseline that cannot share its process records shards for it."""
     subject, baseline = settings.subject, settings.baseline
-    models = [
+    model, original = [
         ModelSource.named(typed, key) if typed else None
         for key, typed in (("model", settings.model), ("baseline.model", settings.baseline_model))
     ]
-    request = Request(question_of(settings), settings.seed, settings.dump, settings.limits, *models)
+    request = Request(question_of(settings), settings.seed, settings.dump, settings.limits, model, original)
+    request = replace(request, wants_bits=bool(settings.model) and settings.fail_on is FailOn.BITS)
     if baseline and settings.mode is Mode.JAX_ONLY:
         return {WorkerConfig.of(settings, baseline): request}
     if (

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import pyarrow as pa
@@ -10,12 +10,14 @@ import pyarrow as pa
 from opdiff.cases import Case
 from opdiff.engine.kinds.kind import CaseKind
 from opdiff.engine.kinds.outcomes import own_failure
+from opdiff.engine.models.scripts import script_of_fusion
 from opdiff.engine.models.task import guarded_model, running_users_code
-from opdiff.engine.ports.check import check_port, trace_original
+from opdiff.engine.ports.check import PortCheck, trace_of
 from opdiff.engine.ports.stored import from_stored, to_stored
 from opdiff.engine.ports.verdict import WHOLE_PORT, rows_of_mistakes
 from opdiff.errors import Refusal, first_line
-from opdiff.graph import Trace
+from opdiff.graph import Program, Trace
+from opdiff.graph.frameworks import program_of
 from opdiff.graph.source import ModelSource
 from opdiff.judge import Status, Verdict
 from opdiff.report.ports import CATEGORY, PortFinding
@@ -59,41 +61,52 @@ class PortCase(CaseKind):
             )
 
     def run(self) -> Row:
-        original, site = (from_stored(self.stored), self.stored.site) if self.stored else self._original()
+        theirs: Program | None = None
+        if self.stored:
+            original, site = from_stored(self.stored), self.stored.site
+        else:
+            theirs, original = self._original()
+            site = self.context.worker.site_of(theirs.label, side=-1)
         if self.request.keeps_arrays:
             trace, outputs = to_stored(original)
             outcome = Outcome(Status.RECORDED, outputs)
             self.context.shard.add(Record(self.case, CATEGORY, "{}", 1, site, (), outcome, trace=trace))
         if not self.question.judges:
             return result_row(self.case, CATEGORY, Verdict(Status.RECORDED), site, None)
-        return result_row(self.case, CATEGORY, self._verdict(original), self.context.worker.sites[0], site)
-
-    def _original(self) -> tuple[Trace, Site]:
-        source, worker = self.request.baseline_model, self.context.worker
-        assert source is not None
-        spec, site = worker.runners[-1].spec, worker.sites[-1]
-        trace = self._guarded(
-            source, lambda: trace_original(spec.framework, source, *source.load(), self.request.limits)
-        )
-        # PyTorch computes where the user's tensors are, whichever chip the worker holds.
-        if trace.platform != spec.backend.platform:
-            device = worker.profile.hardware["cpu"] if trace.platform == "cpu" else trace.platform
-            site = replace(site, runner=f"{spec.framework}:{trace.platform}:{spec.path}", device=device)
-        return trace, site
-
-    def _verdict(self, original: Trace) -> Verdict:
-        source, chip = self.request.model, self.context.worker.runners[0].spec.previewed_chip
-        assert source is not None
         try:
-            return self._guarded(
-                source,
-                lambda: check_port(source, *source.load_aligned(), original, self.request.limits, chip),
-            )
+            return result_row(self.case, CATEGORY, *self._verdict(original, theirs), site)
         except (Refusal, MemoryError):
             raise
         except Exception as error:
             traceback.print_exc()
-            return own_failure(Status.ERROR, first_line(error))
+            verdict = own_failure(Status.ERROR, first_line(error))
+            return result_row(self.case, CATEGORY, verdict, self.context.worker.sites[0], site)
+
+    def _original(self) -> tuple[Program, Trace]:
+        source, compiles = self.request.baseline_model, self.context.worker.specs[-1].path == "compile"
+        assert source is not None
+
+        def traced() -> tuple[Program, Trace]:
+            program = program_of(source, *source.load(), (), compiles)
+            return program, trace_of(program.unfused(), self.request.limits)
+
+        return self._guarded(source, traced)
+
+    def _verdict(self, original: Trace, theirs: Program | None) -> tuple[Verdict, Site]:
+        source, worker, request = self.request.model, self.context.worker, self.request
+        assert source is not None
+        spec = worker.specs[0]
+        scripts = partial(script_of_fusion, describe=worker.described)
+        check = PortCheck(
+            request.limits, self.question.tolerance, request.wants_bits, spec.previewed_chip, scripts
+        )
+
+        def checked() -> tuple[Verdict, Site]:
+            program = program_of(source, *source.load_aligned(), original.scalars, spec.path == "compile")
+            verdict = check.verdict(program, original, theirs)
+            return verdict, worker.sites[0] if spec.previewed_chip else worker.site_of(program.label)
+
+        return self._guarded(source, checked)
 
     def _guarded(self, source: ModelSource, action: Callable[[], T]) -> T:
         with running_users_code(self.context, source):

@@ -1,7 +1,7 @@
 """A comparison as a verdict with a fault for each mistake, and that as rows of the results."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,8 @@ from opdiff.cases.case import shape_label
 from opdiff.cases.memory import largest
 from opdiff.checks.port.compare import Comparison
 from opdiff.checks.port.mistake import Mistake
-from opdiff.graph import Role, Trace, TracedNode, users_frame
+from opdiff.checks.result import CheckResult
+from opdiff.graph import Maker, Place, Role, Trace, TracedNode, users_frame
 from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.alignment.pairing import Pair
 from opdiff.graph.values import TOLERANCE, scale_of
@@ -28,16 +29,22 @@ _MOST_CASTS = 8
 _POSITIONAL = re.compile(r"output\[\d+\]")
 
 
-def verdict_of(result: Comparison) -> Verdict:
+def verdict_of(result: Comparison, others: Sequence[CheckResult] = (), notes: Sequence[str] = ()) -> Verdict:
+    """`others` are the results of the checks that follow a comparison."""
     reals = result.matching.port.returned, result.matching.original.returned
     pairs = [pair.aligned(*reals) for pair in result.pairs]
-    figures: Row = {**distance_figures(pairs), "all_close": not result.mistakes}
+    faults = [_fault(result, mistake) for mistake in result.mistakes]
+    faults += [_fault_of_check(one, at) for at, one in enumerate(others, len(faults) + 1) if one.fault]
+    figures: Row = {**distance_figures(pairs), "all_close": not faults}
     figures["line_matches"] = _line_matches(result.matching)
     is_exact = all(identical(*pair) for pair in pairs)
-    status = Status.DIFF if result.mistakes else Status.EXACT if is_exact else Status.CLOSE
-    faults = tuple(_fault(result, mistake) for mistake in result.mistakes)
-    agreement = _agreement(result, pairs)
-    return Verdict(status, faults, figures, "\n".join(agreement.lines()), unchecked=agreement.unchecked())
+    status = Status.DIFF if faults else Status.EXACT if is_exact else Status.CLOSE
+    agreement = replace(_agreement(result, pairs), verdicts=[one.diagnosis for one in faults])
+    unchecked = [agreement.unchecked(), *(one.note for one in others if one.is_unchecked)]
+    lines = [*(f"Note: {one}." for one in dict.fromkeys(notes)), *agreement.lines()]
+    return Verdict(
+        status, tuple(faults), figures, "\n".join(lines), unchecked="; ".join(filter(None, unchecked))
+    )
 
 
 def _line_matches(matching: Matching) -> list[Row]:
@@ -129,33 +136,47 @@ def _fault(result: Comparison, mistake: Mistake) -> Fault:
     ours = result.matching.port.nodes[mistake.ours]
     theirs = None if mistake.theirs is None else result.matching.original.nodes[mistake.theirs]
     facts = {**mistake.facts, "places": mistake.places, "others": list(mistake.arguments)[1:]}
-    facts["cells"] = {
-        **case_cells(_case(mistake, ours, result.mistakes.index(mistake) + 1)),
-        "source": mistake.source,
-        "stack": " < ".join(ours.place.stack),
-        "equation": result.mistakes.index(mistake) + 1,
-        "baseline_source": theirs.place.line if theirs else "",
-        "baseline_stack": " < ".join(theirs.place.stack) if theirs else "",
-        "function": ours.place.call,
-        "module": next(
-            (node.place.module for node in (theirs, ours) if node and node.inputs and node.place.module), ""
-        ),
-        "share": mistake.share,
-    }
+    number = result.mistakes.index(mistake) + 1
+    places = ours.place, theirs.place if theirs else Place()
+    case = _case(Maker(ours.op.name, number, ours.place, ours.format, ours.value.shape), mistake.reason)
+    facts["cells"] = _cells(case, number, *places, mistake.share) | {"source": mistake.source}
+    if theirs and theirs.place.module and result.matching.port.framework == "jax":
+        facts["cells"]["module"] = theirs.place.module  # A path says more than a scope.
     fault = Fault(Cause.VALUE, Blame.NEITHER, reason=mistake.reason, facts=facts, diagnosis=Diagnosis.PORT)
     return _at_worst(fault, *mistake.values, ours) if mistake.values and mistake.values[0].size else fault
 
 
-def _case(mistake: Mistake, node: TracedNode, number: int) -> Case:
+def _fault_of_check(result: CheckResult, number: int) -> Fault:
+    assert result.fault is not None
+    case = _case(replace(result.maker, number=number), result.variant)
+    cells = _cells(case, number, result.maker.place, result.other or Place(), result.share)
+    return replace(result.fault, facts={"places": 1, **result.fault.facts, "cells": cells})
+
+
+def _cells(case: Case, number: int, ours: Place, theirs: Place, share: float | None) -> Row:
+    return {
+        **case_cells(case),
+        "source": ours.line,
+        "stack": " < ".join(ours.stack),
+        "equation": number,
+        "baseline_source": theirs.line,
+        "baseline_stack": " < ".join(theirs.stack),
+        "function": ours.call.partition("(")[0],
+        "module": ours.module or theirs.module,
+        "share": share,
+    }
+
+
+def _case(maker: Maker, kind: str) -> Case:
     """It is named by its op, its function and its kind, which an edit elsewhere does not move."""
-    function = users_frame(node.place.stack).rpartition(" (")[2]
+    function = users_frame(maker.place.stack).rpartition(" (")[2]
     op, variant = (
         re.sub(r"\W+", "_", one, flags=re.ASCII).strip("_").lower()
-        for one in (node.op.name, f"{function} {mistake.reason}")
+        for one in (maker.op, f"{function} {kind}")
     )
-    dtype = node.format if node.format in DTYPES else "float32"
+    dtype = maker.dtype if maker.dtype in DTYPES else "float32"
     return Case(
-        "slice" if op.isdigit() else op, variant, dtype, shape_label([node.value.shape]), f"slip{number}"
+        "slice" if op.isdigit() else op, variant, dtype, shape_label([maker.shape]), f"slip{maker.number}"
     )
 
 
@@ -181,11 +202,11 @@ def rows_of_mistakes(row: Row) -> list[Row]:
     The first keeps its notes.
     """
     rows: list[Row] = []
-    for fault in (one for one in faults_of(row) if one.diagnosis is Diagnosis.PORT):
+    for fault in (one for one in faults_of(row) if "cells" in one.facts):
         facts = dict(fault.facts)
         cells = facts.pop("cells")
         verdict = Verdict(Status.DIFF, (replace(fault, facts=facts),), note="" if rows else row["notes"])
-        rows.append({**row, **verdict_cells(verdict), **cells, "verdict": Diagnosis.PORT})
+        rows.append({**row, **verdict_cells(verdict), **cells, "verdict": fault.diagnosis})
     unchecked = {**row, **verdict_cells(Verdict.not_checked(row["unchecked"])), **case_cells(_OUTPUTS)}
     unchecked |= dict.fromkeys(("all_close", "line_matches", *DISTANCES))
     return [*(rows or [{**row, "unchecked": ""}]), *([unchecked] if row["unchecked"] else [])]

@@ -181,7 +181,8 @@ class _Command:
 
 
 def _require_extras(settings: Settings) -> None:
-    for runner in (settings.subject, settings.baseline):
+    # An original imports PyTorch itself if it needs it.
+    for runner in () if settings.baseline_model else (settings.subject, settings.baseline):
         if runner and runner.framework != "jax":
             require(runner.framework)
     if settings.mode is Mode.LOWERING and settings.lowering.tpu:

@@ -16,15 +16,18 @@ class WorkerConfig:
     most_workers: int | None = None
     runs_jax: bool = True
     """False if only PyTorch computes, so that JAX need not open the chip."""
+    runs_models: bool = False
+    """Whether it runs a user's program, which may turn out to be in either framework."""
+    has_original: bool = False
+    """That needs no runner, so PyTorch is only loaded if the original imports it."""
 
     @classmethod
     def of(cls, settings: Settings, runner: RunnerSpec, baseline: RunnerSpec | None = None) -> "WorkerConfig":
-        # Only the worker sees which framework an original is written in.
-        runs_jax = bool(settings.baseline_model) or any(
-            one and one.framework != "torch" for one in (runner, baseline)
-        )
+        has_original = bool(settings.baseline_model)
+        runs_models = has_original or bool(settings.model) or settings.trust_programs
+        runs_jax = has_original or any(one and one.framework != "torch" for one in (runner, baseline))
         cache = settings.cache_dir, settings.limits.cache_bytes
-        return cls(runner, baseline, settings.plugins, *cache, runs_jax=runs_jax)
+        return cls(runner, baseline, settings.plugins, *cache, None, runs_jax, runs_models, has_original)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import sys
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -82,16 +83,21 @@ class Worker:
         options.reset_options()
         self.ops = catalogue(config.plugins)
         options.reset_options()
-        specs = [config.runner, *([config.baseline] if config.baseline else [])]
-        self.runners = [_open(spec) for spec in specs]
+        self.specs = [config.runner, *([config.baseline] if config.baseline else [])]
+        opened = [
+            None if config.has_original and one.framework == "torch" else _open(one) for one in self.specs
+        ]
+        self.runners = [one for one in opened if one]
         self._others: dict[RunnerSpec, Runner] = {}
         model, features = _cpu()
         self.sites = []
-        for spec, runner in zip(specs, self.runners, strict=True):
-            device = model if spec.backend.platform == "cpu" else runner.device
+        for spec, runner in zip(self.specs, opened, strict=True):
+            device = model if spec.backend.platform == "cpu" else runner.device if runner else "gpu"
             self.sites.append(Site(spec.label, device, spec.backend.resource, node))
         software = {name: importlib.metadata.version(name) for name in _LIBRARIES}
         software |= {"plugins": plugin_digest(config.plugins)} if config.plugins else {}
+        if config.runs_models and importlib.util.find_spec("torch"):
+            software |= {"torch": importlib.metadata.version("torch"), **options.torch_variables()}
         for runner in self.runners:
             software |= runner.provenance()
         hardware = {"runner": config.runner.label, "device": self.sites[0].device, "cpu": model, "node": node}
@@ -101,12 +107,22 @@ class Worker:
             if config.cache_dir
             else None
         )
-        for runner, site in zip(self.runners, self.sites, strict=True):
+        for runner, site in zip(opened, self.sites, strict=True):
             if isinstance(runner, JaxRunner):
                 identity = {**runner.provenance(), "device": site.device, "cpu": model + features}
                 runner.keep_programs_in(
                     cache_folder(config.cache_dir, Content.PROGRAMS, identity) if config.cache_dir else None
                 )
+
+    def site_of(self, runner: str, side: int = 0) -> Site:
+        """For a user's program, which chooses its framework, and in PyTorch its device too."""
+        site, platform = self.sites[side], runner.split(":")[1]
+        if platform != site.runner.split(":")[1]:
+            site = replace(site, device=self.profile.hardware["cpu"] if platform == "cpu" else platform)
+        return replace(site, runner=runner)
+
+    def described(self, framework: str) -> str:
+        return f"{framework} {importlib.metadata.version(framework)} on {self.sites[0].device}"
 
     def other_path(self, spec: RunnerSpec) -> Runner:
         """A further runner on the same device."""

@@ -51,9 +51,13 @@ def _recast(ours: list[Array], theirs: list[Array], pairing: Pairing) -> dict[in
     pairs = pair(
         _rounded(ours, pairing.our_rest, narrowest), _rounded(theirs, pairing.their_rest, narrowest)
     ).pairs
-    recast = {one.ours: ours[one.ours].astype(widest) for one in pairs}
+    recast = {}
     for one in pairs:
-        recast[one.ours][one.our_part] = one.aligned(ours, theirs)[1]
+        if one.our_part == WHOLE:
+            recast[one.ours] = one.aligned(ours, theirs)[1]
+        else:
+            recast[one.ours] = recast[one.ours] if one.ours in recast else ours[one.ours].astype(widest)
+            recast[one.ours][one.our_part] = one.aligned(ours, theirs)[1]
     return recast
 
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from opdiff.cases import Dims
 from opdiff.graph import Trace
 from opdiff.graph.alignment.arguments import Arguments
+from opdiff.graph.program import CHANGED, TRAINED
 
 Path = tuple[str, ...]
 _PART = re.compile(r"\[\d+\]|\w+")
@@ -61,3 +62,24 @@ def _by_position(port: Trace, original: Trace, arguments: Arguments) -> list[int
         for at, (ours, theirs) in enumerate(zip(port.outputs, original.outputs, strict=False))
         if "['" not in ours.name + theirs.name and port.returned[at].shape not in reordered
     ]
+
+
+def drop_lone_effects(port: Trace, original: Trace) -> None:
+    """What a call leaves in its arguments is only compared if the other leaves as many arrays of that size.
+
+    An update of a weight always is. Anything else may be scratch space.
+    """
+    kinds = _kinds(port), _kinds(original)
+    for trace, ours, theirs in zip((port, original), kinds, kinds[::-1], strict=True):
+        kept = [
+            at
+            for at, kind in enumerate(ours)
+            if kind[0] != CHANGED or ours.count(kind) == theirs.count(kind) or (TRAINED, *kind[1:]) in theirs
+        ]
+        trace.outputs = [trace.outputs[at] for at in kept]
+        trace.returned = [trace.returned[at] for at in kept]
+
+
+def _kinds(trace: Trace) -> list[tuple[str, bool, int]]:
+    pairs = zip(trace.outputs, trace.returned, strict=True)
+    return [(one.name.partition(".")[0], one.name.endswith(".grad"), real.size) for one, real in pairs]

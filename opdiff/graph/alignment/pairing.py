@@ -1,12 +1,12 @@
 """Which arrays of one program are which of the other's, among their arguments or their outputs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from opdiff.cases import Array
 from opdiff.graph.alignment.layouts import Layout, layout_of, pieces
-from opdiff.graph.values import Index
+from opdiff.graph.values import CornerIndex
 
 Part = tuple[Any, ...]
 WHOLE: Part = (...,)
@@ -20,7 +20,9 @@ class Pair:
     our_part: Part = WHOLE
     their_part: Part = WHOLE
 
-    def aligned(self, ours: Sequence[Array], theirs: Sequence[Array]) -> tuple[Array, Array]:
+    def aligned(
+        self, ours: Sequence[Array] | Mapping[int, Array], theirs: Sequence[Array]
+    ) -> tuple[Array, Array]:
         """The two arrays in our shape, from any two lists of arrays like those that were paired."""
         part = ours[self.ours][self.our_part]
         return part, self.layout.arranged(theirs[self.theirs][self.their_part], part.shape)
@@ -65,12 +67,12 @@ def pair(
     for our, their in first:
         if ours[our].size == theirs[their].size > 0:
             take(our, their)
-    index = Index(theirs)
+    index = CornerIndex(theirs)
     for our in list(found.our_rest):
         any(take(our, their) for their in index.find(ours[our], slacks[our]))
     for our, part in _pieces(ours, found.our_rest, theirs, found.their_rest):
         any(take(our, their, our_part=part) for their in index.find(ours[our][part], slacks[our]))
-    index, slack = Index(ours), max(slacks, default=0.0)
+    index, slack = CornerIndex(ours), max(slacks, default=0.0)
     for their, part in _pieces(theirs, found.their_rest, ours, found.our_rest):
         any(take(our, their, their_part=part) for our in index.find(theirs[their][part], slack))
     return found

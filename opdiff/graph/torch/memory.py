@@ -76,7 +76,7 @@ class Memory:
     def view(
         self, tensor: Any, sources: Sequence[tuple[Geometry, int]], place: Place, call: Any = None
     ) -> int:
-        """Add the node of a tensor that lies in the storage of earlier ones. `call` is the op that made it."""
+        """Add the node of a tensor that lies in the storage of earlier ones. `call` made it."""
         geometries, inputs = zip(*sources, strict=True)
         geometry = Geometry.of(tensor)
         (at,) = self._graph.add(View(geometries, geometry, call), inputs, [geometry.dtype], place)

@@ -33,6 +33,15 @@ _BINARY = ("add", "sub", "rsub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge
 _FILLS = ("copy", "fill", "zero", "normal", "uniform", "bernoulli", "exponential", "random")
 """In place, these read only the shape of the tensor that they write."""
 _ADDS = ("addcdiv", "addcmul", "lerp", "index_add", "scatter_add", "add", "sub", "adam", "adamw", "sgd")
+_FLAGS = ("align_corners", "count_include_pad", "ceil_mode", "descending", "largest", "training", "upper")
+_FACTORS = ("alpha", "beta", "value", "exponent", "threshold", "delta", "min", "max")
+_OTHER_SETTINGS = {
+    "approximate": ("none", "tanh"),
+    "correction": (0, 1),
+    "diagonal": (0, 1, -1),
+    "reduction": (1, 2),
+}
+"""With the two above, the arguments that are safe to change. A kernel may trust a size that it is given."""
 _SUSPECT = 8
 """A fused op that is this many roundings from float64 may be so because its problem is ill-conditioned."""
 
@@ -101,7 +110,7 @@ class AtenOp(Op):
         self.results: Sequence[Geometry] = ()
         self.kept: list[Array] = []
         """The real results, where another run may not give them."""
-        self._may_reshape = False
+        self._may_reshape, self._default_dtype = False, torch.get_default_dtype()
 
     def _with_slots(self, value: Any, written: Sequence[Any], is_read: bool) -> Any:
         if isinstance(value, list | tuple):
@@ -134,7 +143,8 @@ class AtenOp(Op):
     # Running it.
 
     def real(self, operands: Sequence[Any]) -> list[Any]:
-        results = None if self.is_random else self._arrays(self.on_tensors(self._tensors(operands)))
+        with default_dtype(self._default_dtype):
+            results = None if self.is_random else self._arrays(self.on_tensors(self._tensors(operands)))
         return self.kept if results is None else results
 
     def wide(self, operands: Sequence[Any]) -> list[Any] | None:
@@ -145,7 +155,7 @@ class AtenOp(Op):
         if self.aten in _COPIES and self._only_holds(operands[0]):
             return [np.broadcast_to(operands[0], self.results[0].shape)]
         try:
-            with _float64_by_default():
+            with default_dtype(torch.float64):
                 results = self._arrays(self._in_float64(self._tensors(operands, is_wide=True)))
         except Exception as error:  # A custom op may refuse float64 in any way.
             raise_if_out_of_memory(error)
@@ -239,10 +249,23 @@ class AtenOp(Op):
     # Judging it.
 
     @property
-    def settings(self) -> Mapping[str, Any]:
+    def _settings(self) -> Mapping[str, Any]:
         return _defaults(self.function) | {
             name: one for name, one in self.params.items() if name in self.plain
         }
+
+    @property
+    def settings(self) -> Mapping[str, Sequence[Any]]:
+        others: dict[str, Any] = {**_OTHER_SETTINGS, "dim": range(-max(self._ranks, default=0), 0)}
+        found: dict[str, list[Any]] = {}
+        for name, value in self._settings.items():
+            if isinstance(value, list) and name == "dim":
+                found[name] = [value, *([one] for one in others[name])]
+            elif isinstance(value, bool):
+                found[name] = [value, not value] if name in _FLAGS else []
+            elif name in others or isinstance(value, float) or (name in _FACTORS and value is not None):
+                found[name] = [value, *others.get(name, ())]
+        return {name: some for name, some in found.items() if some}
 
     def with_params(self, **params: Any) -> Op:
         other = copy.copy(self)
@@ -259,7 +282,7 @@ class AtenOp(Op):
         if truths.has_unique_result(self.name) and (len(self._dtypes) > 1 or self.results[1:]):
             return None
         is_pointwise = torch.Tag.pointwise in self.function.tags and self.role is Role.COMPUTE
-        return catalogue.params_of(self.name, self.settings, self._ranks, is_pointwise)
+        return catalogue.params_of(self.name, self._settings, self._ranks, is_pointwise)
 
     @property
     def catalogue_params(self) -> Mapping[str, Any]:
@@ -292,7 +315,7 @@ class AtenOp(Op):
     def fair_errors(
         self, operands: Sequence[Any], results: Sequence[Any], references: Sequence[Any]
     ) -> list[float]:
-        """Each operand is moved by one rounding of the kernel's arithmetic, to see how far the results follow."""
+        """Each operand is moved by one rounding of the kernel's arithmetic, to see what follows."""
         floats = [one for one in results if is_float(one)]
         roundoffs = [dtype_of(one).roundoff if is_float(one) else 0.0 for one in results]
         pairs = zip(results, references, roundoffs, strict=False)
@@ -325,7 +348,7 @@ class AtenOp(Op):
         return self._cut
 
     def _measured_cut(self, operands: Sequence[Any], result: Any) -> Cut | None:
-        """The format to which a setting lets a float32 product cut its operands, if that changes a bit here."""
+        """The format to which a setting lets a product cut its operands, if that changes a bit here."""
         backends = (
             (torch.backends.cudnn, torch.backends.cuda) if result.is_cuda else (torch.backends.mkldnn,) * 2
         )
@@ -351,9 +374,9 @@ def _wide_dtype(dtype: Any) -> Any:
 
 
 @contextmanager
-def _float64_by_default() -> Iterator[None]:
+def default_dtype(dtype: Any) -> Iterator[None]:
     before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(dtype)
     try:
         yield
     finally:

@@ -17,9 +17,10 @@ from opdiff.graph.op import Export
 from opdiff.graph.program import CHANGED, TAKEN_OUT, TRAINED, recorded_for
 from opdiff.graph.reach import reachable
 from opdiff.graph.source import ModelSource, named_values
-from opdiff.graph.torch.geometry import Geometry, to_numpy
+from opdiff.graph.torch.geometry import to_numpy
 from opdiff.graph.torch.leaves import leaves_of, outputs_of
 from opdiff.graph.torch.memory import Originals
+from opdiff.graph.torch.op import default_dtype
 from opdiff.graph.torch.slopes import GradientTape, TorchSlopes, call_of
 from opdiff.graph.torch.state import finish_lazy_modules, left_as_found
 from opdiff.graph.torch.stored import exported_graph
@@ -57,6 +58,7 @@ class Taped(Program):
     ) -> None:
         self.source, self._function, self._arguments = source, function, arguments
         self._is_compared, self.compiles, self._originals = is_compared, compiles, Originals()
+        self._default_dtype, self._has_gradients = torch.get_default_dtype(), torch.is_grad_enabled()
         self._plain = torch.compile(function) if compiles else function
         self._reached = list(reachable(function, arguments))
         with source.blamed("cannot be run"):
@@ -93,7 +95,8 @@ class Taped(Program):
 
     @contextmanager
     def _undone(self) -> Iterator[None]:
-        with left_as_found(self._objects), ExitStack() as stack:
+        with left_as_found(self._objects), default_dtype(self._default_dtype), ExitStack() as stack:
+            torch.set_grad_enabled(self._has_gradients)
             stack.callback(self._originals.restore)
             for encoder in self._encoders:
                 encoder.use_nested_tensor = False
@@ -123,6 +126,7 @@ class Taped(Program):
             tape.name("", module)
         with self.source.blamed("cannot be run"), self._undone():
             for tensor in moving:
+                torch.set_grad_enabled(True)
                 tensor.requires_grad_()
             gradients = {id(one): one.grad for _, one in self._leaves()}
             result = tape.run(self._call)
@@ -165,7 +169,7 @@ class Taped(Program):
         return [(code, one) for code, one in tensors if one.is_leaf and one.layout is torch.strided]
 
     def _effects(self, tape: Tape, gradients: dict[int, Any], returned: Sequence[Any]) -> Iterator[Effect]:
-        """The arguments and weights that the call has written to, and their new gradients, unless it returns them."""
+        """The arguments and weights that it has written to, and their gradients, unless it returns them."""
         arrays = [to_numpy(one) for one in returned if isinstance(one, torch.Tensor)]
         for code, tensor in self._leaves():
             if not (name := tape.names.get(tensor.data_ptr())):
@@ -214,8 +218,8 @@ class Taped(Program):
             return None
         if not any(changed := [not identical(*pair) for pair in zip(ours, theirs, strict=True)]):
             return self, changed
-        for tensor, array in (pair for *pair, is_new in zip(tensors, theirs, changed, strict=True) if is_new):
-            tensor.detach().copy_(Geometry.of(tensor).tensor(array))
+        for at in np.flatnonzero(changed):
+            tensors[at].detach().copy_(tensor_of(theirs[at]))
         return Taped(self.source, self._function, self._arguments, self._is_compared, self.compiles), changed
 
     def exported(self, graph: Graph) -> Export:
@@ -233,10 +237,8 @@ class Taped(Program):
         return [one for one in tensors if one.is_floating_point() and id(one) not in buffers]
 
     def differentiable(self, graph: Graph) -> Graph:
-        with torch.enable_grad():
-            self._differentiable = self._taped(
-                GradientTape(self.source, self._originals, has_calls=True), self._moving
-            )
+        tape = GradientTape(self.source, self._originals, has_calls=True)
+        self._differentiable = self._taped(tape, self._moving)
         return self._differentiable
 
     def slopes(
@@ -260,6 +262,20 @@ class Taped(Program):
         # The compiler keeps only a few versions of one function, so each part has a function of its own.
         function = torch.compile(function_of(part, barriers), dynamic=False)
         return list(map(to_numpy, function(*map(tensor_of, part.given()))))
+
+    def code_of_output(self, output: int) -> str:
+        """The expression that gives it after a call whose result is `output`. Empty if there is none."""
+        name = self.graph().outputs[output].name
+        effects = {
+            one.name: f"{one.code}.grad" if one.is_gradient else one.code for one in self.effects or ()
+        }
+        return effects.get(name, "" if name.startswith(TAKEN_OUT) else name)
+
+    def code_of_moving(self, parameter: int) -> str:
+        """The expression that gives the tensor behind a parameter of the differentiable graph."""
+        return next(
+            code for code, one in self._reached if one is self._tensors[self._differentiable][parameter]
+        )
 
     def barrier_after(self, op: str) -> str:
         return f"torch._dynamo.graph_break() after {op}"

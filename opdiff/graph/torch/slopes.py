@@ -1,4 +1,4 @@
-"""Derivatives in two ways, both in float64: as autograd's rules give them, and from a function's own values."""
+"""Derivatives in two ways, both in float64: as autograd's rules give them, and from a function's values."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -16,7 +16,7 @@ from opdiff.graph.reach import attributes_of
 
 @contextmanager
 def left_as_found(objects: Sequence[Any]) -> Iterator[None]:
-    """It restores attributes, containers, gradients and random states. `Memory` restores tensors' elements."""
+    """It restores attributes, containers, gradients and random states, but no tensor's elements."""
     cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with torch.random.fork_rng(cards), ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())

@@ -5,14 +5,14 @@ The call takes its branches, draws its random numbers and changes its state as i
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
 from torch._C import DispatchKey
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from opdiff.cases import Array, identical
@@ -27,6 +27,15 @@ from opdiff.graph.torch.places import Places
 
 _WAYS_OUT = ("numpy", "tolist", "data_ptr")
 """With these, Python or a foreign kernel gets at a tensor's elements without an op."""
+
+
+@dataclass
+class _Exposed:
+    tensor: Any
+    held: Array
+    """What it held after the last op on it."""
+    beside: list[int]
+    place: Place
 
 
 class Tape(TorchDispatchMode):
@@ -45,8 +54,10 @@ class Tape(TorchDispatchMode):
         self.uses_items = False
         self._item_roundoff = 0.0
         """That of the narrowest of those which may have been rounded."""
-        self._exposed: list[tuple[Any, int, Array, Place]] = []
-        """The tensors that have left PyTorch since the last op, each with its node and what it held then."""
+        self._exposed: dict[int, _Exposed] = {}
+        """By the address of its storage, each tensor whose memory has left PyTorch."""
+        self._just_exposed: list[int] = []
+        """The nodes of those that left since the last op, which a foreign kernel may read."""
         self._taken: list[int] = []
         self._is_busy = False
 
@@ -64,7 +75,7 @@ class Tape(TorchDispatchMode):
                 stack.enter_context(mock.patch.object(torch.Tensor, way, self._watched(way)))
             with self:
                 result = call()
-        self._note_foreign_writes()
+        self._note_foreign_writes(list(self._exposed))
         return result
 
     def add_output(self, name: str, value: Any) -> None:
@@ -99,8 +110,13 @@ class Tape(TorchDispatchMode):
             with self:
                 return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         with self._busy():
-            self._note_foreign_writes()
-            return self._step(func, args, kwargs)
+            tensors = tensors_in([args, list(kwargs.values())]) if self._exposed else []
+            touched = [one for one in map(_storage_of, tensors) if one in self._exposed]
+            self._note_foreign_writes(touched)
+            self._just_exposed, returned = [], self._step(func, args, kwargs)
+            for exposed in map(self._exposed.__getitem__, touched):
+                exposed.held = to_numpy(exposed.tensor).copy()
+            return returned
 
     def _step(self, func: Any, args: Any, kwargs: Any) -> Any:
         given = {**dict(zip((one.name for one in func._schema.arguments), args, strict=False)), **kwargs}
@@ -194,24 +210,35 @@ class Tape(TorchDispatchMode):
         method = getattr(torch.Tensor, way)
 
         def watched(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self._is_busy and tensor.layout is torch.strided and self.memory.knows(tensor):
-                with self._busy(), _disable_current_modes():
-                    at, place = self.memory.node_of(tensor), self.places.here()
-                    self._exposed += [(tensor, at, to_numpy(tensor).copy(), place)] if way != "tolist" else []
-                    is_data = tensor.is_floating_point() and way != "data_ptr" and self.graph.nodes[at].inputs
-                    self._taken += [at] if is_data else []
-            return method(tensor, *args, **kwargs)
+            is_watched = not self._is_busy and tensor.layout is torch.strided and self.memory.knows(tensor)
+            with self._busy():
+                if is_watched:
+                    self._note_exposed(tensor, way)
+                return method(tensor, *args, **kwargs)
 
         return watched
 
-    def _note_foreign_writes(self) -> None:
-        exposed, self._exposed = self._exposed, []
-        for tensor, _, before, place in exposed:
-            if not identical(before, to_numpy(tensor)):
-                self._add_outside("outside", [one[1] for one in exposed], [tensor], place)
+    def _note_exposed(self, tensor: Any, way: str) -> None:
+        self._note_foreign_writes([one for one in [_storage_of(tensor)] if one in self._exposed])
+        self._just_exposed.append(at := self.memory.node_of(tensor))
+        if way != "tolist":
+            exposed = _Exposed(tensor, to_numpy(tensor).copy(), self._just_exposed, self.places.here())
+            self._exposed[_storage_of(tensor)] = exposed
+        if tensor.is_floating_point() and way != "data_ptr" and self.graph.nodes[at].inputs:
+            self._taken.append(at)
+
+    def _note_foreign_writes(self, storages: Sequence[int]) -> None:
+        for exposed in map(self._exposed.__getitem__, storages):
+            if not identical(exposed.held, now := to_numpy(exposed.tensor)):
+                self._add_outside("outside", exposed.beside, [exposed.tensor], exposed.place)
+                exposed.held = now.copy()
 
     def _add_outside(self, name: str, inputs: Sequence[int], results: Sequence[Any], place: Place) -> None:
         self.add(Outside(name, [to_numpy(one).copy() for one in results]), inputs, results, place)
+
+
+def _storage_of(tensor: Any) -> int:
+    return int(tensor.untyped_storage().data_ptr()) if tensor.layout is torch.strided else 0
 
 
 def _address(leaf: Any) -> int:

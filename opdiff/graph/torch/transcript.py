@@ -11,7 +11,7 @@ from opdiff.graph import Graph, Node
 from opdiff.graph.torch import catalogue
 from opdiff.graph.torch.geometry import Geometry
 from opdiff.graph.torch.op import Slot
-from opdiff.graph.torch.stored import Listing, Step, listing_of
+from opdiff.graph.torch.stored import Listing, Step, listing_of, loaded
 from opdiff.runners.literals import number
 
 
@@ -35,6 +35,12 @@ def function_of(
     return function
 
 
+def stored_function(artifact: bytes, device: str) -> Callable[..., Any]:
+    listing = loaded(artifact)
+    function = function_of(listing, device=device)
+    return torch.compile(function, dynamic=False) if listing.is_compiled else function
+
+
 def source_of(program: Graph | Listing, barriers: Collection[Node] = (), device: str = "") -> list[str]:
     """`f` takes a tensor for each parameter and returns a list. With a `device`, all of it runs there."""
     listing = listing_of(program) if isinstance(program, Graph) else program
@@ -43,7 +49,7 @@ def source_of(program: Graph | Listing, barriers: Collection[Node] = (), device:
         if isinstance(program, Graph)
         else []
     )
-    writer, lines, at = _Writer(listing, device), [], 0
+    writer, lines, at = _Writer(listing, device), list[str](), 0
     for step in listing.steps:
         lines += writer.lines(step, at)
         lines += ["torch._dynamo.graph_break()"] if at in breaks else []
@@ -108,7 +114,7 @@ class _Writer:
         made = "[results]" if returns == ["Tensor"] else "results" if returns else "[]"
         yield f"results = [one for one in {made} if torch.is_tensor(one)]"
         if written:
-            yield f"results += [one for one in [{', '.join(written)}] if all(one is not its for its in results)]"
+            yield f"results = list(dict.fromkeys([*results, {', '.join(written)}]))"
         order = catalogue.RESULT_ORDERS.get(
             name.split(".")[1], range(step.picked, step.picked + step.results)
         )
