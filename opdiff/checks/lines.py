@@ -27,6 +27,7 @@ _EXPLAINS = 0.5
 """A kernel with a larger share accounts for an output's error, so that no formula has to."""
 _SUSPECT, _SUSPECT_SUM = 4, 64
 """In roundings: a kernel whose own error is larger may get a finding, and so needs a share."""
+_SCALINGS = ("mul", "div", "sqrt", "rsqrt", "integer_pow", "pow")
 _LONG_SUMS = ("dot_general", "conv_general_dilated", "reduce_sum", "cumsum")
 
 
@@ -163,4 +164,4 @@ def _only_weighs_anew(step: Step) -> bool:
         return True
     if step.op.name == "add":
         return not is_origin(step) and all(np.all(one >= 0) for one in step.reals)
-    return not is_origin(step) and step.op.name in ("mul", "div", "sqrt", "rsqrt", "integer_pow", "pow")
+    return not is_origin(step) and (step.op.adds or step.op.name in _SCALINGS)

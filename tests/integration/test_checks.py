@@ -185,7 +185,7 @@ def test_a_wrong_derivative_rule_is_found():
     assert [reason for _, reason in said(derivative_results(Run.of(jax_graph(square, normal(4)))))] == [
         "wrong rule"
     ]
-    (result,) = derivative_results(Run.of(torch_graph(torch.sin, normal(4))))
+    (result,) = derivative_results(Run.of(torch_graph(torch.no_grad()(torch.sin), normal(4))))
     assert result.is_unchecked
 
 
