@@ -12,6 +12,7 @@ from opdiff.checks.nudges import lost_float64_digits, rounded_tables
 from opdiff.checks.result import WHOLE, CheckResult
 from opdiff.checks.run import Run
 from opdiff.checks.unwritten import unwritten_memory
+from opdiff.checks.widening import Remedies
 from opdiff.graph import Graph, Loop, Role, Step, is_float
 from opdiff.graph.program import TAKEN_OUT
 
@@ -71,11 +72,18 @@ def examine(
             keep(Weighed(replace(step, place=modules.placed(step.number, step.place))))
 
     run = Run.of(graph, take, [at for at, *_ in bad])
-    for weighed in lines.weigh(run):
+    held, remedies = lines.weigh(run), Remedies(run)
+    # The reruns are few, so the largest share gets them first.
+    for step, share, symptoms in sorted(held, key=lambda one: -(one.share or 0)):
+        step.faults = [remedies.added(one, step.maker(), share, symptoms) for one in step.faults]
+    for weighed in held:
         step = weighed.step
         keep(weighed._replace(step=replace(step, place=modules.placed(step.number, step.place))))
     results = [*(input_result(run, *one) for one in bad), *(one for check in CHECKS for one in check(run))]
-    results += lines.results(run)
+    results = [
+        replace(one, fault=one.fault and remedies.added(one.fault, one.maker, one.share, one.symptoms))
+        for one in (*results, *lines.results(run))
+    ]
     results += derivative_results(run) if checks_derivative else []
     makers = (replace(one.maker, place=modules.placed(one.maker.number, one.maker.place)) for one in results)
     return run, [replace(one, maker=maker) for one, maker in zip(results, makers, strict=True)]

@@ -99,9 +99,17 @@ class EquationFinding(Finding):
             ""
             if row["share"] is None
             else f"With this right, {row['share']:.0%} of the outputs' error goes away.",
-            f"Remedy, tried: {self.cells['remedy']}." if self.cells.get("remedy") else "",
+            self._remedy,
         ]
         return [text] if (text := " ".join(filter(None, parts))) else []
+
+    @property
+    def _remedy(self) -> str:
+        """Advice says itself that it was not tried, since every report shows its text."""
+        if not (remedy := self.cells.get("remedy")):
+            return ""
+        is_advice = self.fault.facts.get("is_advice")
+        return f"{remedy[0].upper()}{remedy[1:]}." if is_advice else f"Remedy, tried: {remedy}."
 
     def line(self, dtypes: str) -> list[str]:
         culprit = f"kernel: {self.culprit}" if self.fault.diagnosis is Diagnosis.KERNEL else self.culprit

@@ -16,7 +16,8 @@ REASONS = {
     "other meaning": "{what}. {remedy}",
     "second run": "in a second run",
     "other batch": "in a batch of {size}, not {rows}",
-    "amplifies": "turns a relative error of {inherited:.2g} into {passed_on:.2g}, {factor:.0f} times as much",
+    "amplifies": "its operands were already rounded, and it turns their relative error of {inherited:.2g} "
+    "into {passed_on:.2g}, {factor:.0f} times as much",
     "stops being finite": "where values stop being finite",
     FLOAT_PAIR: "right for a pair of float32",
     NARROW_ACCUMULATOR: "errors of the size that a short accumulator in {dtype} gives",

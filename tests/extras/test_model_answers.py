@@ -60,7 +60,7 @@ def test_the_first_finding_is_the_fault(file, make):
         path, _, line = first["source"].rpartition(":")
         assert "# culprit" in linecache.getline(path, int(line))
     assert first["verdict"] == "derivative" or first["share"] > 0.9
-    assert bool(first["remedy"]) == (file is fusion)
+    assert bool(first["remedy"]) == (first["verdict"] in ("fusion", "formula"))
     for column, text in SAID.get(make, {}).items():
         assert text in first[column]
 
