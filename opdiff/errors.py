@@ -28,7 +28,10 @@ class Unfinished(Exception):
 
     @property
     def line(self) -> str:
-        return f"not finished: {str(self).rstrip('.')}. The same command goes on from the finished cases."
+        return (
+            f"not finished: {str(self).rstrip('.')}. "
+            "With the same command a sweep goes on from its finished cases, and a model starts again."
+        )
 
 
 class DeviceBusy(Refusal):
