@@ -74,7 +74,7 @@ def _mended(trial: Trial, dtype: DType) -> Iterator[tuple[str, Program | None]]:
 def remedy(trial: Trial, dtype: DType, inputs: Sequence[Array]) -> str:
     """The first advice that leaves no fault on any of the case's inputs, but for flushed subnormals.
 
-    Empty if there is none.
+    Empty if there is none. One whose largest error is no smaller than the fault's shows no gain.
     """
     for advice, mended in _mended(trial, dtype):
         outcome = mended and trial.sides[0].runner.run(mended, inputs)
@@ -84,5 +84,8 @@ def remedy(trial: Trial, dtype: DType, inputs: Sequence[Array]) -> str:
         causes = {fault.cause for fault in verdict.faults}
         if "all_close" in verdict.figures and causes <= {Cause.SUBNORMAL} - {trial.fault.cause}:
             ulp = verdict.figures.get("subject_ulp")
-            return advice + (f": {ulp:.3g} ULP" if ulp is not None else "")
+            if ulp is None:
+                return advice
+            if trial.fault.ulp is None or float(f"{ulp:.3g}") < float(f"{trial.fault.ulp:.3g}"):
+                return f"{advice}: {ulp:.3g} ULP"
     return ""
