@@ -9,9 +9,21 @@ if TYPE_CHECKING:
     from opdiff import testing
     from opdiff.api import StoredCase, StoredCases, open_dump, run
     from opdiff.explaining import explain
+    from opdiff.report.showing import show
 
 __version__ = "0.1.0"
-__all__ = ["Refusal", "StoredCase", "StoredCases", "Unfinished", "explain", "open_dump", "run", "testing"]
+__all__ = [
+    "Refusal",
+    "StoredCase",
+    "StoredCases",
+    "Unfinished",
+    "explain",
+    "open_dump",
+    "run",
+    "show",
+    "testing",
+]
+_HOMES = {"explain": "opdiff.explaining", "show": "opdiff.report.showing"}
 
 
 def __getattr__(name: str) -> Any:
@@ -20,4 +32,4 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'opdiff' has no attribute {name!r}")
     if name == "testing":
         return importlib.import_module("opdiff.testing")
-    return getattr(importlib.import_module("opdiff.explaining" if name == "explain" else "opdiff.api"), name)
+    return getattr(importlib.import_module(_HOMES.get(name, "opdiff.api")), name)

@@ -33,8 +33,13 @@ def combine(parts: Sequence[Verdict]) -> Verdict:
 def _worse(first: Fault, second: Fault) -> Fault:
     """With the larger error for its example, or else the input that is shorter to write."""
     worst = max(first, second, key=lambda one: (one.excess or 0, -sum(len(literal(x)) for x in one.inputs)))
-    sizes = [fault.ulp for fault in (first, second) if fault.ulp is not None]
+    largest = max(worst, first, second, key=lambda one: -1 if one.ulp is None else one.ulp)
     reach = min(first.reach, second.reach, key=lambda one: one.rank)
     return replace(
-        worst, elements=first.elements + second.elements, ulp=max(sizes, default=None), reach=reach
+        worst,
+        elements=first.elements + second.elements,
+        ulp=largest.ulp,
+        reach=reach,
+        largest_inputs=largest.largest_inputs or (() if largest is worst else largest.inputs),
+        side_ulps=tuple(map(max, first.side_ulps, second.side_ulps)),
     )

@@ -64,6 +64,10 @@ class Diagnosis(StrEnum):
     """This part was asked for and not judged."""
 
 
+OF_ONE_OP = (Diagnosis.NONE, Diagnosis.KERNEL)
+"""With these a fault blames a side for an op's result. With any other it is about the user's program."""
+
+
 class Reach(StrEnum):
     """The tamest input that shows a fault, the tamest first."""
 
@@ -151,6 +155,12 @@ class Fault:
     """The share of the output's elements that fail with inputs of that reach."""
     example_ulp: float | None = None
     """The error of the element that it shows, if that is a tamer one than the worst."""
+    largest_inputs: tuple[Scalar, ...] = ()
+    """In an elementwise op, the operands of the element whose error is `ulp`, if that is not the example."""
+    side_ulps: tuple[float, ...] = ()
+    """With two sides, the largest error that each has in these elements, if both have a size."""
+    nearest: Shown = None
+    """The truth in the result's dtype, where that is the only right result and not the truth itself."""
 
     @property
     def wrong_value(self) -> Shown:

@@ -10,7 +10,7 @@ from opdiff.cases import Array, DType
 from opdiff.cases.dtypes import map_parts
 from opdiff.judge import reach
 from opdiff.judge.elements import CAUSE, CODE, PASS, Assessment, assess, nearest_to, undefined_in
-from opdiff.judge.fault import Blame, Cause, Fault, Reach, scalar
+from opdiff.judge.fault import Blame, Cause, Fault, Reach, Shown, scalar
 from opdiff.judge.norm import hold_to, limits_by_norm
 from opdiff.judge.oracle import Oracle, PointwiseOracle, WholeOracle
 from opdiff.judge.question import Codes, Question
@@ -319,6 +319,8 @@ class OutputJudge:
         worst, (own_ulp, own_allowed) = int(example[0]), self._errors(example, blame)
         ulp, allowed = self._errors(index, blame)
         sized = CODE[cause] in _SIZED and not np.isnan(ulp[0])
+        largest = int(index[np.nanargmax(ulp)]) if sized else worst
+        side_ulps = tuple(float(np.fmax.reduce(one.ulp[index])) for one in self._assessments)
         return Fault(
             cause,
             blame,
@@ -333,9 +335,18 @@ class OutputJudge:
             reach=tamest,
             frequency=len(tame) / len(self._on_mpfr),
             example_ulp=float(own_ulp[0]) if sized and worst != index[0] else None,
+            largest_inputs=() if largest == worst else self._oracle.locate(largest).get("inputs", ()),
+            side_ulps=side_ulps if sized and side_ulps[1:] and not np.isnan(side_ulps).any() else (),
+            nearest=self._nearest(example),
             **self._oracle.locate(worst),
             **self._summation(cause, blame)._asdict(),
         )
+
+    def _nearest(self, example: Array) -> Shown:
+        if self._truth.rule is not Rule.ROUNDED or self._undefined[example[0]]:
+            return None
+        nearest, true = (self._true_values(example, rounded) for rounded in (True, False))
+        return scalar(nearest[0]) if differing(nearest, true)[0] else None
 
     def _slack(self, cause: Cause, index: Array, allowed: float) -> float:
         truth, dtype = self._truth.take(index), self._sides[0].dtype

@@ -1,11 +1,12 @@
 """The summary of a job on the terminal."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from opdiff.judge import Reach, Status
 from opdiff.report import triage
 from opdiff.report.findings import Finding, op_label
+from opdiff.report.paths import shortener
 from opdiff.report.profiles import summaries
 from opdiff.report.published import TPUS, far_worse, worse_on_tpu
 from opdiff.report.review import Review, previewed_chips
@@ -22,13 +23,15 @@ _MOST_REMARKS = _MOST_UNCHECKED = 12
 def summarise(review: Review, terminal: Terminal) -> None:
     """Within `_MOST_LINES` for a sweep. The files have every finding."""
     fresh = [finding for finding in review.findings if not finding.known]
+    fresh.sort(key=triage.order_of([review]))
+    shorten = shortener(review.places)
     heading = triage.count(len(fresh), "finding")
     heading += f", {len(unchecked)} unchecked" if (unchecked := review.not_checked()) else ""
     head = [
         *_plain_lines(triage.sides(review)),
         (f"{review.job}: {heading}" if review.job else heading, "bold"),
     ]
-    body, conventions, tail = _plain_lines(_in_full(fresh)), _conventions(review), _closing(review)
+    body, conventions, tail = _plain_lines(_in_full(fresh, shorten)), _conventions(review), _closing(review)
     room = _MOST_LINES - _LATER_LINES - len(head) - len(tail)
     if len(body) + len(conventions) > room and conventions:
         conventions = [
@@ -44,7 +47,7 @@ def summarise(review: Review, terminal: Terminal) -> None:
         *tail,
         *_plain_lines(review.products),
     ):
-        terminal.say(text, style)
+        terminal.say(shorten(text), style)
 
 
 Line = tuple[str, str]
@@ -60,9 +63,10 @@ def _section(title: str, texts: Iterable[str]) -> list[Line]:
     return [("", ""), (title, "bold"), *lines] if lines else []
 
 
-def _in_full(findings: Sequence[Finding]) -> Iterator[str]:
+def _in_full(findings: Sequence[Finding], shorten: Callable[[str], str]) -> Iterator[str]:
     groups = _grouped(findings)
-    for group, line in zip(groups, aligned(list(map(_cells, groups))), strict=True):
+    rows = [list(map(shorten, _cells(group))) for group in groups]  # Before their widths are taken.
+    for group, line in zip(groups, aligned(rows), strict=True):
         yield line
         yield from (f"    {detail}" for detail in group[0].details)
 
@@ -71,8 +75,6 @@ def _in_short(review: Review, findings: Sequence[Finding], room: int) -> Iterato
     """A line for each of the first ops, and then only the names of the others."""
     stories = triage.stories(findings)
     has_trends = triage.has_trends(review)
-    if has_trends:
-        stories.sort(key=lambda story: triage.TRENDS.index(triage.trend(story)))
     told = stories if len(stories) <= room else stories[: room - len(Reach)]
     rows = [_cells(_grouped(story)[0]) for story in told]
     for story, line in zip(told, aligned(rows), strict=True):

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from opdiff.cases import NO_TRANSFORM
 from opdiff.judge import FAILURES, Blame, Cause, Fault, Reach
+from opdiff.judge.fault import Shown
 from opdiff.report import words
 from opdiff.report.known import Known, Versions
 from opdiff.report.schema import Row, faults_of
@@ -67,6 +68,10 @@ class Finding:
     _frequencies: dict[Reach, float] = field(default_factory=dict)
     """By reach: the largest share of a case's elements that fail."""
     names: dict[str, set[str]] = field(default_factory=lambda: {column: set() for column in _NAMES})
+    spans: dict[tuple[str, str, str], None] = field(default_factory=dict)
+    """The op, transform and dtype of its cases. A convention has several."""
+    largest: tuple[str, Fault] | None = None
+    """The id of the case that has the largest error in ULP, and its fault."""
 
     @classmethod
     def shows(cls, row: Row) -> bool:
@@ -90,10 +95,17 @@ class Finding:
         self.one_detail &= words.detail(fault) == words.detail(self.fault)
         for column, names in self.names.items():
             names.add(row[column])
+        self.spans[row["op_name"], row["transform"], row["dtype"]] = None
+        if fault.ulp and fault.blame is not Blame.NEITHER and fault.ulp > (self.largest_ulp or 0):
+            self.largest = row["case_id"], fault
         if self._weight(row, fault, known) > self._weight(self.row, self.fault, self.known):
             self.row, self.fault, self.known = row, fault, known
         if remedy := self.fault.facts.get("remedy"):
             self.cells["remedy"] = remedy
+
+    @property
+    def largest_ulp(self) -> float | None:
+        return self.largest[1].ulp if self.largest else None
 
     def _family(self, row: Row) -> str:
         """Empty for a kind of case that has no input families."""
@@ -199,6 +211,8 @@ class Finding:
     @property
     def culprit(self) -> str:
         blame, failed = self.fault.blame, self.fault.cause in FAILURES
+        if self.fault.cause is Cause.UNCHECKED:
+            return str(Cause.UNCHECKED)
         if blame in (Blame.SUBJECT, Blame.BASELINE):
             verb = "varies" if self.fault.cause is Cause.UNSTABLE else "failed" if failed else "is wrong"
             return f"{self.runner_name(blame)} {verb}"
@@ -212,6 +226,8 @@ class Finding:
         given = f"at {words.worst_input(fault, short)}" if fault.inputs or fault.operands else ""
         if fault.cause in (*FAILURES, Cause.UNCHECKED):
             return f"{words.detail(fault)} {given}".strip()
+        if self.breaks_structure:
+            return f"{given} -> {words.circumstances(fault)}".removeprefix(" -> ")
         values = [fault.subject_value, fault.baseline_value]
         if fault.cause is not Cause.UNSTABLE and fault.blame in (Blame.SUBJECT, Blame.BASELINE):
             values = [fault.wrong_value]
@@ -220,8 +236,8 @@ class Finding:
             seen = ", then ".join(texts)
         else:
             seen = " against ".join(dict.fromkeys(texts) if fault.blame is Blame.BOTH else texts)
-        truth = words.value(fault.true_value, short)
-        numbers = [one for one in (*values, fault.true_value) if isinstance(one, float | complex)]
+        truth = words.value(self.expected, short)
+        numbers = [one for one in (*values, self.expected) if isinstance(one, float | complex)]
         if fault.cause is Cause.INF and not any(map(cmath.isinf, numbers)):
             truth += ", which overflows"
         sized = fault.cause is Cause.ACCURACY and fault.ulp and fault.blame is not Blame.NEITHER
@@ -229,6 +245,15 @@ class Finding:
         kept = f", about {fault.bits_kept:g} bits kept" if fault.bits_kept and not fault.reason else ""
         how = f" ({text})" if (text := words.circumstances(fault)) else ""
         return f"{f'{lead} -> ' if lead else ''}{seen}{self._expected_text(truth)}{kept}{how}"
+
+    @property
+    def expected(self) -> Shown:
+        return self.fault.true_value if self.fault.nearest is None else self.fault.nearest
+
+    @property
+    def breaks_structure(self) -> bool:
+        """Whether its values only say that a result lacks a property, such as being triangular."""
+        return self.fault.true_value is False and self.fault.label.startswith("broken: ")
 
     def _expected_text(self, truth: str) -> str:
         return f", should be {truth}" if truth and self.fault.blame is not Blame.NEITHER else ""

@@ -9,7 +9,17 @@ from pathlib import Path
 from opdiff.report.html_data import report_data
 from opdiff.report.review import Review
 
-_SCRIPTS = ("dom.js", "address.js", "code.js", "findings.js", "charts.js", "tables.js", "main.js")
+_SCRIPTS = (
+    "dom.js",
+    "address.js",
+    "place.js",
+    "code.js",
+    "findings.js",
+    "charts.js",
+    "tables.js",
+    "op.js",
+    "main.js",
+)
 
 
 def write_html(path: Path, reviews: Sequence[Review]) -> None:

@@ -17,9 +17,10 @@ from opdiff.report.schema import Row, faults_of, rows_of
 SIDES = ("subject", "baseline")
 LONGEST_NAME = 300
 _MOST_CELLS, _MOST_POINTS, _MOST_EXAMPLES = 20_000, 150_000, 24
+_MOST_NOTES, _LONGEST_NOTE = 3, 400
 _NOT_FINITE = (Cause.NAN, Cause.INF)
 _COLUMNS = (
-    *("op_name", "category", "transform", "dtype", "status", "coverage", "causes", "fault_data"),
+    *("op_name", "category", "transform", "dtype", "status", "coverage", "causes", "fault_data", "notes"),
     *(f"{side}{suffix}" for side in SIDES for suffix in ("", "_ulp", "_curve", "_profile")),
 )
 
@@ -39,6 +40,8 @@ class _Side:
     """By half binade of the input: the largest error, and its input."""
     not_finite: Counter[str] = field(default_factory=Counter)
     """By cause, the elements that are wrong about a NaN or an infinity. No curve has them."""
+    cases_not_finite: int = 0
+    """How many cases have such elements. A case may try one input many times, so elements overstate it."""
     examples: list[float] = field(default_factory=list)
     """Where some of those lie on a curve's axis."""
 
@@ -52,9 +55,10 @@ class _Side:
             self._add_curve(profile["histogram"], np.abs(bits.view(np.float32)).tolist(), errors)
         elif curve := row[f"{self.name}_curve"]:
             self._add_curve(curve["histogram"], curve["inputs"], curve["ulp"])
-        for fault in faults:
-            if fault.cause in _NOT_FINITE and fault.blame in (self.name, Blame.BOTH):
-                self._add_not_finite(fault)
+        own = [one for one in faults if one.cause in _NOT_FINITE and one.blame in (self.name, Blame.BOTH)]
+        self.cases_not_finite += bool(own)
+        for fault in own:
+            self._add_not_finite(fault)
 
     def _add_curve(self, histogram: Sequence[int], sizes: Sequence[float], errors: Sequence[float]) -> None:
         self.histogram = [sum(pair) for pair in zip_longest(self.histogram, histogram, fillvalue=0)]
@@ -76,7 +80,8 @@ class _Side:
         x, y = ([short(peak[part]) for peak in kept] for part in (1, 0))
         side = {"side": self.name, "ulp": short(self.ulp), "histogram": self.histogram, "x": x, "y": y}
         if self.not_finite:
-            side |= {**self.not_finite, "examples": list(map(short, self.examples[:_MOST_EXAMPLES]))}
+            examples = list(map(short, self.examples[:_MOST_EXAMPLES]))
+            side |= {**self.not_finite, "cases_not_finite": self.cases_not_finite, "examples": examples}
         return side
 
 
@@ -86,12 +91,17 @@ class _Cell:
     cases: int = 0
     exhaustive: int = 0
     """How many of the cases held every input."""
+    notes: list[str] = field(default_factory=list)
+    """Why cases did not run, or what was measured in the place of errors in ULP."""
     sides: tuple[_Side, ...] = field(default_factory=lambda: tuple(map(_Side, SIDES)))
 
     def add(self, row: Row) -> None:
         self.status = min(self.status, row["status"], key=WORST_FIRST.index)
         self.cases += 1
         self.exhaustive += row["coverage"] == "exhaustive"
+        note = (row["notes"] or "")[:_LONGEST_NOTE]
+        if note and note not in self.notes and len(self.notes) < _MOST_NOTES:
+            self.notes.append(note)
         causes = (row["causes"] or "").split()
         faults = faults_of(row) if any(one in causes for one in _NOT_FINITE) else []
         for side in self.sides:
@@ -109,4 +119,5 @@ def cells_of(reviews: Sequence[Review]) -> Iterator[Row]:
     points = max(_MOST_POINTS // (2 * len(worst) or 1), 1)
     for (job, op, transform, dtype), cell in worst:
         sides = [side.as_json(points) for side in cell.sides if side.runner]
-        yield {"job": job, "op": op, "transform": transform, "dtype": dtype, **vars(cell), "sides": sides}
+        shown = {key: value for key, value in vars(cell).items() if value != []}
+        yield {"job": job, "op": op, "transform": transform, "dtype": dtype, **shown, "sides": sides}

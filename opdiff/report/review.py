@@ -55,6 +55,13 @@ class Review:
         return list(dict.fromkeys(places))
 
     @property
+    def places(self) -> list[str | None]:
+        """The user's lines that its rows name."""
+        return [
+            one for name in ("source", "baseline_source") for one in self.table[name].unique().to_pylist()
+        ]
+
+    @property
     def listed(self) -> list[Finding]:
         """The rows of a table of findings: the findings, and then each part that was not checked."""
         return [*self.findings, *(one for one in self.unchecked if not (one.known and one.known.shipped))]

@@ -19,6 +19,7 @@ from opdiff.report.schema import FAULT, RESULTS, Row, rows_of
 
 _RESULT_COLUMNS = RESULTS.names[: RESULTS.get_field_index("faults")]
 PROVENANCE_KEY, INVESTIGATIONS_KEY, KNOWN_KEY = b"opdiff", b"opdiff.investigations", b"opdiff.known"
+NOTES_KEY, WORDS_KEY = b"notes", b"opdiff.words"
 INVESTIGATED = ("repro", "reproduces", "remedy", "evidence")
 FINDING_COLUMNS = (
     *("op_name", "variant", "dtype", "transform", "cause", "blame", "known", "cases", "case_id"),
@@ -75,15 +76,27 @@ def _is_unchecked_and_rank(finding: Finding) -> tuple[object, ...]:
 
 
 def findings_table(review: Review) -> pa.Table:
-    """What was found or not checked, with each in words. The metadata have the report's notes."""
-    rows = [{**finding_row(one), "summary": one.summary} for one in review.listed if not one.known]
+    """What was found or not checked, with each in words.
+
+    The metadata have the report's notes, and what the console says of each row.
+    """
+    findings = [one for one in review.listed if not one.known]
+    rows = [{**finding_row(one), "summary": one.summary} for one in findings]
+    said = [
+        (words_key(row), one.line(row["dtype"]), one.details) for row, one in zip(rows, findings, strict=True)
+    ]
     types = {field.name: field.type for field in (*RESULTS, *FAULT)} | {
         "known": pa.bool_(),
         "cases": pa.int64(),
     }
     schema = pa.schema([(name, types.get(name, pa.string())) for name in (*FINDING_COLUMNS, "summary")])
     notes = "\n".join(filter(None, [*review.notes, review.conclusion]))
-    return pa.Table.from_pylist(rows, schema.with_metadata({"notes": notes}))
+    return pa.Table.from_pylist(rows, schema.with_metadata({NOTES_KEY: notes, WORDS_KEY: json.dumps(said)}))
+
+
+def words_key(row: Row) -> str:
+    """By this a row finds its words again, wherever a filter or a sort has put it."""
+    return " ".join(str(row.get(column) or "") for column in ("case_id", "verdict", "source", "summary"))
 
 
 def all_findings(reviews: Sequence[Review]) -> list[Finding]:

@@ -1,20 +1,23 @@
 """What a report says first and last: the two sides, one story for each op, and the verdict."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pyarrow.compute as pc
 
-from opdiff.judge import FAILURES, Blame, Reach, Status
+from opdiff.judge import FAILURES, Blame, Cause, Reach, Status
+from opdiff.judge.fault import OF_ONE_OP
 from opdiff.judge.question import is_torch
-from opdiff.report.findings import Finding
+from opdiff.report.findings import CAUSES, Finding
+from opdiff.report.ports import CATEGORY as PORT
 from opdiff.report.review import Review
 from opdiff.report.schema import Row, rows_of
 from opdiff.settings import FRAMEWORKS, Mode
 
 _PACKAGES = {"tf": "tensorflow"}
 _SIDES = ("subject", "baseline")
-WORSE, BETTER, CHANGED, NEW = TRENDS = "got worse", "got better", "only changed", "is new"
+WORSE, BETTER, CHANGED, NEW = "got worse", "got better", "only changed", "is new"
+_TREND_ORDER = (WORSE, NEW, CHANGED, BETTER)
 
 
 def count(number: int, thing: str) -> str:
@@ -37,7 +40,7 @@ def sides(review: Review) -> list[str]:
     roles = ("now", "in the dump") if is_replay(review) else _SIDES
     lines = []
     for side, role in zip(_SIDES, roles, strict=True):
-        if row := _first_with(review, side):
+        if row := first_with(review, side):
             framework = row[side].partition(":")[0]
             version = review.provenance.get(side, {}).get(_PACKAGES.get(framework, framework), "")
             device = f"on {row[f'{side}_device']}" if row[f"{side}_device"] else ""
@@ -48,7 +51,7 @@ def sides(review: Review) -> list[str]:
     return lines
 
 
-def _first_with(review: Review, side: str) -> Row | None:
+def first_with(review: Review, side: str) -> Row | None:
     """Of the commonest runner. A chain's baseline, for one, is not the job's."""
     table = review.table.select([side, f"{side}_device"])
     runners = [one for one in pc.value_counts(table[side]).to_pylist() if one["values"]]
@@ -73,6 +76,28 @@ def trend(story: Sequence[Finding]) -> str:
     if not (blames := {one.fault.blame for one in story if not one.has_no_baseline}):
         return NEW
     return WORSE if Blame.SUBJECT in blames else BETTER if Blame.BASELINE in blames else CHANGED
+
+
+def own_trend(finding: Finding) -> str:
+    """In a job that has trends. A finding that describes no change of one op's results has none."""
+    row = finding.row
+    is_change = row["baseline"] and row["category"] != PORT
+    return trend([finding]) if is_change and finding.fault.diagnosis in OF_ONE_OP else ""
+
+
+def order_of(reviews: Sequence[Review]) -> Callable[[Finding], tuple[float, ...]]:
+    """A key for their findings. In a replay, what got worse leads, with the gravest first."""
+    replays = {one.job for one in reviews if has_trends(one)}
+
+    def order(finding: Finding) -> tuple[float, ...]:
+        change, cause = own_trend(finding) if finding.row["job"] in replays else "", finding.fault.cause
+        tier = finding.known is not None, cause is Cause.UNCHECKED, _TREND_ORDER.index(change or WORSE)
+        # A model's lines are ranked already, by what they do to its outputs.
+        is_ranked = not change or finding.row["equation"] is not None
+        gravity = (0, 0) if is_ranked else (CAUSES.index(cause), -(finding.largest_ulp or 0))
+        return *tier, *gravity, *finding.rank
+
+    return order
 
 
 def verdict(review: Review) -> str:

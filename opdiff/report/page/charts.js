@@ -22,10 +22,12 @@ function chart(label, traces, x, y) {
 }
 
 function drawCharts() {
-  for (const box of document.querySelectorAll(".chart")) {
+  for (const box of document.querySelectorAll(".chart:not(.js-plotly-plot)")) {
     Plotly.newPlot(box, box.drawing.traces, box.drawing.layout, { responsive: true, displayModeBar: false });
   }
 }
+
+const eraseCharts = (parent) => parent.querySelectorAll(".chart").forEach((box) => Plotly.purge(box));
 
 // A log axis for `values`. With `needsTop` it has a place above them all for what has no size.
 function axisWithTop(title, values, needsTop) {
@@ -73,13 +75,13 @@ function histogramChart(sides) {
   }));
   // The axis starts under 1, or a single value would have no bar.
   const range = [-0.3, Math.log10(Math.max(...bars.flatMap((bar) => bar.y), 10)) + 0.2];
-  return having({ id: "histogram" }, chart("Values by error", bars, { type: "category", tickmode: "linear", title: { text: "error, ULP" } }, { range, dtick: 1, title: { text: "values" } }));
+  return having({ id: "histogram" }, chart("Values by error", bars, { type: "category", tickmode: "linear", title: { text: "error, ULP" } }, { range, dtick: 1, title: { text: "results" } }));
 }
 
 function coverageOf(cells) {
   const total = (name) => cells.reduce((sum, cell) => sum + cell[name], 0);
   const judged = total("exhaustive") ? `${total("exhaustive")} of ${count(total("cases"), "case")} tried every input.` : `The inputs of ${count(total("cases"), "case")} are a sample.`;
-  return `${judged} The charts draw the first output: up to 4,096 values of each case and its worst, or all of a sweep over float32. Errors under ${LEAST_ULP} ULP are drawn there. An op that combines values is drawn against the size of its result.`;
+  return `${judged} The charts draw the first output: up to 4,096 values of each case and its worst, or all of a sweep over float32. An input that is tried several times counts each time. Errors under ${LEAST_ULP} ULP are drawn there. An op that combines values is drawn against the size of its result.`;
 }
 
 function errorCharts(cells) {
@@ -87,9 +89,9 @@ function errorCharts(cells) {
     const job = data.jobs[cell.job];
     return cell.sides.map((side) => ({ ...side, job: cell.job, name: [job.names[side.side], job.name].filter(Boolean).join(", ") }));
   }).filter((side) => side.histogram.length || notFinite(side));
-  if (!sides.length) return element("p", "No error against the truth was measured here.");
+  if (!sides.length) return "";
   const total = (side) => {
-    const parts = [side.ulp !== null && `up to ${figure(side.ulp)} ULP`, notFinite(side) && `${count(notFinite(side), "value")} wrong about NaN or infinity`];
+    const parts = [side.ulp !== null && `up to ${figure(side.ulp)} ULP`, notFinite(side) && `wrong about NaN or infinity in ${count(side.cases_not_finite, "case")}`];
     return [tag(side.side, side.name), ` ${parts.filter(Boolean).join(", and ")}. `];
   };
   const curve = curveChart(sides);

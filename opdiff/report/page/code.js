@@ -30,8 +30,10 @@ function revealGuiltyLines() {
   }
 }
 
-const guilty = (notes) => ({ tone: "subject", sign: "✗", notes });
-const excerpt = (place) => place?.includes(":") && listing(fileOf(place), new Map([[place, guilty([])]]), lineOf(place));
+const SIGNS = { finding: "✗", unchecked: "?", improvement: "✓", known: "≈" };
+// `findings` come gravest first.
+const markOf = ([lead], notes = []) => ({ tone: lead.kind === "finding" ? "subject" : toneOf(lead), sign: SIGNS[lead.kind], notes });
+const excerpt = (place, finding) => place?.includes(":") && listing(fileOf(place), new Map([[place, markOf([finding])]]), lineOf(place));
 
 function stackList(title, frames) {
   const item = ([place, name]) => element("li", `${name} at ${place}`, element("code", textAt(place)?.trim()));
@@ -40,7 +42,7 @@ function stackList(title, frames) {
 
 function markFindings(marks, findings, column, describe) {
   for (const [place, here] of groupBy(findings.filter((one) => one[column]?.includes(":")), (one) => one[column])) {
-    marks.set(place, guilty(here.map((one) => link(address({ finding: one.id }), describe(one)))));
+    marks.set(place, markOf(here, here.map((one) => link(address({ finding: one.id }), describe(one)))));
   }
   return marks;
 }
@@ -48,9 +50,9 @@ function markFindings(marks, findings, column, describe) {
 const listings = (marks, others = []) => distinct([...marks.keys(), ...others].map(fileOf)).map((name) => listing(name, marks));
 
 function modelCode(job, findings) {
-  const marks = markFindings(new Map(), findings, "source", (one) => `${one.op}: ${blameOf(one)}, ${one.cause}`);
+  const marks = markFindings(new Map(), findings, "source", (one) => `${one.op}: ${[one.label, one.cause, one.kind === "known" && "known"].filter(Boolean).join(", ")}`);
   const shown = listings(marks, distinct(job.growth.map((step) => step.source)));
-  return shown.length > 0 && element("div", muted("✗ marks a line with a finding."), shown);
+  return shown.length > 0 && element("div", findings.some((one) => one.kind === "finding") && muted("✗ marks a line with a finding."), shown);
 }
 
 function matchMark({ matched, computed, twins }) {
@@ -63,22 +65,23 @@ function portCode(job, findings) {
     const marks = new Map(job.matches.filter((one) => one.side === name).map((one) => [one.source, matchMark(one)]));
     return element("div", element("h3", title), listings(markFindings(marks, findings, column, describe)));
   };
-  const parts = (place, other) => `Parts from ${baseName(place ?? other)}`;
+  const differs = (one, place, other) => `${one.verdict === "port" ? "Differs from" : `${one.label}, against`} ${baseName(place ?? other)}`;
   return element(
     "div",
-    element("p", tag("subject", "✗ they part here"), " ", tag("pass", "✓ a value that the other has too"), " ", tag("none", "· no value in common")),
-    job.fresh > 0 && muted("After each ✗ the comparison goes on with the original's value put in."),
+    element("p", tag("subject", "✗ they differ here"), " ", tag("pass", "✓ a value that the other has too"), " ", tag("none", "· no value in common")),
+    findings.some((one) => one.verdict === "port") && muted("After each ✗ the comparison goes on with the original's value put in."),
     element(
       "div.columns",
-      side(`The port (${job.names.subject})`, "subject", "source", (one) => `${parts(one.baseline_source, "the original")}: ${one.summary}`),
-      side(`The original (${job.names.baseline})`, "baseline", "baseline_source", (one) => parts(one.source, "the port")),
+      side(`The port (${job.names.subject})`, "subject", "source", (one) => `${differs(one, one.baseline_source, "the original")}: ${one.summary}`),
+      side(`The original (${job.names.baseline})`, "baseline", "baseline_source", (one) => differs(one, one.source, "the port")),
     ),
   );
 }
 
-function codeSections(findings) {
+// With all findings, since a line without its mark would look right.
+function codeSections() {
   return shownJobs().map((job) => {
-    const own = findings.filter((one) => data.jobs[one.job] === job);
+    const own = data.findings.filter((one) => data.jobs[one.job] === job);
     const titled = (name, title, body) => body && element(`section.${name}`, element("h2", title, job.name && ` (${job.name})`), body);
     if (job.kind === "port") return titled("programs", "The two programs", (job.matches.length || own.length) && portCode(job, own));
     if (job.kind !== "model") return "";

@@ -41,16 +41,15 @@ function groupBy(items, keyOf) {
 
 // Fills `parent` a page at a time, which keeps thousands of items quick. Returns the button for the next page.
 function paged(parent, items, make, size) {
-  let shown = 0;
-  const button = element("button.more");
-  const extend = () => {
-    const made = items.slice(shown, (shown += size)).map(make);
+  const button = having({ pages: 0 }, element("button.more"));
+  button.extend = () => {
+    const made = items.slice(size * button.pages++, size * button.pages).map(make);
+    const left = items.length - size * button.pages;
     parent.append(...made);
-    button.hidden = shown >= items.length;
-    button.textContent = `Show more (${items.length - shown} left)`;
+    having({ hidden: left <= 0, textContent: `Show more (${left} left)` }, button);
     return made;
   };
-  button.onclick = () => extend()[0].querySelector("summary, a")?.focus();
-  extend();
+  button.onclick = () => button.extend()[0].querySelector("summary, a")?.focus();
+  button.extend();
   return button;
 }

@@ -15,73 +15,62 @@ const CAUSES = {
   zero_sign: "a zero with the wrong sign",
   subnormal: "a tiny number was flushed to zero",
 };
-const DIAGNOSES = {
-  formula: "each op is accurate, but the way that they are combined loses the result",
-  fusion: "it is right op by op, and wrong once the compiler fuses the ops",
-  port: "the two programs compute different things",
-  derivative: "the derivative does not fit the function",
-  input: "the fault comes in with an argument",
+const TREND_TONES = { "got worse": "subject", "got better": "pass" };
+// What each kind is counted as, in the singular and the plural.
+const KINDS = {
+  finding: ["finding", "findings"],
+  unchecked: ["unchecked", "unchecked"],
+  improvement: ["improvement", "improvements"],
+  known: ["known difference", "known differences"],
 };
-const TREND_TONES = { "got worse": "subject", "got better": "pass", "only changed": "other", "is new": "other" };
-// As in the verdict, an op that got worse in any way got worse. Findings with no trend keep their order.
-const trendRank = (one) => (one.known ? 4 : Math.max(Object.keys(TREND_TONES).indexOf(one.trend), 0));
-const byTrend = (a, b) => trendRank(a) - trendRank(b);
+const countOf = (number, kind) => `${number.toLocaleString("en")} ${KINDS[kind][Number(number !== 1)]}`;
+const totalOf = (kind) => data.jobs.reduce((sum, job) => sum + (job.tally[kind] ?? 0), 0);
 
 function toneOf(finding) {
-  if (finding.known) return "none";
-  if (finding.trend) return TREND_TONES[finding.trend];
+  if (finding.kind === "known") return "none";
+  if (finding.kind === "unchecked") return "other";
+  if (finding.trend) return TREND_TONES[finding.trend] ?? "other";
   return ["subject", "baseline", "both"].includes(finding.blame) ? finding.blame : finding.source ? "subject" : "other";
 }
 
-const blameTag = (finding) => tag(toneOf(finding), blameOf(finding) + (finding.known ? " (known)" : ""));
-const variantOf = (finding) => (["default", "*"].includes(finding.variant) || finding.source ? "" : finding.variant);
+const blameTag = (finding) => tag(toneOf(finding), finding.label + (finding.kind === "known" ? " (known)" : ""));
+const variantOf = (finding) => (["default", "*"].includes(finding.variant) || finding.source || finding.title ? "" : finding.variant);
 const dtypeOf = (finding) => (finding.dtype === "*" ? "several dtypes" : finding.dtype);
+const nameOf = (finding) => finding.title ?? opLabel(finding);
+// The example of a finding that spans several cells is from one of them, and that of an improvement is the old error.
+const exampleIn = (finding) => (finding.spans ? `In ${finding.case_id}: ` : finding.trend === "got better" && !finding.source && "In the dump: ");
+const summaryOf = (finding) => [finding.change && element("div", element("b", finding.change)), element("span.mono", exampleIn(finding), finding.summary)];
+const nextStep = (finding) => (finding.remedy ? ["Remedy", finding.remedy] : ["What to do", finding.action]);
 
-function remedyOf(finding) {
-  if (finding.remedy) return finding.remedy;
-  if (finding.remedy_search === "unfinished") return "Unknown: the search ran out of time or was cut short. A larger investigate= gives it more seconds.";
-  return finding.remedy_search ? "None found: the search finished, and nothing that it tried passes." : "No search for one is recorded.";
-}
-
-function storyRow([lead, ...rest]) {
-  const blames = distinct(rest.map(blameOf)).filter((blame) => blame !== blameOf(lead));
-  const also = blames.length ? ` (${blames.join("; ")})` : "";
-  const more = rest.length > 0 && `${count(rest.length, "more finding")} in ${distinct(rest.map(dtypeOf)).join(", ")}${also}`;
+function storyRow([lead, ...rest], columns) {
+  const labels = distinct(rest.map((one) => one.label)).filter((label) => label !== lead.label);
+  const also = labels.length ? ` (${labels.join("; ")})` : "";
+  const more = rest.length > 0 && `${rest.length} more in ${distinct(rest.map(dtypeOf)).join(", ")}${also}`;
   const note = (text) => text && element("div.muted", text);
-  const remedy = lead.remedy ? `Remedy: ${lead.remedy}` : lead.remedy_search === "unfinished" && "The search for a remedy ran out of time";
+  // An op's advice is much the same for all ops, so it is left to the card.
+  const isTold = lead.remedy || lead.source || lead.verdict;
   return row("td", [
-    [link(address({ finding: lead.id }), lead.source ? baseName(lead.source) : opLabel(lead)), note(lead.source && lead.op), note(data.jobs[lead.job].name)],
+    [link(address({ finding: lead.id }), lead.source ? baseName(lead.source) : nameOf(lead)), note(lead.source && nameOf(lead)), note(data.jobs[lead.job].name)],
     blameTag(lead),
-    lead.cause,
-    lead.reach,
+    ...columns.map((name) => lead[name]),
     dtypeOf(lead),
-    [element("span.mono", lead.summary), note(lead.details), note([remedy, lead.reason && `Known: ${lead.reason}`, more].filter(Boolean).join(" · "))],
+    [summaryOf(lead), note(lead.details), isTold && element("div", nextStep(lead).join(": ")), note([lead.reason && `Known: ${lead.reason}`, more].filter(Boolean).join(" · "))],
   ]);
 }
 
 function whyNoFindings() {
-  if (data.findings.some((one) => !one.known) || (state.known && data.findings.length)) return "No finding passes the filters.";
+  if (data.findings.some((one) => state.known || one.kind !== "known")) return "No finding passes the filters.";
   if (!data.jobs.some((job) => job.judged)) return "Nothing was compared with anything, so this run does not show that any result is right.";
   return data.findings.length ? "There are only known differences." : "Every case that was judged passes.";
 }
 
 function storiesSection(findings) {
   if (!findings.length) return section("findings", "Findings", element("p", whyNoFindings()));
-  const stories = [...groupBy(findings, (one) => one.story).values()].map((story) => story.sort(byTrend)).sort(([a], [b]) => byTrend(a, b));
-  const made = table("table", ["where", "blame", "cause", findings.some((one) => one.reach) && "reach", "dtype", "example"], []);
-  const more = paged(made.tBodies[0], stories, storyRow, STORIES_A_PAGE);
+  const columns = ["cause", "reach"].filter((name) => findings.some((one) => one[name]));
+  const made = table("table", ["where", findings.some((one) => one.source || one.title || one.trend) ? "verdict" : "blame", ...columns, "dtype", "example"], []);
+  const more = paged(made.tBodies[0], [...groupBy(findings, (one) => one.story).values()], (story) => storyRow(story, columns), STORIES_A_PAGE);
   const unlisted = data.unlisted > 0 && muted(`This page leaves out the last ${count(data.unlisted, "finding")}. findings.csv has all.`);
   return section("findings", "Findings, the most important first", made, element("p", more), unlisted);
-}
-
-function exampleOf(finding) {
-  const { names } = data.jobs[finding.job];
-  return [
-    ["Input", finding.input],
-    [`Result, ${names.subject}`, finding.subject_value],
-    [`Result, ${names.baseline}`, finding.baseline_value],
-    ["Expected", finding.true_value],
-  ].filter(([, value]) => value);
 }
 
 // In Markdown, as a tracker takes it.
@@ -94,10 +83,11 @@ function bugReport(finding) {
     ? `\`\`\`python\n${finding.script.trimEnd()}\n\`\`\``
     : finding.repro && `The script is too long for this page. Attach ${finding.repro}.`;
   return [
-    `### ${opLabel(finding)} in ${dtypeOf(finding)}: ${blameOf(finding)} (${finding.cause})`,
+    `### ${nameOf(finding)} in ${dtypeOf(finding)}: ${finding.label}${finding.cause ? ` (${finding.cause})` : ""}`,
+    finding.change,
     finding.summary,
     finding.details,
-    list([["Line", finding.source], ["Line of the original", finding.baseline_source], ...exampleOf(finding), ["Workaround", finding.remedy]]),
+    list([["Line", finding.source], ["Line of the original", finding.baseline_source], ...(finding.example ?? []), ["Workaround", finding.remedy]]),
     "**To reproduce**",
     script,
     finding.reproduces === "False" && "This script did not show the fault when it was tried.",
@@ -107,9 +97,12 @@ function bugReport(finding) {
   ].filter(Boolean).join("\n\n");
 }
 
-// Only into the report's own folders, whatever the stored results say.
-function attachment(text, path) {
-  return /^(repro|evidence)\//.test(path ?? "") && link(path.split("/").map(encodeURIComponent).join("/"), text);
+// The page holds the script, so that it is there when the page is sent alone.
+function scriptParts(finding) {
+  if (!finding.script) return [];
+  const href = `data:text/x-python;charset=utf-8,${encodeURIComponent(finding.script.toWellFormed())}`;
+  const download = having({ download: baseName(finding.repro) }, link(href, "Download the script"));
+  return [download, element("details", element("summary", "Read the script"), scrolling(element("pre", finding.script)))];
 }
 
 function reportActions(finding) {
@@ -127,35 +120,54 @@ function reportActions(finding) {
       status.textContent = "Selected. Press Ctrl+C to copy it.";
     }
   };
-  const links = [link(address({ ...NO_FILTERS, finding: finding.id }), "Link to this finding"), attachment("Script", finding.repro), attachment("Compiled programs", finding.evidence)];
-  return [element("p.actions", having({ onclick: copy }, element("button", "Copy bug report")), links, status), preview];
+  const [download, script] = scriptParts(finding);
+  const own = link(address({ ...NO_FILTERS, finding: finding.id }), "Link to this finding");
+  return [element("p.actions", having({ onclick: copy }, element("button", "Copy bug report")), own, download, status), script, preview];
 }
 
 function cardBody(finding) {
+  const job = data.jobs[finding.job];
+  const inFolder = (path) => path && [element("code", path), " in the report's folder"];
   const facts = [
-    ...exampleOf(finding).map(([name, value]) => [name, element("code", value)]),
-    ["Blame", DIAGNOSES[finding.culprit] && `${finding.culprit}: ${DIAGNOSES[finding.culprit]}`],
+    ...(finding.example ?? []).map(([name, value]) => [name, element("code", value)]),
+    ["Verdict", finding.meaning && `${finding.verdict}: ${finding.meaning}`],
     ["Cause", [finding.cause, CAUSES[finding.cause]].filter(Boolean).join(": ")],
-    ["Largest error", finding.ulp && `${figure(finding.ulp)} ULP`],
-    ["Remedy", (finding.remedy || !finding.known) && remedyOf(finding)],
+    [finding.trend === "got better" ? "Largest error in the dump" : "Largest error", finding.largest],
     ["Known", finding.reason],
-    ["Seen in", `${count(finding.cases, "case")}, such as ${finding.case_id}`],
+    ["Seen in", !finding.title && `${count(finding.cases, "case")}, such as ${finding.case_id}`],
+    ["Script", !finding.script && inFolder(finding.repro)],
+    ["Compiled programs", inFolder(finding.evidence)],
   ];
+  const [heading, step] = nextStep(finding);
+  // No single op is at fault, so the op's own charts would be flawless.
+  const growth = finding.verdict === "formula" && job.growth.length > 0 && element("div.growth", element("h3", "The error through the run"), growthChart(job, [finding]));
   return element(
     "div",
     finding.details && element("p", finding.details),
     element("dl", facts.filter(([, value]) => value).map(([name, value]) => [element("dt", name), element("dd", value)])),
-    element("div.columns", excerpt(finding.source), excerpt(finding.baseline_source)),
+    element("p.next", element("b", `${heading}: `), step),
+    element("div.columns", excerpt(finding.source, finding), excerpt(finding.baseline_source, finding), growth),
     element("div.columns", stackList("Calls, innermost first", finding.stack), stackList("The original's calls", finding.baseline_stack)),
     reportActions(finding),
   );
 }
 
 function card(finding, isOpen) {
-  const names = [!isPlain(finding.transform) && finding.transform, variantOf(finding), finding.source && baseName(finding.source), dtypeOf(finding), data.jobs[finding.job].name];
-  const heading = [blameTag(finding), element("b", names.filter(Boolean).join(" · ")), tag("none", finding.reach), element("span.mono", finding.summary)];
-  const made = having({ open: isOpen }, element("details.finding", element("summary", heading), isOpen && cardBody(finding)));
-  made.ontoggle = () => made.children.length === 1 && made.append(cardBody(finding));
+  const place = finding.source && `${nameOf(finding)} at ${baseName(finding.source)}`;
+  const names = [!isPlain(finding.transform) && finding.transform, variantOf(finding), place, dtypeOf(finding), data.jobs[finding.job].name];
+  const heading = [blameTag(finding), element("b", names.filter(Boolean).join(" · ")), tag("none", finding.reach), summaryOf(finding)];
+  const made = having({ open: isOpen }, element("details.finding", element("summary", heading)));
+  // Only an open card has a body, which keeps a long list quick.
+  made.ontoggle = () => {
+    const body = made.children[1];
+    if (made.open && !body) made.append(cardBody(finding));
+    if (!made.open && body) {
+      eraseCharts(body);
+      body.remove();
+    }
+    if (made.isConnected) drawCharts();
+  };
+  made.ontoggle();
   return made;
 }
 

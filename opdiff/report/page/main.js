@@ -2,11 +2,23 @@
 const form = $("filters");
 
 function headline() {
-  const fresh = data.jobs.reduce((sum, job) => sum + job.fresh, 0);
-  if (fresh) return tag("subject", count(fresh, "finding"));
-  if (!data.jobs.some((job) => job.judged)) return tag("other", "nothing was judged");
+  const tags = (tones) => Object.entries(tones).filter(([kind]) => totalOf(kind)).map(([kind, tone]) => tag(tone, countOf(totalOf(kind), kind)));
+  const others = tags({ unchecked: "other", improvement: "pass" });
+  if (totalOf("finding")) return [...tags({ finding: "subject" }), ...others];
+  if (!data.jobs.some((job) => job.judged)) return [tag("other", "nothing was judged"), ...others];
   const isWhole = data.jobs.every((job) => job.judged && !job.warnings.length);
-  return isWhole ? tag("pass", "no findings") : tag("other", "no findings, with warnings");
+  return [isWhole ? tag("pass", "no findings") : tag("other", "no findings, with warnings"), ...others];
+}
+
+// Only the terms that this report uses.
+function showTerms() {
+  const isUsed = {
+    ulp: data.cells.some(hasErrors) || data.findings.some((one) => one.largest),
+    blame: data.findings.some((one) => !one.verdict && !one.trend),
+    cause: data.findings.some((one) => one.cause),
+    reach: data.findings.some((one) => one.reach),
+  };
+  for (const term of $("terms").children) term.hidden = !isUsed[term.dataset.term];
 }
 
 function jobSummary(job) {
@@ -17,71 +29,54 @@ function jobSummary(job) {
     "div",
     job.name && element("h3", job.name),
     element("p.verdict", job.verdict),
+    // A port's notes say how much its verdict rests on.
+    job.kind === "port" && job.notes.map((note) => element("p", note)),
     element("ul.sides", job.sides.map(side)),
-    muted(`${cases}: ${counts.map(([status, number]) => `${number} ${status}`).join(", ")}`),
+    job.kind !== "port" && muted(`${cases}: ${counts.map(([status, number]) => `${number} ${status}`).join(", ")}`),
     job.warnings.length > 0 && element("ul.warnings", job.warnings.map((line) => element("li", line))),
   );
 }
 
 function overview(findings) {
-  const byCell = groupBy(findings, cellKey);
-  const cells = data.cells.filter((cell) => cellPasses(cell, byCell));
-  const notes = distinct(shownJobs().flatMap((job) => job.notes));
+  const listed = new Set(findings);
+  const cells = data.cells.filter((cell) => cellPasses(cell, listed));
+  const notes = distinct(shownJobs().flatMap((job) => (job.kind === "port" ? [] : job.notes)));
   return [
     state.finding && element("ul.warnings", element("li", "The finding that this link names is not in this report.")),
     storiesSection(findings),
-    codeSections(findings),
+    codeSections(),
     notes.length > 0 && section("notes", "Notes", element("ul", notes.map((note) => element("li", note)))),
-    jobsSection(cells, byCell),
-    mapSection(cells, byCell),
+    jobsSection(cells),
+    mapSection(cells, findings),
     tpuSection(cells),
     provenanceSection(),
   ];
 }
 
-function chartsSection(op, lead) {
-  const cells = data.cells.filter((cell) => cell.op === op && inJob(cell.job) && (!state.dtype || cell.dtype === state.dtype));
-  const charts = groupBy(cells, chartName);
-  const names = [...charts.keys()];
-  const chosen = [state.chart, lead && chartName(lead), "float32", names[0]].find((name) => charts.has(name));
-  if (!chosen) return "";
-  const choice = (name) => having({ ariaCurrent: name === chosen ? "true" : null }, link(address({ ...state, chart: name }), name));
-  return section("errors", `Errors of ${op} in ${chosen}`, names.length > 1 && element("p.choices", names.sort().map(choice)), errorCharts(charts.get(chosen)));
-}
-
-// A link to a finding shows it whatever the filters say.
-function opView(op, findings, named) {
-  const own = findings.filter((one) => one.op === op);
-  const lead = named ?? own.find((one) => chartName(one) === state.chart) ?? own[0];
-  const rest = own.filter((one) => one !== lead);
-  const hidden = data.findings.filter((one) => one.op === op).length - rest.length - (lead ? 1 : 0);
-  const all = address({ ...NO_FILTERS, known: "yes", op });
-  const isTested = data.cells.some((cell) => cell.op === op);
-  return [
-    element("p.actions", link(address(), "← Overview"), hidden > 0 && link(all, `Show ${count(hidden, "finding")} that the filters hide`)),
-    lead ? cardsSection("lead", opName(op), [lead], lead) : section("lead", opName(op), element("p", hidden ? "No finding passes the filters." : isTested ? "No findings." : "This report has no such op.")),
-    chartsSection(op, lead),
-    cardsSection("others", `Other findings of ${opName(op)}`, rest),
-  ];
+// Each kind against the total that the headline gives for it.
+function shownCounts(findings) {
+  const kinds = Object.keys(KINDS).filter((kind) => totalOf(kind) && (kind !== "known" || state.known));
+  return kinds.map((kind) => `${findings.filter((one) => one.kind === kind).length} of ${countOf(totalOf(kind), kind)}`).join(", ");
 }
 
 function render() {
   readAddress();
   const findings = data.findings.filter(findingPasses);
   const named = data.findings.find((one) => one.id === state.finding);
-  const op = named?.op ?? state.op;
+  const op = state.op ?? named?.op;
   for (const name of FILTERS) {
     if (name === "known") form.known.checked = Boolean(state.known);
     else if (form[name].value !== (state[name] ?? "")) form[name].value = state[name] ?? "";
   }
   having({ hidden: !FILTERS.some((name) => state[name]), href: address({ ...state, ...NO_FILTERS }) }, $("clear"));
-  $("shown").textContent = $("clear").hidden ? "" : `${findings.length} of ${count(data.findings.length, "finding")}`;
+  $("shown").textContent = $("clear").hidden ? "" : shownCounts(findings);
   $("summary").replaceChildren(element("div.columns", shownJobs().map(jobSummary)));
-  document.title = op ? `${opName(op)} · opdiff` : `opdiff: ${$("headline").textContent}`;
-  document.querySelectorAll(".chart").forEach((box) => Plotly.purge(box));
+  document.title = op ? `${named?.title ?? opName(op)} · opdiff` : `opdiff: ${$("headline").textContent}`;
+  eraseCharts($("view"));
   $("view").replaceChildren(element("div", op ? opView(op, findings, named) : overview(findings)));
   drawCharts();
   revealGuiltyLines();
+  shownAddress = location.hash;
 }
 
 function offer(name, title, values) {
@@ -91,9 +86,12 @@ function offer(name, title, values) {
 }
 
 function onFilter(event) {
-  const chosen = { ...state, ...NO_FILTERS, ...Object.fromEntries(new FormData(form)) };
+  const isSearch = event.target === form.q;
+  // A search is of the whole report, so it leads to the overview.
+  const chosen = { ...(isSearch ? {} : state), ...NO_FILTERS, ...Object.fromEntries(new FormData(form)) };
   // Back undoes a whole search, and not one letter of it.
-  const isTyping = event.target === form.q && state.q;
+  const isTyping = isSearch && state.q && !state.op && !state.finding;
+  if (!isTyping) rememberPlace();
   history[isTyping ? "replaceState" : "pushState"](null, "", address(chosen));
   render();
 }
@@ -102,28 +100,28 @@ function onNavigation() {
   const view = () => `${state.op} ${state.finding}`;
   const before = view();
   render();
+  if (history.state) return restorePlace(history.state);
   // What had the focus is gone, so the keyboard goes on from the new view.
   const isSameView = view() === before;
   (isSameView && document.querySelector(".choices [aria-current]") || $("view")).focus({ preventScroll: true });
-  // A place that was left has its scroll position, for Back. A new one starts at the top.
-  if (!isSameView) scrollTo(0, history.state?.scrollY ?? 0);
+  if (!isSameView) scrollTo(0, 0);
 }
 
 function start() {
-  $("headline").append(headline());
+  $("headline").append(...headline().flatMap((one, at) => (at ? [" ", one] : [one])));
+  showTerms();
   offer("dtype", "dtype", [...data.cells, ...data.findings].map((one) => one.dtype));
-  offer("culprit", "blame", data.findings.map(blameOf));
+  offer("culprit", "blame", data.findings.flatMap((one) => one.blames));
   offer("cause", "cause", data.findings.map((one) => one.cause));
   offer("reach", "reach", data.findings.map((one) => one.reach));
   offer("job", "job", data.jobs.map((job) => job.name));
-  const known = data.findings.filter((one) => one.known).length;
-  $("known-label").textContent = `with ${count(known, "known difference")}`;
-  $("known-label").parentElement.hidden = !known;
-  form.hidden = $("terms").hidden = !data.jobs.some((job) => job.judged || job.fresh);
+  $("known-label").textContent = `with ${countOf(totalOf("known"), "known")}`;
+  $("known-label").parentElement.hidden = !totalOf("known");
+  form.hidden = !data.findings.length && !data.cells.some((cell) => cell.status !== "recorded");
 
   form.onsubmit = (event) => event.preventDefault();
   form.oninput = onFilter;
-  $("view").onclick = () => history.replaceState({ scrollY }, "");
+  keepPlaces();
   addEventListener("hashchange", onNavigation);
   addEventListener("keydown", (event) => {
     if (event.key !== "/" || event.target.matches("input, textarea")) return;
@@ -131,8 +129,9 @@ function start() {
     form.q.focus();
   });
   // The charts hold their colours, so they are drawn again.
-  matchMedia("(prefers-color-scheme: dark)").onchange = render;
+  matchMedia("(prefers-color-scheme: dark)").onchange = onNavigation;
   render();
+  if (history.state) restorePlace(history.state);
 }
 
 start();

@@ -1,10 +1,8 @@
 """Each kind of HTML report in headless Chromium, offline."""
 
-import shutil
-
 import pyarrow.parquet as pq
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from opdiff.report.html import write_html
 from opdiff.report.review import review
@@ -34,44 +32,14 @@ UNRELATED = "a line that never ran"
 """
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        yield browser
-        browser.close()
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    context, problems = browser.new_context(offline=True), []
-    page = context.new_page()
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("request", lambda request: request.url.startswith("http") and problems.append(request.url))
-
-    def open_(path=tmp_path / "output/reports/precision_report.html"):
-        page.goto("about:blank")
-        page.goto(path.as_uri(), timeout=120_000)
-        assert not problems
-        return page
-
-    yield open_
-    page.set_viewport_size({"width": 390, "height": 800})
-    page.evaluate("render()")
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), "too wide for a phone"
-    assert page.evaluate("window.broken") is None and page.locator("img, svg a[href]").count() == 0
-    context.close()
-    assert not problems
-
-
 @pytest.fixture
 def results(opdiff, tmp_path):
     opdiff(*SWEEP)
     return list(rows_of(pq.read_table(tmp_path / "output/reports/precision_report.parquet")))
 
 
-def rendered(path, rows, mode="compare"):
-    write_html(path, [review("", to_table(rows), [], {"mode": mode, "command": HOSTILE})])
+def rendered(path, rows):
+    write_html(path, [review("", to_table(rows), [], {"mode": "compare", "command": HOSTILE})])
     return path
 
 
@@ -126,8 +94,6 @@ def test_the_map_shows_the_side_that_is_wrong(results, show, tmp_path):
     page = show(rendered(tmp_path / "page.html", list(map(swapped, results))))
     expect(page.locator("#map tr", has_text="off_by_20").locator("td.baseline")).to_contain_text("PyTorch: 2")
     expect(page.locator("#map .key")).to_contain_text("PyTorch wrong")
-    page = show(rendered(tmp_path / "page.html", list(map(swapped, results)), "replay"))
-    expect(page.locator("#map tr", has_text="off_by_20").locator("td.pass")).to_contain_text("got better")
 
 
 def test_a_remedy_that_ran_out_of_time_says_so(opdiff, show):
@@ -217,3 +183,9 @@ def test_five_thousand_ops_and_findings_stay_small_and_quick(results, show, tmp_
     assert page.evaluate("() => { const at = Date.now(); render(); return Date.now() - at }") < 2000
     page.get_by_label("Search").fill("op4999")
     expect(page.locator("#map tbody th")).to_have_text(["op4999"])
+    page.get_by_label("Search").fill("")
+    page.locator("#findings").get_by_role("button", name="Show more").click()
+    page.locator(f"{STORIES} a").nth(40).click()
+    page.go_back()
+    expect(page.locator(f"{STORIES} a").nth(40)).to_be_focused()
+    expect(page.locator(f"{STORIES} a").nth(40)).to_be_in_viewport()
