@@ -33,22 +33,15 @@ def open_first(page, verdict):
     return page.locator("#lead")
 
 
-@pytest.mark.parametrize(
-    ("words", "place"),
-    [
-        ("norm", "port.py:12"),
-        ("jax.nn.gelu", "port.py:15"),
-        ("59.9%", "port.py:12"),
-        ("self.up(h)", "port.py:15"),
-    ],
-)
-def test_a_search_finds_all_of_a_finding_and_changes_no_line(port, show, words, place):
+def test_a_search_finds_all_of_a_finding_and_changes_no_line(port, show):
     page = show(port)
     marks = "(lines) => lines.map((line) => [line.className, line.innerText])"
     before = page.locator(".programs .line").evaluate_all(marks)
-    page.get_by_label("Search").fill(words)
-    expect(page.locator(f"{STORIES} a")).to_have_text([place])
-    assert page.locator(".programs .line").evaluate_all(marks) == before
+    # A module, a function, a detail and the text of a line.
+    for words, line in (("norm", 12), ("jax.nn.gelu", 15), ("59.9%", 12), ("self.up(h)", 15)):
+        page.get_by_label("Search").fill(words)
+        expect(page.locator(f"{STORIES} a")).to_have_text([f"port.py:{line}"])
+        assert page.locator(".programs .line").evaluate_all(marks) == before
 
 
 def test_a_port_speaks_of_functions_and_short_paths(port, show):

@@ -71,13 +71,13 @@ def test_a_filter_by_dtype_keeps_a_finding_that_spans_several(sweep, show):
     expect(page.locator(STORIES, has_text="several dtypes")).to_contain_text("flushes subnormal")
 
 
-@pytest.mark.parametrize("filters", ["cause=nan", "q=by_dtype+accuracy", "culprit=JAX+is+wrong"])
-def test_no_filter_changes_a_cell(sweep, show, filters):
+def test_no_filter_changes_a_cell(sweep, show):
     page = show(sweep)
-    row = page.locator("#map tbody tr", has_text="by_dtype")
-    before = sorted(row.locator("td").all_inner_texts())
-    go(page, filters)
-    assert sorted(row.locator("td").all_inner_texts()) == before and "nan" in "".join(before)
+    cells = page.locator("#map tbody tr", has_text="by_dtype").locator("td")
+    before = sorted(cells.all_inner_texts())
+    for filters in ("cause=nan", "q=by_dtype+accuracy", "culprit=JAX+is+wrong"):
+        go(page, filters)
+        assert sorted(cells.all_inner_texts()) == before and "nan" in "".join(before)
 
 
 def test_a_search_works_from_the_page_of_an_op(sweep, show):
