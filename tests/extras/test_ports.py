@@ -57,7 +57,7 @@ def test_a_reported_slip_has_both_lines_and_its_correction_passes(opdiff, name, 
 def test_the_readme_shows_what_the_example_prints(opdiff):
     run = opdiff(PORT, ORIGINAL)
     shown = (ROOT / "README.md").read_text().split("```text\n")[1].split("```")[0]
-    assert all(line in run.out.replace(f"{ROOT}/opdiff/examples/", "") for line in shown.splitlines())
+    assert all(line in run.out.splitlines() for line in shown.splitlines())
     assert [(one["module"], one["function"]) for one in run.findings] == [
         ("norm", "jax.nn.standardize"),
         ("Block", "jax.nn.gelu"),
