@@ -7,6 +7,7 @@ from opdiff.judge.fault import OF_ONE_OP
 from opdiff.report import triage
 from opdiff.report.findings import Finding
 
+_AVOID = "Replace this op or keep such inputs away from it, and send the bug report to whoever wrote it."
 _ACCEPT = "If you can live with it, accept=known.yaml records it as a known difference."
 
 
@@ -63,8 +64,7 @@ _TRENDS = {
 _SEARCHES = {
     "unfinished": "There may be a remedy, but the search ran out of time or was cut short. "
     "Run again with a larger investigate=.",
-    "finished": "Neither a wider dtype nor a higher precision helps. Keep such inputs away from this op, "
-    f"and send the bug report to its makers. {_ACCEPT}",
+    "finished": f"No wider dtype or higher precision that was tried helps. {_AVOID} {_ACCEPT}",
 }
 
 
@@ -87,7 +87,7 @@ def next_step(finding: Finding, trend: str) -> str:
     if fault.blame is Blame.BASELINE:
         name = finding.runner_name("baseline")
         return f"Do not hold your results to {name} on such inputs, and send the bug report to its makers."
-    return f"Keep such inputs away from this op, and send the bug report to its makers. {_ACCEPT}"
+    return f"{_AVOID} {_ACCEPT}"
 
 
 def _after_failure(finding: Finding) -> str:

@@ -128,9 +128,12 @@ def _example(finding: Finding, names: Names) -> list[list[str]]:
     values = [
         (f"Result, {names['subject']}", fault.subject_value),
         (f"Result, {names['baseline']}", fault.baseline_value),
-        ("Expected" if fault.diagnosis in OF_ONE_OP else "In float64", finding.expected),
-        ("Before rounding", None if fault.nearest is None else fault.true_value),
     ]
+    if fault.diagnosis not in OF_ONE_OP:
+        values.append(("In float64", fault.true_value))
+    elif fault.blame is not Blame.NEITHER:  # Where both are right, neither value is the expected one.
+        unrounded = None if fault.nearest is None else fault.true_value
+        values += [("Expected", finding.expected), ("Before rounding", unrounded)]
     shown = [] if finding.breaks_structure else [(name, words.value(one)) for name, one in values]
     return [
         [name, text[:LONGEST_TEXT]] for name, text in [("Input", words.worst_input(fault)), *shown] if text

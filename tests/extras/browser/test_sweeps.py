@@ -137,6 +137,13 @@ def test_the_largest_error_has_its_own_input(report_of, show, monkeypatch):
     expect(page.locator("#errors")).to_contain_text("wrong about NaN or infinity in 1 case.")
 
 
+def test_a_cast_that_may_go_either_way_expects_no_value(report_of, show):
+    page = show(report_of(["cases=convert_element_type/to_float8_e4m3fn/float32/4099/wide"]))
+    go(page, "op=convert_element_type&q=saturates&known=yes")
+    expect(page.locator("#lead dl")).to_contain_text("saturates in PyTorch")
+    expect(page.locator("#lead dl")).not_to_contain_text("Expected")
+
+
 def test_a_side_has_one_entry_in_the_filter(report_of, show):
     """A batch is held to JAX's own rows, so its sides are named by their runners."""
     page = show(
