@@ -10,9 +10,9 @@ import jax
 import pyarrow as pa
 
 from opdiff.cli.compose import compose_points
-from opdiff.cli.convert import to_settings
+from opdiff.cli.convert import axes_of, to_settings
 from opdiff.engine.models.capture import Capture
-from opdiff.engine.models.examination import capture_examined
+from opdiff.engine.models.examination import Asked, capture_examined
 from opdiff.engine.models.records import Draft, as_draws
 from opdiff.engine.models.stored import StoredEquation
 from opdiff.engine.plan.workload import FINDING_TYPES
@@ -20,6 +20,7 @@ from opdiff.engine.ports.check import PortCheck, trace_of
 from opdiff.engine.ports.verdict import WHOLE_PORT, rows_of_mistakes
 from opdiff.errors import Refusal
 from opdiff.graph import Program
+from opdiff.graph.axes import Axes
 from opdiff.graph.frameworks import program_of
 from opdiff.graph.source import ModelSource
 from opdiff.judge import Blame, Question
@@ -40,16 +41,23 @@ def explain(
     *args: Any,
     baseline: tuple[Any, Sequence[Any]] | None = None,
     grad: bool = False,
+    batch_axes: Sequence[int | None] | None = None,
+    causal_axes: Sequence[int | None] | None = None,
     bits: bool = False,
 ) -> pa.Table:
     """The findings on a PyTorch or JAX function and what was not checked, as in `findings.csv`.
 
     With `baseline`, the `(fn, args)` of a program in either framework, they say where `fn` departs from that.
-    `bits` then also names the ops that round otherwise. With `grad`, its derivative is also held to its own
-    values, as with `transforms=grad`. It writes no files.
+    With `batch_axes` or `causal_axes`, which have an axis or None for each argument, a row must not see other
+    rows, nor a position later ones. With either, `bits` also names the ops that round otherwise.
+    With `grad`, its derivative is also held to its own values, as with `transforms=grad`. It writes no files.
     """
-    if bits and baseline is None:
-        raise Refusal("bits=True compares two runs. Give it a baseline.")
+    given = {"batch_axes": batch_axes, "causal_axes": causal_axes}
+    axes = tuple(Axes(key, one) for key in given if (one := axes_of(key, given[key])) is not None)
+    if axes and baseline is not None:
+        raise Refusal("batch_axes and causal_axes hold one function to itself, so leave out the baseline.")
+    if bits and baseline is None and not axes:
+        raise Refusal("bits=True compares two runs. Give it a baseline, batch_axes or causal_axes.")
     if grad and baseline is not None:
         raise Refusal(
             "grad=True checks one function. To compare two gradients, let both programs return them."
@@ -58,7 +66,7 @@ def explain(
     source = ModelSource("", "", os.getcwd())
     with own_options(), jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         if baseline is None:
-            rows = _model_rows(program_of(source, fn, args), settings, grad)
+            rows = _model_rows(program_of(source, fn, args), settings, Asked(grad, axes, bits))
         else:
             rows = _port_rows(source, fn, args, baseline, settings, bits)
     versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib")}
@@ -69,7 +77,7 @@ def _site(program: Program) -> Site:
     return Site(program.label, "", "", "")
 
 
-def _model_rows(program: Program, settings: Settings, grad: bool) -> list[Row]:
+def _model_rows(program: Program, settings: Settings, asked: Asked) -> list[Row]:
     rows = []
 
     def judge(draft: Draft) -> None:
@@ -88,7 +96,7 @@ def _model_rows(program: Program, settings: Settings, grad: bool) -> list[Row]:
             }
         )
 
-    capture_examined(Capture(program, settings.tolerance, settings.limits, judge), grad)
+    capture_examined(Capture(program, settings.tolerance, settings.limits, judge), asked)
     return rows
 
 

@@ -180,5 +180,7 @@ class Settings:
     command: str
     checks_derivative: bool = False
     """`transforms=grad` with a model, where it selects nothing."""
+    batch_axes: tuple[int | None, ...] | None = None
+    causal_axes: tuple[int | None, ...] | None = None
     swept: tuple[str, ...] = ()
     """In a multirun, this point's own `KEY=VALUE` for each key that has several."""

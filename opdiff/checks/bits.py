@@ -11,8 +11,8 @@ from opdiff.checks.fusion import Steps, described
 from opdiff.checks.result import WHOLE, CheckResult
 from opdiff.checks.run import Run
 from opdiff.checks.shares import shares_of
-from opdiff.graph import Change, Graph, Maker, Node, Trace, is_float
-from opdiff.graph.alignment.matching import Matching
+from opdiff.graph import Change, Graph, Maker, Node, Trace
+from opdiff.graph.alignment.elements import Elements
 from opdiff.graph.alignment.pairing import Pair
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.judge.apart import all_identical, norm_apart
@@ -32,63 +32,69 @@ class _Site:
     elements: int = 0
 
 
-def other_bits(matching: Matching, outputs: Sequence[Pair], graphs: Sequence[Graph]) -> list[CheckResult]:
+def other_bits(
+    port: Trace, original: Trace, outputs: Sequence[Pair], graphs: Sequence[Graph]
+) -> list[CheckResult]:
     """The traces have fused kernels as single nodes, and `graphs` are what they were made from."""
-    port, original = matching.port, matching.original
     if all(identical(*pair.aligned(port.returned, original.returned)) for pair in outputs):
         return []
-    replacing = _Replacing(matching)
-    found = list(_of_sites(matching, list(replacing.sites.values())))
+    replacing = _Replacing(port, original)
+    found = list(_of_sites(port, original, list(replacing.sites.values())))
     for graph, trace, op_by_op in zip(graphs, (port, original), replacing.op_by_op, strict=True):
         if not all_identical(trace.returned, op_by_op):
-            found.append(_of_plain_call(graph, "the original" if trace is original else "it"))
+            found.append(_of_plain_call(graph, "the other side" if trace is original else "it"))
     is_closed = all(identical(*pair.aligned(replacing.replaced, replacing.op_by_op[1])) for pair in outputs)
-    rest = CheckResult.not_checked(
-        "bits", WHOLE, "their bits still differ with every op that was named replaced"
-    )
-    return found if is_closed and found else [*found, rest]
+    why = "their bits still differ with every op that was named replaced"
+    return found if is_closed and found else [*found, CheckResult.not_checked("bits", WHOLE, why)]
 
 
 class _Replacing:
-    """A run of the port in its real dtypes, in which each value that the original has too gets its bits.
+    """A run of the port in its real dtypes, in which each element that the original has too gets its bits.
 
     So an op differs only if it rounds otherwise on the very same operands.
     """
 
-    def __init__(self, matching: Matching) -> None:
-        self._matching, port, original = matching, matching.port, matching.original
+    def __init__(self, port: Trace, original: Trace) -> None:
+        self._port, self._original = port, original
         self.sites: dict[tuple[str, str], _Site] = {}
         reals: dict[object, Array] = {}
         self.op_by_op = port.run(), original.run(observe=lambda node, _, value: reals.update({node: value}))
         self._theirs = [reals[node] for node in original.nodes]
-        nodes = ((at, node) for at, node in enumerate(port.nodes) if node.inputs and is_float(node.value))
-        changes: dict[Node, Change] = {
-            node: partial(self._value, at) for at, node in nodes if not node.op.only_picks
-        }
+        self._elements = Elements(original, _rounding(original))
+        changes: dict[Node, Change] = {port.nodes[at]: partial(self._value, at) for at in _rounding(port)}
         self.replaced = port.run(replace=changes)
 
     def _value(self, at: int, *operands: Array) -> Array:
-        port, original = self._matching.port, self._matching.original
-        node = port.nodes[at]
-        real = wanted = node.op.real(operands)[node.result]
-        for options in self._matching.pairs_of(at):
-            # A cast keeps a value's numbers in float64, so the original may have them in several roundings.
-            pairs = [one for one in options if self._theirs[one.theirs].dtype == real.dtype]
-            forms = [one.aligned({at: real}, self._theirs) for one in pairs]
-            if not forms or any(np.array_equal(*form, equal_nan=True) for form in forms):
-                continue
-            wanted = np.array(wanted) if wanted is real else wanted
-            wanted[pairs[0].our_part] = forms[0][1]
-            maker = port.origin(at)
-            key = port.source(maker), port.nodes[maker].op.name
-            site = self.sites.setdefault(key, _Site(maker, original.origin(pairs[0].theirs)))
-            site.gaps[at] = np.nan_to_num(widen(real) - widen(wanted), posinf=0, neginf=0)
-            site.elements += int(np.count_nonzero(forms[0][0] != forms[0][1]))
+        port, node = self._port, self._port.nodes[at]
+        real = node.op.real(operands)[node.result]
+        ours, wanted, partner = real.ravel(), np.array(real.ravel()), None
+        is_same, is_set = np.zeros((2, real.size), bool)
+        # A cast keeps a number in float64, so the original may have it in several roundings. Any will do.
+        for overlap in self._elements.overlaps(node.value):
+            if (theirs := self._theirs[overlap.node]).dtype == real.dtype:
+                bits, is_first = theirs.flat[overlap.theirs], ~is_set[overlap.ours]
+                wanted[overlap.ours[is_first]], is_set[overlap.ours] = bits[is_first], True
+                is_same[overlap.ours] |= bits == ours[overlap.ours]
+                partner = overlap.node if partner is None else partner
+        if partner is None or not (is_other := is_set & ~is_same).any():
+            return real
+        wanted = np.where(is_other, wanted, ours).reshape(real.shape)
+        maker = port.origin(at)
+        key = port.source(maker), port.nodes[maker].op.name
+        site = self.sites.setdefault(key, _Site(maker, self._original.origin(partner)))
+        site.gaps[at] = np.nan_to_num(widen(real) - widen(wanted), posinf=0, neginf=0)
+        site.elements += int(is_other.sum())
         return wanted
 
 
-def _of_sites(matching: Matching, sites: Sequence[_Site]) -> Iterator[CheckResult]:
-    port, original = matching.port, matching.original
+def _rounding(trace: Trace) -> list[int]:
+    """The nodes that may round on the way to an output."""
+    nodes = ((at, trace.nodes[at]) for at in trace.ancestors(trace.ends))
+    floats = ((at, node.op) for at, node in nodes if node.inputs and node.value.dtype == np.float64)
+    return [at for at, op in floats if not (op.only_picks or op.only_copies)]
+
+
+def _of_sites(port: Trace, original: Trace, sites: Sequence[_Site]) -> Iterator[CheckResult]:
     moves = [_movement(port, one) for one in sites] if len(sites) <= _MOST_SHARES else []
     # Independent roundings add up in their squares.
     shares = shares_of([one**2 for one in moves]) if any(moves) else [None] * len(sites)
@@ -118,7 +124,7 @@ def _movement(port: Trace, site: _Site) -> float:
     def shifted(at: int, *operands: Array) -> Array:
         return np.asarray(port.nodes[at].wide(*operands) + site.gaps[at])
 
-    moved = port.run(wide=True, replace={port.nodes[at]: partial(shifted, at) for at in site.gaps})
+    moved = port.outputs_with({at: partial(shifted, at) for at in site.gaps})
     return max(map(norm_apart, moved, port.wide_outputs))
 
 

@@ -13,7 +13,6 @@ from opdiff.checks.formula import VICTIM, FormulaRun
 from opdiff.checks.result import WHOLE, CheckResult
 from opdiff.checks.run import Run
 from opdiff.graph import Given, Maker, Node, Op, Role, ShadowRun, Step, Value, is_float
-from opdiff.graph.step import COPIES
 from opdiff.graph.values import scale_of
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.judge.apart import gaps, harmful, is_noise, relative_error
@@ -24,8 +23,8 @@ _ROUNDINGS = 16
 """A table whose rounding moves the outputs by fewer roundings than these does what any weight does."""
 _NO_DIGITS, _NOISE = 1e-3, 2.0**-41
 """An output that moves by the first relatively, and by less than the second, is mathematically 0."""
-_EXACT_OPS = {"abs", "neg", "sign", "max", "min", "clamp", "floor", "ceil", "round", "select_n", "iota"}
-_EXACT_OPS |= {"reduce_max", "reduce_min", "sort", "top_k", *COPIES}
+_EXACT_OPS = {"abs", "neg", "sign", "max", "min", "clamp", "floor", "ceil", "round", "iota"}
+_EXACT_OPS |= {"reduce_max", "reduce_min", "sort", "top_k"}
 _WIDEST = ("float64", "complex128")
 _LOW_BITS = np.uint64((1 << 26) - 1)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -110,7 +109,7 @@ class ResultsNudged(FormulaRun):
         operands = [part for one in step.reals if one.dtype.name in _WIDEST for part in (one.real, one.imag)]
         # What is computed from whole numbers is often exact, and a later step may rely on that.
         is_short = not any((one.view(np.uint64) & _LOW_BITS).any() for one in operands)
-        if is_short or step.op.role is Role.MOVE or step.op.name in _EXACT_OPS:
+        if is_short or step.op.role is Role.MOVE or step.op.only_copies or step.op.name in _EXACT_OPS:
             return shadows
         pairs = zip(shadows, reals, strict=True)
         return [

@@ -11,7 +11,6 @@ from opdiff.cases import dtype_of, widen
 from opdiff.checks.result import WHOLE, CheckResult
 from opdiff.checks.run import Run
 from opdiff.graph import UNWRITTEN, Maker, Node, ShadowRun, Step, Value, is_float
-from opdiff.graph.step import COPIES
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.judge.apart import norm_apart
 
@@ -61,6 +60,6 @@ class _Filled(ShadowRun):
         return Value(np.full_like(value.real, filling))
 
     def _note(self, step: Step) -> None:
-        if step.is_live and step.results and not (step.op.only_picks or step.op.name in COPIES):
+        if step.is_live and step.results and not (step.op.only_picks or step.op.only_copies):
             total = np.nan_to_num(widen(step.results[0].best) * 1.0).sum()
             self.totals[step.node, step.place.rounds] = step.maker(), float(total.real)

@@ -104,6 +104,19 @@ def _names(key: str, value: Any) -> tuple[str, ...]:
     return tuple(names)
 
 
+def axes_of(key: str, value: Any) -> tuple[int | None, ...] | None:
+    """From `[null,0]` as it is typed, or as a file or a caller gives it."""
+    if value is None or fold(str(value)) in ("null", "none"):
+        return None
+    entries = [one.strip() for one in str(value).strip().strip("[]()").rstrip(", ").split(",")]
+    try:
+        return tuple(None if fold(one) in ("null", "none") else int(one) for one in entries)
+    except ValueError:
+        raise Refusal(
+            f'{key} cannot be "{value}". It takes an axis or null for each argument, as in [null,0].'
+        ) from None
+
+
 def _runner(framework: str, values: Mapping[str, Any], prefix: str = "") -> RunnerSpec:
     backend = _structured(Backend, values["backend"], f"{prefix}backend.")
     if backend.resource == "TPU" and backend.chips not in (1, 2, 4, 8):
@@ -143,6 +156,7 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
         "command": shlex.join(["opdiff", *arguments]),
         "swept": point.swept,
         "checks_derivative": False,
+        **{key: axes_of(key, config[key]) for key in ("batch_axes", "causal_axes")},
     }
     original = config["baseline"]["model"]
     read = _structured(
@@ -152,6 +166,8 @@ def to_settings(point: Point, arguments: Sequence[str]) -> Settings:
         baseline=None,
         **given,
     )
+    if read.mode is Mode.COMPARE and (read.batch_axes or read.causal_axes) and not read.baseline_model:
+        read = replace(read, mode=Mode.ACCURACY, dump=False)  # The model is its own baseline.
     if read.mode is Mode.COMPARE or lowers_too or read.baseline_model:
         read = replace(read, baseline=baseline)
     is_sweep = read.mode is Mode.COMPARE and not (read.model or read.baseline_model)
@@ -271,6 +287,13 @@ def _check(settings: Settings) -> None:
         raise Refusal("lowering.tpu pretends a TPU, so it runs on backend=cpu or gpu.")
     if mode is Mode.LOWERING and settings.lowering.gpu and subject.backend.platform == "tpu":
         raise Refusal("lowering.gpu runs on backend=cpu or gpu.")
+    is_one_model = settings.model and not (settings.baseline or subject.previewed_chip)
+    if (settings.batch_axes or settings.causal_axes) and not (
+        is_one_model and mode in (Mode.ACCURACY, Mode.JAX_ONLY)
+    ):
+        raise Refusal(
+            "batch_axes and causal_axes hold one model= to itself, in mode=accuracy or mode=record."
+        )
     if settings.baseline_model:
         _check_port(settings)
     elif settings.model and mode is Mode.LOWERING:

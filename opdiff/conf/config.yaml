@@ -21,6 +21,8 @@ cases: null
 seed: 42
 plugins: null
 model: null
+batch_axes: null
+causal_axes: null
 trust_programs: false
 
 out: output

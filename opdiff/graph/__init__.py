@@ -8,6 +8,6 @@ from opdiff.graph.op import UNWRITTEN, Function, Given, Op, Role, is_float, wide
 from opdiff.graph.place import Place, source_of, users_frame
 from opdiff.graph.program import Differences, Point, Program, Slopes
 from opdiff.graph.shadow import ShadowRun
-from opdiff.graph.step import COPIES, SUMS, Step
+from opdiff.graph.step import SUMS, Step
 from opdiff.graph.trace import Trace, TracedNode, roundoff_of
 from opdiff.graph.value import FROM_INPUT, History, Maker, Value

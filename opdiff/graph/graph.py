@@ -58,6 +58,8 @@ class Graph:
     """How many of the parameters the function holds, and is not passed."""
     whole: Op | None = None
     """All of it as one compiled op on the parameters, if its front end can make that."""
+    looked_at: list[int] = field(default_factory=list)
+    """The nodes whose values decided what Python did next. With other values it would be another graph."""
     program: "Program | None" = None
     """What it was traced from. The body of a loop or a call has none."""
 

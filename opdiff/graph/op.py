@@ -47,6 +47,10 @@ class Op:
     stops_gradient: bool = False
     runs_kernel: bool = True
     """False for a view or a stored draw, of which there is nothing to judge."""
+    only_copies: bool = False
+    """Whether it copies elements from places that other operands give, as a lookup or a mask does."""
+    is_in_place: bool = False
+    """Whether the program lets it overwrite its first operand."""
     adds: bool = False
     """Whether it adds something to an operand as one of several steps, as a fused optimiser does."""
 

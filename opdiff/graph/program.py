@@ -57,6 +57,7 @@ class Program(ABC):
     most_trials: ClassVar[int]
     """How many further programs a search may compile, each to leave out one op."""
     source: "ModelSource"
+    arguments: tuple[Any, ...]
     is_compiled = False
     """Whether a plain call goes through a compiler."""
     is_eager = False
@@ -97,6 +98,10 @@ class Program(ABC):
     @abstractmethod
     def on_arguments(self, recorded: Sequence[Array]) -> tuple["Program", list[bool]] | None:
         """Itself on the last of these arrays, and which of its own were others. None if they do not fit."""
+
+    @abstractmethod
+    def on(self, arguments: tuple[Any, ...]) -> "Program":
+        """The same function on other arguments."""
 
     @abstractmethod
     def exported(self, graph: Graph) -> Export:

@@ -14,8 +14,6 @@ from opdiff.graph.value import Maker, Value
 from opdiff.judge import Fault
 
 SUMS = ("add", "add_any", "sub")
-COPIES = ("dynamic_slice", "dynamic_update_slice", "gather", "scatter", "pad")
-"""These only copy elements, from places that other operands give."""
 _CLIPS = ("max", "min", "clamp")
 _SAMPLE = 256
 _DECAY = 0.99
@@ -77,7 +75,7 @@ class Step:
         latest = max(makers, key=lambda one: one.number, default=None)
         if self.op.is_cast and latest and latest.swallowed is not None:
             return replace(latest, dtype=real.dtype.name)  # A sum that is stored in another dtype.
-        return latest if self.op.only_picks or name in COPIES else self.maker(real)
+        return latest if self.op.only_picks or self.op.only_copies else self.maker(real)
 
     @property
     def _is_decay(self) -> bool:

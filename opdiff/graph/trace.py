@@ -1,8 +1,11 @@
 """A graph's run in float64 as a graph of its own, with every loop unrolled and every value kept."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+from itertools import takewhile
+from typing import Any
 
 import numpy as np
 
@@ -11,13 +14,13 @@ from opdiff.errors import Refusal
 from opdiff.graph.graph import Graph, Node, Output
 from opdiff.graph.interpreter import Change, Interpreter, changed
 from opdiff.graph.op import Function, Given, Op, Role
-from opdiff.graph.values import CornerIndex, is_distinctive, is_same
+from opdiff.graph.values import MASKED, CornerIndex, is_distinctive, is_same, sample
 from opdiff.settings import Limits
 
 _LEAST_SHARED = 1 << 16
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class TracedNode(Node):
     """A node with its value in the run."""
 
@@ -27,6 +30,8 @@ class TracedNode(Node):
     """Its dtype, or the narrower format to which a product cuts its operands."""
     roundoff: float = 0.0
     """The relative error that its value may have, if it was rounded beforehand or has no form in float64."""
+    is_inner: bool = False
+    """Whether it is a step inside a fused op. Nothing is computed from it."""
 
     def wide(self, *operands: Array) -> Array:
         """Its value for other operands."""
@@ -49,6 +54,11 @@ class TracedNode(Node):
         """Whether it is a computed value that a match would say something about."""
         return self.role is Role.COMPUTE and is_distinctive(self.value)
 
+    @cached_property
+    def is_new(self) -> bool:
+        """Whether it counts, and its numbers are not just those of an operand in other places, or masked."""
+        return not self.op.only_copies and self.counts and not (sample(self.value).real <= MASKED).any()
+
     @property
     def is_row(self) -> bool:
         """Whether it is what one round of a scan takes from a stack. Its op is then named like `[3]`."""
@@ -63,6 +73,9 @@ class Trace(Graph):
     scalars: set[float] = field(default_factory=set)
     platform: str = "cpu"
     framework: str = "jax"
+    is_eager: bool = False
+    can_run: bool = True
+    """False for one from a dump, whose ops have only their names."""
 
     @classmethod
     def of(
@@ -81,8 +94,10 @@ class Trace(Graph):
         assert program is not None
         # The plain call comes first, so that its memory is free before the trace takes its own.
         trace = cls(returned=program.outputs(chip), scalars=set(program.scalars), platform=program.platform)
-        trace.framework = program.framework
-        ends = _Unrolling(trace, limits, chip or program.platform, opens_ops, beside).run(graph)
+        trace.framework, trace.is_eager = program.framework, program.is_eager
+        unrolling = _Unrolling(trace, limits, chip or program.platform, opens_ops, beside)
+        ends = unrolling.run(graph)
+        trace.looked_at += [unrolling.places[graph.nodes[at]] for at in graph.looked_at]
         trace.outputs = [Output(at, one.name) for at, one in zip(ends, graph.outputs, strict=True)]
         return trace
 
@@ -120,6 +135,42 @@ class Trace(Graph):
     def source(self, at: int) -> str:
         return self.nodes[at].place.line
 
+    def readers(self, at: int) -> list[int]:
+        """The nodes that compute with it, through any moves."""
+        later = self.consumers[at]
+        return [
+            one
+            for its in later
+            for one in (self.readers(its) if self.nodes[its].role is Role.MOVE else [its])
+        ]
+
+    def call_around(self, at: int) -> list[int]:
+        """The nodes next to one that come from the same call of the same library function."""
+        place = self.nodes[at].place
+
+        def is_same(other: int) -> bool:
+            its = self.nodes[other].place
+            return bool(place.call) and (its.call, its.stack) == (place.call, place.stack)
+
+        before, after = range(at - 1, -1, -1), range(at + 1, len(self.nodes))
+        return sorted([*takewhile(is_same, before), at, *takewhile(is_same, after)])
+
+    @cached_property
+    def sites(self) -> list[tuple[Any, ...]]:
+        """For each node, a key that it shares with the same op of the same line in other rounds and layers."""
+        sites, counts = list[tuple[Any, ...]](), dict[tuple[str, ...], Counter[str]]()
+        for at, node in enumerate(self.nodes):
+            stack, name = node.place.stack, "row" if node.is_row else node.op.name
+            if not stack:
+                sites.append(((), name, at))
+                continue
+            # A line starts anew once one that it did not call has run.
+            counts = {key: one for key, one in counts.items() if stack[-len(key) :] == key}
+            counts.setdefault(stack, Counter())
+            counts[stack][name] += 1
+            sites.append((stack, name, counts[stack][name]))
+        return sites
+
     def rerun(self, changes: Mapping[int, Change], among: Iterable[int]) -> Iterator[tuple[int, Array]]:
         """The new value of each of these nodes that a change reaches. No node is altered."""
         values: dict[int, Array] = {}
@@ -129,6 +180,11 @@ class Trace(Graph):
                 operands = [values.get(one, self.nodes[one].value) for one in node.inputs]
                 values[at] = changed(changes.get(at, node.wide), operands)
                 yield at, values[at]
+
+    def outputs_with(self, changes: Mapping[int, Change]) -> list[Array]:
+        """The outputs in float64 with these changes. It holds no more values than a run does."""
+        inner = {node: node.value for node in self.nodes if node.is_inner}
+        return self.run(wide=True, replace={**inner, **{self.nodes[at]: one for at, one in changes.items()}})
 
     def give(self, arguments: Mapping[int, Array]) -> None:
         """Give some arguments other values for good, and compute again what follows from them."""
@@ -147,17 +203,23 @@ class _Unrolling(Interpreter[int]):
         self._trace, self._limits, self._chip = trace, limits, chip
         self._bytes, self._opens_ops = 0, opens_ops
         self._shared = [one.value for one in beside.nodes if _is_worth_sharing(one)] if beside else []
+        self.places: dict[Node, int] = {}
+        """Where each node of the graph came to lie."""
         self._index = CornerIndex(self._shared)
 
     def array(self, value: int) -> Array:
-        return self._trace.nodes[value].value
+        self._trace.looked_at.append(value)
+        return self._value(value)
+
+    def _value(self, at: int) -> Array:
+        return self._trace.nodes[at].value
 
     def move(self, op: Op, loop: Node, operands: list[int]) -> int:
         dtype = self._trace.nodes[operands[-1]].dtype
         return self.compute(Node(op, (), dtype, loop.place), operands)[0]
 
     def compute(self, node: Node, operands: list[int]) -> list[int]:
-        op, arrays = node.op, list(map(self.array, operands))
+        op, arrays = node.op, list(map(self._value, operands))
         if not op.is_on_arrays:
             raise NotImplementedError(
                 f"opdiff cannot follow {op.name} at {node.place.line}, which is not on arrays"
@@ -176,16 +238,19 @@ class _Unrolling(Interpreter[int]):
             fields = op, inputs, one.dtype, one.place, one.name, one.result
             results.append(TracedNode(*fields, value=value, format=format, roundoff=roundoff))
         results[0].siblings = tuple(results[1:])
-        return list(map(self._add, results))
+        self.places.update(zip(node.results, added := list(map(self._add, results)), strict=True))
+        return added
 
     def _with_inner_steps(self, node: Node, operands: list[int], result: Array) -> tuple[int, ...]:
         """The node's inputs and the last of its inner steps, which a fused op keeps in float32 at least."""
         inputs, dtype = tuple(operands), "float64" if node.dtype == "float64" else "float32"
-        for name, value in node.op.inner_steps(list(map(self.array, operands)), result):
+        for name, value in node.op.inner_steps(list(map(self._value, operands)), result):
             op = Function(f"{node.op.name}: {name}", function=partial(_inner_step, node.op, name))
             inputs = (
                 *operands,
-                self._add(TracedNode(op, inputs, dtype, node.place, value=value, format=dtype)),
+                self._add(
+                    TracedNode(op, inputs, dtype, node.place, value=value, format=dtype, is_inner=True)
+                ),
             )
         return inputs
 

@@ -58,6 +58,8 @@ class Diagnosis(StrEnum):
     """The two programs compute different things."""
     DERIVATIVE = "derivative"
     INPUT = "input"
+    LEAK = "leak"
+    """In float64, a row depends on other rows, or a position on later ones."""
     BITS = "bits"
     """The same mathematics, but an op rounds otherwise on the two sides."""
     UNCHECKED = "unchecked"

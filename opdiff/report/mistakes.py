@@ -79,6 +79,60 @@ SENTENCES = {
     "missing step": Sentence("a step of the original's is missing {between}: {steps}"),
     "extra step": Sentence("the original has no such step{until}"),
     "differs": Sentence("its values are not the original's{until}"),
+    "parts": Sentence("its values are the first that are no part of the original's"),
+    "other elements": Sentence("it picks other elements than the original does"),
+    "named number": Sentence(
+        "its {name} is {ours:.9g}, and the original has another", "{name}={theirs:.12g} agrees"
+    ),
+    "operand order": Sentence("its {op} has its operands in the wrong order", "Exchanging them agrees"),
+    "other op": Sentence("its {op} is the wrong operation", "{theirs} in its place agrees"),
+    "step too many": Sentence("its {op} is a step that the original does not take", "Leaving it out agrees"),
+    "negated": Sentence("its {op} has the wrong sign or sense", "Negating it agrees"),
+    "offset": Sentence("a position or a count is off", "Adding {offset} agrees"),
+    "slice offset": Sentence(
+        "its slice of axis {axis} starts in the wrong place", "Moving it by {offset} agrees"
+    ),
+    "slice end": Sentence(
+        "its slice of axis {axis} starts in the wrong place", "Taking the {end} elements agrees"
+    ),
+    "element order": Sentence(
+        "it has the right numbers in the wrong places", "{How} {along} of its result agrees"
+    ),
+    "operand arranged": Sentence(
+        "it has the numbers of {operand} in the wrong places", "{How} {along} of that agrees"
+    ),
+    "wrong operand": Sentence(
+        "it uses {first}, where the original uses another value", "With {second}, it agrees"
+    ),
+    "missing factor": Sentence("a factor is missing from {first}", "Multiplying that by {second} agrees"),
+    "not normalised": Sentence("its {op} does not sum to 1", "Dividing by the sum over the last axis agrees"),
+    "in place": Sentence(
+        "its {op} overwrites a value that {reader} still reads", "Computing it out of place agrees"
+    ),
+    "spare factor": Sentence(
+        "its value changes the {op} at {reader}, and the original has no such change",
+        "Leaving it out there agrees",
+    ),
+    "added mask": Sentence(
+        "it casts a boolean mask to 0 and 1, which are then added", "0 and -inf in their place agree"
+    ),
+    "amsgrad": Sentence(
+        "AMSGrad's order: it takes the maximum of second moments that are corrected for their bias, as Optax does",
+        "Taking the maximum first and correcting it afterwards, as torch.optim does, agrees",
+    ),
+    "running variance": Sentence(
+        "its running variance divides by {ours}, and the original's by {theirs}. PyTorch's is the unbiased one",
+        "Multiplying the variance by {ours}/{theirs} there agrees",
+    ),
+    "tie": Sentence(
+        "{count} operands of its {op} lie exactly on a kink, where the two take other slopes. That is a convention",
+        "Moving them off the kink agrees",
+    ),
+    "table": Sentence(
+        "{argument}, a table that was built before the run, differs from the one that the original builds",
+        _REPLACED,
+    ),
+    "added again": Sentence("it adds {operand} once for each of {count} parts", "Adding it once agrees"),
     "unresolved": Sentence(
         "its values are not the original's, and none of the original's in their place helps"
     ),
@@ -94,8 +148,14 @@ SENTENCES = {
 _ADDITIONS = {
     "others": "The same goes for {}",
     "calls": "The original has {}",
+    "tables": "It indexes {}",
     "lacking": "The port has no copy of the original's {}",
     "strangers": "The original has no copy of its {}",
+}
+PROBES = {
+    "weights": "with other numbers in {names}, which are constant",
+    "mask": "with the last position of {names} masked",
+    "scaled": "with {names} multiplied by {factor:g}, which reaches the bound {bound:g} at {line}",
 }
 _MOST_NAMES = 4
 
@@ -103,11 +163,24 @@ _MOST_NAMES = 4
 def sentence(reason: str, facts: Mapping[str, Any]) -> str:
     parts = [SENTENCES[reason].what.format_map({**_phrases(facts), **facts})]
     parts += [template.format(some(facts[key])) for key, template in _ADDITIONS.items() if facts.get(key)]
-    return ". ".join(parts)
+    if probe := facts.get("probe"):
+        inputs = PROBES[probe["kind"]].format_map({**probe, "names": some(probe["names"])})
+        parts.append(f"The given inputs hide it. It shows {inputs}")
+    return ". ".join([*parts, *([_apart(**facts["apart"])] if "apart" in facts else [])])
+
+
+def _apart(axis: int, places: list[int], is_tail: bool) -> str:
+    where = f"from index {places[0]} on" if is_tail else f"only at index {some(list(map(str, places)))}"
+    return f"The outputs differ {where} along axis {axis}"
 
 
 def remedy(reason: str, facts: Mapping[str, Any]) -> str:
-    return SENTENCES[reason].remedy.format_map(facts) if reason in SENTENCES else ""
+    text = SENTENCES[reason].remedy.format_map({**_phrases(facts), **facts}) if reason in SENTENCES else ""
+    return (
+        f"{text} for the first values that differ, but not for all"
+        if text and facts.get("is_partial")
+        else text
+    )
 
 
 def some(names: list[str]) -> str:
@@ -118,6 +191,8 @@ def some(names: list[str]) -> str:
 def _phrases(facts: Mapping[str, Any]) -> dict[str, str]:
     after, before = facts.get("after"), facts.get("next")
     return {
+        "How": facts.get("how", "").capitalize(),
+        "along": f"{'axes' if facts.get('axes', [])[1:] else 'axis'} {' and '.join(map(str, facts.get('axes', [])))}",
         "until": f", up to {facts['last']}" if facts.get("last") else "",
         "between": f"between {after} and {before}" if after and before and after != before else "here",
         "what": f"it holds {facts['name']}" if facts.get("name") else "it computes here",

@@ -46,6 +46,7 @@ class Agreement:
     turned: Sequence[tuple[str, Dims, Dims]]
     """The outputs that agree in another order of axes, with the port's shape and the original's."""
     not_finite: int
+    unprobed: Sequence[str]
     verdicts: Sequence[str] = ()
     """Those of its findings."""
 
@@ -71,6 +72,10 @@ class Agreement:
             lines.append(f"In another order: {mistakes.some(moved)}.")
         if turned := [f"{name} {ours} for {theirs}" for name, ours, theirs in dict.fromkeys(self.turned)]:
             lines.append(f"In another order of axes than the original's: {mistakes.some(turned)}.")
+        if self.unprobed:
+            lines.append(
+                f"Not probed, so a mistake may hide behind it: {mistakes.some(list(self.unprobed))}."
+            )
         if self.not_finite:
             lines.append(
                 f"Not compared, being NaN or infinite on both sides: {self.not_finite} output values."
@@ -103,7 +108,7 @@ class Agreement:
         apart = "" if self.gap is None else f" The outputs are {self.gap:.2g} apart"
         if self.errors is None:
             rest = (
-                " Nothing after the last could be compared: mend it and run again."
+                " They do not close the gap, so there may be more: mend them and run again."
                 if self.stops_early
                 else ""
             )

@@ -104,3 +104,9 @@ def overflowing_index():
 def on_a_card():
     net, (x,) = clean()
     return net.cuda(), (x.cuda(),)
+
+
+def batch_statistics():
+    """The norm was left in training mode."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4)), (torch.randn(3, 4, 5),)

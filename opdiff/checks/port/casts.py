@@ -5,7 +5,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from opdiff.cases import DTYPES
-from opdiff.graph import Role, Trace
+from opdiff.graph import Role, Trace, is_float
 from opdiff.graph.alignment.matching import Matching
 
 _NONE = -1
@@ -37,7 +37,13 @@ def precision(format: str) -> float:
 def casts_of(matching: Matching) -> list[Cast]:
     """Each matched value is compared by the narrowest format since the matched values before it."""
     port, original = matching.port, matching.original
-    ours, theirs = _narrowest(port, matching.matches), _narrowest(original, matching.covered)
+    # A float that holds the original's integers may have rounded them, which only a later value shows.
+    floats = {
+        at
+        for at, some in matching.matches.items()
+        if any(is_float(original.nodes[one].value) for one in some)
+    }
+    ours, theirs = _narrowest(port, floats), _narrowest(original, matching.covered)
     by_line: dict[tuple[str, ...], Cast] = {}
     cast_of: dict[int, Cast] = {}
     for at, node in enumerate(port.nodes):

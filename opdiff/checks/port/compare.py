@@ -1,17 +1,26 @@
 """A port against its original's trace: the arguments, then the mathematics, then the rounding."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from opdiff.cases import Array
+from opdiff.checks.port.constants import rounding_that_explains
+from opdiff.checks.port.culprits import is_their_mask
+from opdiff.checks.port.locate import Locator
 from opdiff.checks.port.mistake import Mistake, at_output
+from opdiff.checks.port.probes import Prober
 from opdiff.checks.port.repair import Repair
 from opdiff.checks.port.rounding import Rounding, judge_rounding
 from opdiff.checks.port.shares import share_out
+from opdiff.checks.port.ties import tie_of
 from opdiff.errors import Refusal
 from opdiff.graph import Trace, is_float
 from opdiff.graph.alignment.arguments import pair_arguments
 from opdiff.graph.alignment.candidates import Substitution
+from opdiff.graph.alignment.frontier import Frontier
 from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.alignment.names import drop_lone_effects
 from opdiff.graph.alignment.outputs import Outputs, likeliest_pairs, noise_of, pair_outputs
@@ -20,6 +29,8 @@ from opdiff.graph.alignment.search import WINDOW, Search
 from opdiff.graph.values import Index, is_distinctive
 
 _MOST_WRONG_ARGUMENTS = 8
+_UNSURE = ("differs", "unresolved", "order", "other mask", "other indices", "other operand", "missing step")
+_UNSURE += ("extra step", "mask", "factor", "counts", "number", "other values")
 
 
 @dataclass
@@ -34,6 +45,8 @@ class Comparison:
     """The port's nodes that differ only by the rounding of a constant."""
     rounding: Rounding | None = None
     """None unless the mathematics agree."""
+    unprobed: list[str] = field(default_factory=list)
+    """The constant weights, masks and bounds that could not be moved."""
 
 
 def compare(port: Trace, original: Trace) -> Comparison:
@@ -42,32 +55,107 @@ def compare(port: Trace, original: Trace) -> Comparison:
     for name, trace in (("the port", port), ("the original", original)):
         if not any(one.size for one in trace.returned):
             raise Refusal(f"{name} returns no array, so there is nothing to compare.")
-    arguments = pair_arguments(port, original)
     noise = noise_of(port), noise_of(original)
+    result = compare_mathematics(port, original, noise)
+    if not result.mistakes:
+        _require_evidence(port, result.pairs)
+        result.rounding = judge_rounding(result.matching, result.pairs)
+        result.mistakes = result.rounding.mistakes
+    if not result.mistakes and not result.rounded:
+        result.mistakes = _probed(result, noise)
+    return result
+
+
+def _probed(result: Comparison, noise: Sequence[list[float]]) -> list[Mistake]:
+    """The mistakes that other inputs show. The traces are left with those."""
+    port, original = result.matching.port, result.matching.original
+    prober = Prober(result.matching, result.pairs)
+    probe, result.unprobed = prober.first_that_differs(), prober.unprobed
+    if probe is None:
+        return []
+    port.give(probe.ours)
+    original.give(probe.theirs)
+    # A weight that the port holds in another order has got its new numbers in the wrong one.
+    mistakes = [
+        one for one in compare_mathematics(port, original, noise).mistakes if "argument" not in one.facts
+    ]
+    for mistake in mistakes:
+        mistake.facts["probe"] = dict(probe.facts)
+    return mistakes
+
+
+def compare_mathematics(port: Trace, original: Trace, noise: Sequence[list[float]]) -> Comparison:
+    """In float64 alone. `noise` has each side's `noise_of`."""
+    arguments = pair_arguments(port, original)
     matching = Matching(port, original, arguments)
     result, repair = Comparison(matching, pair_outputs(port, original, arguments, noise)), Repair(matching)
     if result.outputs.differ and (mistake := _other_arguments(matching, result.outputs)):
         result.mistakes = [mistake]
     elif ends := _ends_to_search(port, result.outputs):
-        repair.run(ends, _their_outputs(port, original, result.outputs))
-        result.outputs = pair_outputs(port, original, arguments, noise)
-        repair.name_the_rest(_ends_that_differ(port, result.outputs))
-        result.mistakes = sorted(
-            repair.mistakes, key=lambda mistake: ("argument" not in mistake.facts, mistake.ours)
-        )
-        result.rounded = [patch.substitution.ours for patch in repair.patches if patch.mistake is None]
+        _locate(result, repair, ends, noise)
     outputs = result.outputs
     result.pairs = [*outputs.pairs, *likeliest_pairs(port.wide_outputs, original.wide_outputs, outputs)]
+    if repair.mistakes and not outputs.differ:
+        share_out(matching, repair.mistakes, repair.patches, result.pairs)
     result.mistakes += [_transposed_output(matching, pair) for pair in outputs.transposed]
     result.mistakes += [at_output(matching, pair, "misnamed output", None) for pair in outputs.misnamed[:1]]
     result.mistakes += _cut_outputs(matching, outputs)[:1]
-    if not result.mistakes:
-        _require_evidence(port, result.pairs)
-        result.rounding = judge_rounding(matching, result.pairs)
-        result.mistakes = result.rounding.mistakes
-    elif repair.mistakes and not outputs.differ:
-        share_out(matching, repair.mistakes, repair.patches, result.pairs)
     return result
+
+
+def _locate(result: Comparison, repair: Repair, ends: set[int], noise: Sequence[list[float]]) -> None:
+    """Where values match whole, the original's are put in. Where they only do in parts, edits are tried."""
+    matching, port, original = result.matching, result.matching.port, result.matching.original
+    differing = likeliest_pairs(port.wide_outputs, original.wide_outputs, result.outputs)
+    if differing and (tie := tie_of(port, original, differing)):
+        result.mistakes = [tie]
+        return
+    frontier = Frontier(matching, differing) if differing else None
+    if frontier and frontier.is_in_parts:
+        if rounded := rounding_that_explains(frontier):
+            result.rounded = rounded
+        else:
+            locator = Locator(frontier)
+            result.mistakes = [locator.edited() or locator.likeliest()]
+        return
+    before = [node.value for node in port.nodes]
+    repair.run(ends, _their_outputs(port, original, result.outputs))
+    result.outputs = pair_outputs(port, original, matching.arguments, noise)
+    repair.name_the_rest(_ends_that_differ(port, result.outputs))
+    result.mistakes = sorted(repair.mistakes, key=lambda one: ("argument" not in one.facts, one.ours))
+    result.rounded = [patch.substitution.ours for patch in repair.patches if patch.mistake is None]
+    if result.outputs.differ and result.mistakes:
+        result.mistakes[-1].is_last = True
+    if frontier and result.mistakes and (result.mistakes[1:] or result.mistakes[0].reason in _UNSURE):
+        with _holding(port, before):
+            if rounded := rounding_that_explains(frontier) if result.outputs.differ else []:
+                result.mistakes, repair.mistakes, result.rounded = [], [], rounded
+            elif better := _better(frontier, result.mistakes[0]):
+                result.mistakes, repair.mistakes = [better], []
+
+
+@contextmanager
+def _holding(trace: Trace, values: list[Array]) -> Iterator[None]:
+    now = [node.value for node in trace.nodes]
+    for node, value in zip(trace.nodes, values, strict=True):
+        node.value = value
+    yield
+    for node, value in zip(trace.nodes, now, strict=True):
+        node.value = value
+
+
+def _better(frontier: Frontier, found: Mistake) -> Mistake | None:
+    """An edit that closes the gap says more than a range of lines, or than several findings."""
+    locator = Locator(frontier)
+    edited = locator.edited()
+    # A substitution may blame what the original has too, where the true mistake has no counterpart.
+    is_paired = "argument" in found.facts and not frontier.matching.arguments.our_rest
+    is_innocent = is_paired or frontier.is_right(found.ours) or is_their_mask(frontier, found.ours)
+    if edited and (is_innocent or found.reason == "unresolved" or not edited.is_last):
+        return edited
+    return (
+        locator.likeliest() if is_innocent or (frontier.has_parts and found.reason == "unresolved") else None
+    )
 
 
 def _ends_that_differ(port: Trace, outputs: Outputs) -> list[int]:
@@ -124,7 +212,7 @@ def _other_arguments(matching: Matching, outputs: Outputs) -> Mistake | None:
         (at for at, depth in enumerate(matching.depth) if depth >= WINDOW),
         _ends_that_differ(port, outputs)[0],
     )
-    if any(Search(matching, end, ()).nearly_matched()):
+    if any(Search(matching, end, {}).nearly_matched()):
         return None
     first = port.with_a_line(min(arguments.our_rest, key=lambda at: port.consumers[at][:1]))
     our_names, their_names = ([node.name or "a constant" for node in side] for side in (ours, theirs))

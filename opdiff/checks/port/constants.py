@@ -12,7 +12,10 @@ import scipy  # It loads `optimize` only when that is used.
 from opdiff.cases import DTYPES, Array, DType
 from opdiff.checks.port.segment import Segment
 from opdiff.graph import Role, is_float
+from opdiff.graph.alignment.frontier import Frontier
+from opdiff.graph.alignment.outputs import gap
 from opdiff.graph.values import MASKED, TOLERANCE, agree, is_distinctive, numbers, sample, scale_of
+from opdiff.judge.apart import norm_apart
 
 _FLOAT32 = DTYPES["float32"].roundoff
 _MARGIN = 16
@@ -32,11 +35,31 @@ def is_rounding(segment: Segment) -> bool:
         return False
     if roundoff := _roundoff_of_opaque_end(segment):
         return agree(ours, theirs, tolerance=min(4 * _MARGIN * roundoff, _MOST_APART))
-    if not (_is_table(segment) or agree(ours, theirs, tolerance=_MOST_APART)):
+    if not ((is_table := _is_table(segment)) or agree(ours, theirs, tolerance=_MOST_APART)):
         return False
     numbers_meant = _their_rounded_numbers(segment)
     changes = numbers_meant | _fitted_literals(segment, numbers_meant)
-    return (_is_rounded_table if _is_table(segment) else _is_within_sensitivity)(segment, changes)
+    return (_is_rounded_table if is_table else _is_within_sensitivity)(segment, changes)
+
+
+def rounding_that_explains(frontier: Frontier) -> list[int]:
+    """The constants that only the port has, if one rounding of them moves the outputs as far as they are off."""
+    port, signs = frontier.port, np.random.default_rng(0)
+    theirs = frontier.original.wide_outputs
+    if (apart := gap(frontier.pairs, port.wide_outputs, theirs) or 0.0) > _MOST_APART:
+        return []
+    nodes = {at: port.nodes[at] for at in frontier.suspects if at not in frontier.matching.matches}
+    rounded = {
+        at: one
+        for at, one in nodes.items()
+        if one.roundoff or (not one.inputs and one.value.size > 1 and _may_be_rounded(one.value))
+    }
+    moved = {
+        at: numbers(one.value) * (1 + one.leeway * signs.choice([-1, 1], one.value.shape))
+        for at, one in rounded.items()
+    }
+    reach = max(map(norm_apart, port.outputs_with(moved), port.wide_outputs)) if moved else 0.0
+    return list(rounded) if apart <= _MARGIN / 4 * reach else []
 
 
 def _is_rounded_table(segment: Segment, changes: Mapping[int, Array]) -> bool:
@@ -80,8 +103,8 @@ def _is_within_sensitivity(segment: Segment, changes: dict[int, Array]) -> bool:
             steps = (_FLOAT32 if at in changes else node.leeway) * signs.choice([-1, 1], node.value.shape)
             moved = numbers(changes.get(at, node.value)) * (1 + steps)
             reach += scale_of(np.abs(segment.with_changes(changes | {at: moved}) - value))
-    gap = numbers(value) - numbers(segment.wanted)
-    return scale_of(np.abs(np.where(np.isfinite(gap), gap, 0))) <= _MARGIN / 4 * reach
+    misses = numbers(value) - numbers(segment.wanted)
+    return scale_of(np.abs(np.where(np.isfinite(misses), misses, 0))) <= _MARGIN / 4 * reach
 
 
 def _their_rounded_numbers(segment: Segment) -> dict[int, Array]:

@@ -10,7 +10,7 @@ from opdiff.cases import Array, Dims
 from opdiff.ops.catalogue import BUILT_IN
 
 TANH_GELU, EXACT_GELU = "jax.nn.gelu(approximate=True)", "jax.nn.gelu(approximate=False)"
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     TANH_GELU: lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
     EXACT_GELU: lambda x: x * special.ndtr(x),
     "x * jax.nn.sigmoid(1.702 * x)": lambda x: x * special.expit(1.702 * x),
@@ -67,7 +67,7 @@ def functions_of(x: Array, shape: Dims, call: str) -> Iterator[tuple[str, Array]
                     resized = np.asarray(jax.image.resize(x, shape, method, antialias))
                 yield f"jax.image.resize(method={method!r}, antialias={antialias})", resized
     if x.shape == shape:
-        yield from ((name, function(x)) for name, function in _ACTIVATIONS.items())
+        yield from ((name, function(x)) for name, function in ACTIVATIONS.items())
         for axis in range(-x.ndim, 0):
             yield f"jax.nn.softmax(axis={axis})", special.softmax(x, axis)
             yield f"jax.nn.log_softmax(axis={axis})", special.log_softmax(x, axis)

@@ -13,7 +13,7 @@ from opdiff.cases import Array
 from opdiff.checks.port import wiring
 from opdiff.checks.port.remedies import other_paddings, remedy_for
 from opdiff.checks.port.segment import Explanation, Segment
-from opdiff.graph import Role, Trace, TracedNode, source_of, users_frame
+from opdiff.graph import Trace, TracedNode, source_of, users_frame
 from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.alignment.pairing import Pair
 from opdiff.graph.values import is_distinctive
@@ -192,13 +192,6 @@ def unresolved(matching: Matching, output: int) -> Mistake:
 def _next_in_original(matching: Matching, places: list[int]) -> int | None:
     """The first unmatched step that reads these values of the port, if possible after the latest of them."""
     starts = [match for one in places for match in matching.matches.get(one, ())]
-    readers = [one for match in starts for one in _computed_readers(matching.original, match)]
+    readers = [one for match in starts for one in matching.original.readers(match)]
     unmatched = [one for one in readers if one not in matching.covered]
     return min(unmatched, key=lambda one: (one < max(starts), one), default=None)
-
-
-def _computed_readers(trace: Trace, at: int) -> list[int]:
-    found = []
-    for later in trace.consumers[at]:
-        found += _computed_readers(trace, later) if trace.nodes[later].role is Role.MOVE else [later]
-    return found

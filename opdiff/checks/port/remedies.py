@@ -4,7 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product, takewhile
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -41,26 +41,10 @@ def remedy_for(segment: Segment) -> Explanation | None:
     return next((remedy for kind in kinds for remedy in kind(segment)), None)
 
 
-def _call_around(port: Trace, at: int) -> list[int]:
-    """The nodes next to one that come from the same call of the same library function."""
-    node = port.nodes[at]
-
-    def is_same(other: int) -> bool:
-        return (
-            bool(node.place.call)
-            and port.nodes[other].place.call == node.place.call
-            and port.nodes[other].place.stack == node.place.stack
-        )
-
-    before = takewhile(is_same, range(at - 1, -1, -1))
-    after = takewhile(is_same, range(at + 1, len(port.nodes)))
-    return sorted([*before, at, *after])
-
-
 def _function(segment: Segment) -> Iterator[Explanation]:
     """Another activation, another form of one, another axis of a softmax or another way to resize."""
     matching, port = segment.matching, segment.matching.port
-    call = _call_around(port, segment.end)
+    call = port.call_around(segment.end)
     # The two may part inside the library's function, whose result then comes later.
     ours = {at: port.nodes[at].value for at in call} | dict(port.rerun({segment.end: segment.value}, call))
     wanted = ours | dict(port.rerun({segment.end: segment.wanted}, call))
@@ -233,7 +217,7 @@ def _fitted(
         return float(segment.with_changes(changes(value)).flat[place] - wanted.flat[place])
 
     # A base or a scale may be off by orders of magnitude, where only a search by its logarithm converges.
-    roots = [_root(miss, start), np.exp(_root(lambda power: miss(np.exp(power)), np.log(start)))]
+    roots = [root_of(miss, start), np.exp(root_of(lambda power: miss(np.exp(power)), np.log(start)))]
     # What is as near as a rounded table already would take any number for a remedy.
     is_far = not agree(segment.value, wanted, tolerance=1e3 * _TABLE_TOLERANCE)
     for tolerance, root in product((TOLERANCE, _TABLE_TOLERANCE)[: 1 + is_far], filter(np.isfinite, roots)):
@@ -250,16 +234,20 @@ def _fitted(
     return None
 
 
-def _root(function: Callable[[float], float], start: float) -> float:
+def root_of(function: Callable[[float], float], start: float, steps: int = 30) -> float:
     """It gives NaN, or a point that is no root, where the search fails."""
     if not np.isfinite(start):
         return np.nan
     with warnings.catch_warnings(action="ignore"):
         return float(
             scipy.optimize.newton(
-                function, start, x1=start * 1.25 or 1e-3, tol=1e-300, maxiter=30, disp=False
+                function, start, x1=start * 1.25 or 1e-3, tol=1e-300, maxiter=steps, disp=False
             )
         )
+
+
+def shortest(number: float) -> float:
+    return float(f"{number:.{_MOST_DIGITS + 1}g}")
 
 
 def _rotary_pairing(segment: Segment) -> Iterator[Explanation]:

@@ -16,10 +16,13 @@ from opdiff.graph import is_float
 from opdiff.graph.alignment.candidates import Site, Substitution, site_of
 from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.alignment.search import WINDOW, Candidate, Search
-from opdiff.graph.values import numbers
+from opdiff.graph.values import numbers, similarity
 
 _MOST_FAILURES = 3
 _MOST_NEAR = 3
+_MOST_LOOKED_AT, _MOST_REMEDIED, _ALIKE = 400, 40, 0.9
+_SURE = ("epsilon", "function", "meaning", "setting", "ddof", "epsilon inside", "epsilon outside")
+"""The remedies that no accident of algebra offers."""
 _VAGUE = ("differs", "extra step", "missing step", "other operand")
 
 
@@ -54,6 +57,7 @@ class Repair:
         self.mistakes: list[Mistake] = []
         """There is one for each line and kind, however many layers repeat it."""
         self._sites: dict[Site, Mistake | None] = {}
+        self._depths: dict[Site, int] = {}
         self._wrong: dict[int, Mistake] = {}
         """The values before a substitution, which stay wrong. A backward pass reads them again."""
         self._given: dict[tuple[int, int | None], Array] = {}
@@ -82,8 +86,34 @@ class Repair:
                 failures, self._failed_at[at] = failures + 1, max(self._matching.depth[at], 1)
 
     def _search(self, at: int, ends: Sequence[Substitution], makes_trials: bool) -> Substitution | None:
+        search = Search(self._matching, at, self._depths)
+        found = self._likeliest(search, ends, makes_trials)
+        is_new = (
+            found and makes_trials and site_of(self._matching, found.ours, found.theirs) not in self._sites
+        )
+        return self._first_of_two(search, found) if found and is_new else found
+
+    def _first_of_two(self, search: Search, found: Substitution) -> Substitution:
+        """Nothing matches after a mistake that another follows at once. Only its remedy shows it."""
+        segment = Segment.before(self._matching, found)
+        if not self._port.nodes[found.ours].counts or remedy_for(segment) or is_rounding(segment):
+            return found
+        values = ((one, self._port.nodes[one.ours]) for one in islice(search.before(found), _MOST_LOOKED_AT))
+        alike = (
+            one
+            for one, node in values
+            if node.counts and one.readers is None and similarity(node.value, one.value) > _ALIKE
+        )
+        for earlier in islice(alike, _MOST_REMEDIED):
+            part = Segment.before(self._matching, earlier)
+            if (remedy := remedy_for(part)) and remedy.reason in _SURE and not is_rounding(part):
+                return earlier
+        return found
+
+    def _likeliest(
+        self, search: Search, ends: Sequence[Substitution], makes_trials: bool
+    ) -> Substitution | None:
         matching = self._matching
-        search = Search(matching, at, set(self._sites))
         for near in islice(search.nearly_matched(), _MOST_NEAR):
             if is_rounding(Segment.before(matching, near)):
                 return search.before_opaque_step(near) or near
@@ -128,6 +158,7 @@ class Repair:
         node = port.nodes[found.ours]
         mistake = self._mistake_of(segment, site)
         self._sites[site] = mistake
+        self._depths.setdefault(site, self._matching.depth[found.ours])
         self.patches.append(Patch(found, node.value, mistake))
         if mistake:
             self._wrong |= {

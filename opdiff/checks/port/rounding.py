@@ -110,7 +110,7 @@ def _harmful_casts(
 
 def _effect(port: Trace, pairs: Sequence[Pair], change: Callable[..., Array], nodes: Iterable[int]) -> float:
     """How far the outputs move in float64 if `change(node, *operands)` computes each of these nodes."""
-    moved = port.run(wide=True, replace={port.nodes[at]: partial(change, port.nodes[at]) for at in nodes})
+    moved = port.outputs_with({at: partial(change, port.nodes[at]) for at in nodes})
     return max((norm_apart(moved[one.ours], port.wide_outputs[one.ours]) for one in pairs), default=0.0)
 
 

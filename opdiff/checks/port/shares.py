@@ -46,4 +46,4 @@ def _with_patches(port: Trace, patches: Sequence[Patch]) -> list[Array]:
         return patched(port.nodes[at].wide(*(patched(value, one, at) for value, one in given)), at, None)
 
     changed = {node if reader is None else reader for node, reader in by_use}
-    return port.run(wide=True, replace={port.nodes[at]: partial(change, at) for at in changed})
+    return port.outputs_with({at: partial(change, at) for at in changed})

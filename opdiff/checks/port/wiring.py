@@ -29,7 +29,13 @@ def wrong_argument(segment: Segment) -> Explanation | None:
     }
     ours, wanted = segment.value, segment.wanted
     matches = [original.nodes[original.origin(at)] for at in matching.find(ours)]
-    if are_shuffled(ours, wanted):
+    if (
+        not original.is_argument(their_end)
+        and port.origin(end) in matching.arguments.our_rest
+        and ours.size > 1
+    ):
+        reason = "table"
+    elif are_shuffled(ours, wanted):
         reason = _how_shuffled(ours, wanted)
     elif swapped := next((node.name for node in matches if node.role is Role.ARGUMENT and node.name), None):
         reason, facts["holds"] = "swapped", swapped
@@ -59,12 +65,12 @@ def exchanged(segment: Segment) -> Explanation | None:
             continue
         if segment.agrees_with({first: right.value, second: left.value}):
             is_one_split = left.role is Role.MOVE and port.source(first) == port.source(second)
-            facts = {"first": _made_from(port, first), "second": _made_from(port, second)}
+            facts = {"first": made_from(port, first), "second": made_from(port, second)}
             return Explanation(first if is_one_split else segment.first, "exchanged", facts)
     return None
 
 
-def _made_from(port: Trace, at: int) -> str:
+def made_from(port: Trace, at: int) -> str:
     """An argument's path, or a value's line with the weight that it was made with."""
     if port.is_argument(at):
         return port.nodes[port.origin(at)].name or "a constant"
@@ -79,7 +85,7 @@ def _piece(trace: Trace, at: int) -> str:
     """Which result of a split it is."""
     node = trace.nodes[at]
     if node.op.name not in ("split", "unstack"):
-        return "a value"
+        return f"the {trace.nodes[trace.origin(at)].op.name}"
     siblings = [one for one in trace.consumers[node.inputs[0]] if trace.nodes[one].op.name == node.op.name]
     return f"piece {siblings.index(at) + 1} of {len(siblings)}"
 
@@ -153,9 +159,9 @@ def _operands(segment: Segment, used: int) -> dict[str, Any]:
     matching, theirs = segment.matching, segment.theirs[-1]
     right = next((at for at, matches in matching.matches.items() if theirs in matches), None)
     wanted = (
-        f"its {_made_from(matching.original, theirs)}" if right is None else _made_from(matching.port, right)
+        f"its {made_from(matching.original, theirs)}" if right is None else made_from(matching.port, right)
     )
-    return {"first": _made_from(matching.port, used), "second": wanted.replace("its a value", "its value")}
+    return {"first": made_from(matching.port, used), "second": wanted.replace("its the ", "its ")}
 
 
 def _does_nothing_to(segment: Segment, reader: int) -> bool:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from opdiff.cases import WHOLE_MODEL, Case
 from opdiff.engine.kinds.kind import Captured
 from opdiff.engine.models.capture import Capture
-from opdiff.engine.models.examination import capture_examined
+from opdiff.engine.models.examination import Asked, capture_examined
 from opdiff.engine.models.options import changed_since
 from opdiff.engine.models.recapture import on_recorded_arguments, recapture
 from opdiff.engine.models.recorded import Recorded
@@ -74,7 +74,7 @@ class CaptureTask(Task[Captured]):
     source: ModelSource
     tolerance: Tolerance
     limits: Limits
-    checks_derivative: bool
+    asked: Asked
     writes_scripts: bool
     compile_threads: int | None
     stores_outputs: bool
@@ -88,7 +88,7 @@ class CaptureTask(Task[Captured]):
         worker = replace(WorkerConfig.of(settings, settings.subject), most_workers=1)
         source = ModelSource.named(settings.model)
         writes_scripts = settings.investigate > 0 and settings.mode is not Mode.JAX_ONLY
-        own = source, settings.tolerance, settings.limits, settings.checks_derivative, writes_scripts
+        own = source, settings.tolerance, settings.limits, Asked.of(settings), writes_scripts
         threads, stores_outputs = _compile_threads(settings), settings.dump and finish is not None
         return cls(worker, settings.timeout, (WHOLE_CASE,), stored, *own, threads, stores_outputs, finish)
 
@@ -155,6 +155,6 @@ class CaptureTask(Task[Captured]):
             if recorded:
                 recapture(capture, recorded)
                 return []
-            showings = capture_examined(capture, self.checks_derivative)
+            showings = capture_examined(capture, self.asked)
             seen_with = context.worker.described(program.framework)
             return scripts_of(showings if self.writes_scripts else (), program, seen_with)

@@ -13,6 +13,9 @@ from opdiff.checks.result import WHOLE, CheckResult
 from opdiff.checks.run import Run
 from opdiff.engine.ports.verdict import verdict_of
 from opdiff.graph import Graph, Program, Trace
+from opdiff.graph.alignment.arguments import pair_arguments
+from opdiff.graph.alignment.names import drop_lone_effects
+from opdiff.graph.alignment.outputs import likeliest_pairs, noise_of, pair_outputs
 from opdiff.judge import Verdict
 from opdiff.settings import Limits, Tolerance
 
@@ -61,5 +64,10 @@ class PortCheck:
             why = "a dump holds the original's values in float64, so its ops' bits cannot be compared"
             return [CheckResult.not_checked("bits", WHOLE, why)]
         graphs = program.graph(), theirs.graph()
-        result = compare(*(trace_of(one, self.limits, opens_ops=False) for one in graphs))
-        return other_bits(result.matching, result.pairs, graphs)
+        port, original = (trace_of(one, self.limits, opens_ops=False) for one in graphs)
+        drop_lone_effects(port, original)
+        outputs = pair_outputs(
+            port, original, pair_arguments(port, original), (noise_of(port), noise_of(original))
+        )
+        pairs = [*outputs.pairs, *likeliest_pairs(port.wide_outputs, original.wide_outputs, outputs)]
+        return other_bits(port, original, pairs, graphs)

@@ -87,7 +87,7 @@ def from_stored(record: Record) -> Trace:
 
 def _trace_of(stored: Any, arrays: Sequence[Array], reals: Sequence[Array]) -> Trace:
     """NumPy checks the bounds of a view."""
-    trace = Trace(returned=reals)
+    trace = Trace(returned=reals, can_run=False)
     for item in stored["nodes"]:
         value = arrays[item["array"]]
         if view := item["view"]:

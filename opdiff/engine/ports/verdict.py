@@ -75,13 +75,14 @@ def _agreement(result: Comparison, pairs: list[tuple[Array, Array]]) -> Agreemen
     ]
     given = [at for at in arguments.ours if port.nodes[at].value.size > 1]
     names = [(port.outputs[pair.ours].name, original.outputs[pair.theirs].name) for pair in outputs.pairs]
+    is_probed = any("probe" in one.facts for one in result.mistakes)
     return Agreement(
         mistakes=len(result.mistakes),
         stops_early=any(mistake.is_last for mistake in result.mistakes),
         coverage=matching.coverage(),
         arguments=(len(set(given) - set(arguments.our_rest)), len(given)),
         gap=max((norm_apart(*pair) for pair in pairs), default=None),
-        errors=rounding.errors if rounding else None,
+        errors=rounding.errors if rounding and not is_probed else None,
         has_ties=bool(rounding and rounding.has_ties),
         is_less_accurate=bool(rounding and rounding.is_less_accurate),
         casts=casts,
@@ -94,6 +95,7 @@ def _agreement(result: Comparison, pairs: list[tuple[Array, Array]]) -> Agreemen
         ),
         moved=[one for one in names if one[0] != one[1] and all(map(_POSITIONAL.fullmatch, one))],
         turned=[_turned(result, pair) for pair in outputs.pairs if not pair.layout.is_plain],
+        unprobed=result.unprobed,
         not_finite=sum(int((~np.isfinite(left) & ~np.isfinite(right)).sum()) for left, right in pairs),
     )
 

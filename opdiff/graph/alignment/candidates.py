@@ -1,7 +1,7 @@
 """The original's values that are worth trying in place of the port's, the likeliest first."""
 
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,8 +55,12 @@ class Candidates:
     matching: Matching
     our_ranks: dict[int, float]
     their_ranks: dict[int, float]
-    known: Collection[Site]
-    """The sites of earlier substitutions."""
+    known: Mapping[Site, int]
+    """The sites of earlier substitutions, each with the length of the unmatched chain that ended there."""
+
+    def is_known(self, ours: int, theirs: int) -> bool:
+        """After a longer chain, the same site would swallow a second mistake that lies before it."""
+        return self.matching.depth[ours] <= self.known.get(site_of(self.matching, ours, theirs), -1)
 
     def among(self, ours: Sequence[int], theirs: Sequence[int]) -> Iterator[Substitution]:
         """Within each group of pairs, the values that look alike come first."""
@@ -93,7 +97,7 @@ class Candidates:
         pairs = set()
         for our in ours:
             node = port.nodes[our]
-            if node.role is not Role.LITERAL and node.value.size:
+            if node.role is not Role.LITERAL and node.value.size and not node.is_inner:
                 others = by_size[node.value.size] + ([] if is_distinctive(node.value) else masks)
                 pairs |= {(our, their) for their in others if self._may_correspond(our, their)}
         return sorted(pairs, key=lambda pair: (self._distance(*pair), pair))
@@ -107,7 +111,7 @@ class Candidates:
     def _groups(self, pairs: list[tuple[int, int]]) -> list[list[tuple[int, int]]]:
         """The pairs at a known site, arguments that lack a partner, what is near, and the rest."""
         computed = [pair for pair in pairs if self.matching.port.nodes[pair[0]].inputs]
-        known = [pair for pair in computed if site_of(self.matching, *pair) in self.known]
+        known = [pair for pair in computed if self.is_known(*pair)]
         unpaired = [pair for pair in pairs if self.are_unpaired(*pair) and self._distance(*pair) <= 2 * _NEAR]
         near = [pair for pair in pairs if self._distance(*pair) <= _NEAR]
         return [known[:4], unpaired, near, pairs[len(near) :]]

@@ -8,7 +8,6 @@ from opdiff.cases import Array
 from opdiff.graph import Role, Trace, TracedNode, is_float
 from opdiff.graph.alignment.arguments import Arguments
 from opdiff.graph.alignment.layouts import is_transpose, layout_of
-from opdiff.graph.alignment.pairing import Pair
 from opdiff.graph.values import Index, is_distinctive
 
 _MOST_NODES = 12
@@ -52,12 +51,6 @@ class Matching:
         by_shape = {self.original.nodes[at].value.shape: at for at in reversed(found)}
         tries = dict.fromkeys([*found[:2], *by_shape.values()])
         return found if any(layout_of(value, self.original.nodes[at].value, slack) for at in tries) else []
-
-    def pairs_of(self, at: int) -> list[list[Pair]]:
-        """For each part of a node that the original has, the ways in which it does."""
-        value = self.port.nodes[at].value
-        others = ((one, self.original.nodes[one].value) for one in self.find(value))
-        return [[Pair(at, one, layout) for one, other in others if (layout := layout_of(value, other))]]
 
     def has_exact_match(self, value: Array) -> bool:
         """Whether the original has it with the same axes, and not only with the same flat order."""

@@ -8,6 +8,7 @@ from opdiff.cases import Array
 from opdiff.graph.alignment.layouts import Layout, layout_of, pieces
 from opdiff.graph.values import CornerIndex
 
+Arrays = Sequence[Array] | Mapping[int, Array]
 Part = tuple[Any, ...]
 WHOLE: Part = (...,)
 
@@ -20,9 +21,7 @@ class Pair:
     our_part: Part = WHOLE
     their_part: Part = WHOLE
 
-    def aligned(
-        self, ours: Sequence[Array] | Mapping[int, Array], theirs: Sequence[Array]
-    ) -> tuple[Array, Array]:
+    def aligned(self, ours: Arrays, theirs: Arrays) -> tuple[Array, Array]:
         """The two arrays in our shape, from any two lists of arrays like those that were paired."""
         part = ours[self.ours][self.our_part]
         return part, self.layout.arranged(theirs[self.theirs][self.their_part], part.shape)

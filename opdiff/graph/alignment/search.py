@@ -5,7 +5,7 @@ correspond, and whatever differs lies at or before that place.
 """
 
 import heapq
-from collections.abc import Collection, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -14,7 +14,7 @@ import numpy as np
 
 from opdiff.cases import Array
 from opdiff.graph import Role, is_float
-from opdiff.graph.alignment.candidates import Candidates, Site, Substitution, ranks_of, site_of
+from opdiff.graph.alignment.candidates import Candidates, Site, Substitution, ranks_of
 from opdiff.graph.alignment.layouts import layout_of
 from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.values import agree, is_distinctive, scale_of
@@ -45,7 +45,7 @@ class Candidate(NamedTuple):
 class Search:
     """A search among the unmatched values that lead to the node `end`."""
 
-    def __init__(self, matching: Matching, end: int, known: Collection[Site]) -> None:
+    def __init__(self, matching: Matching, end: int, known: Mapping[Site, int]) -> None:
         """`known` has the sites of earlier substitutions, which repeat from layer to layer."""
         self._matching, self._port, self._original = matching, matching.port, matching.original
         floor = matching.depth[end] - WINDOW
@@ -121,7 +121,7 @@ class Search:
                 break
             if not next(self._matches_gained(trial, _HORIZON), None):
                 continue
-            if site_of(self._matching, trial.ours, trial.theirs) in self._candidates.known:
+            if self._candidates.is_known(trial.ours, trial.theirs):
                 return Candidate(certain=self._with_fewest_readers(trial))
             gained = (
                 [] if (is_evident := self._is_evident(trial)) else list(self._matches_gained(trial, WINDOW))
@@ -237,15 +237,18 @@ class Search:
             if matches and matches[0] > start and matches[0] not in self._matching.covered:
                 yield at
 
-    def _earliest(self, found: Substitution) -> Substitution:
-        """An earlier substitution that gives the same value at that place, if there is one."""
+    def before(self, found: Substitution) -> Iterator[Substitution]:
+        """The substitutions within the segment that ends in this one."""
         matches, covered = self._matching.matches, self._matching.covered
         ours = self._port.ancestors([found.ours], lambda at: at in self._ours and at not in matches)
         theirs = self._original.ancestors([found.theirs], lambda at: at in self._theirs and at not in covered)
-        earlier = self._candidates.among(
+        return self._candidates.among(
             [at for at in ours if at in self._ours][:-1], [at for at in theirs if at in self._theirs]
         )
-        for trial in islice(earlier, _MOST_REFINEMENTS):
+
+    def _earliest(self, found: Substitution) -> Substitution:
+        """An earlier substitution that gives the same value at that place, if there is one."""
+        for trial in islice(self.before(found), _MOST_REFINEMENTS):
             value = dict(self._changed(trial, found.ours, WINDOW)).get(found.ours)
             if value is not None and agree(value, found.value):
                 return self._earliest(trial)

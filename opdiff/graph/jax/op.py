@@ -134,6 +134,7 @@ class EquationOp(Compiled):
         is_float_cast = self.is_cast and all(map(_is_real, (*self.types, *self.result_types)))
         is_move = self.name in (*_SAME, "stack", "unstack", *truths.MOVES) and self.name != "select_n"
         self.role = Role.MOVE if is_move or is_float_cast else Role.COMPUTE
+        self.only_copies = self.name in (*_LOOKUPS, "dynamic_update_slice", "scatter", "pad", "select_n")
         self._ahead: Callable[[], Any] | None = None
         self._text = ""
 

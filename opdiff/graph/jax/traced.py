@@ -44,6 +44,8 @@ _TRACED = jax.Array | np.ndarray | np.generic | float
 class Traced(Program):
     framework, most_trials = "jax", 48
     source: ModelSource
+    function: Any
+    arguments: tuple[Any, ...]
     staged: Any
     """What `jax.jit` has traced. It takes `arrays`."""
     arrays: list[Any]
@@ -99,7 +101,17 @@ class Traced(Program):
         if call is None:
             constants.learn(staged.jaxpr, partial(_traced_again, of_arrays, staged.jaxpr))
         outputs = jax.tree.leaves([call.result, call.taken_out]) if call else None
-        return cls(source, staged, arrays, places, [paths[at] for at in places], constants, outputs)
+        return cls(
+            source,
+            function,
+            arguments,
+            staged,
+            arrays,
+            places,
+            [paths[at] for at in places],
+            constants,
+            outputs,
+        )
 
     @property
     def jaxpr(self) -> Any:
@@ -124,6 +136,9 @@ class Traced(Program):
             for at, one in enumerate(self.arrays)
         ]
         return replace(self, arrays=arrays), changed
+
+    def on(self, arguments: tuple[Any, ...]) -> Program:
+        return Traced.of(self.source, self.function, arguments)
 
     def graph(self) -> Graph:
         with self.source.blamed("cannot be traced"):

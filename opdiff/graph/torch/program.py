@@ -56,7 +56,7 @@ class Taped(Program):
         is_compared: bool,
         compiles: bool,
     ) -> None:
-        self.source, self._function, self._arguments = source, function, arguments
+        self.source, self._function, self.arguments = source, function, arguments
         self._is_compared, self.compiles, self._originals = is_compared, compiles, Originals()
         self._default_dtype, self._has_gradients = torch.get_default_dtype(), torch.is_grad_enabled()
         self._plain = torch.compile(function) if compiles else function
@@ -91,7 +91,7 @@ class Taped(Program):
         return [one for one in encoders if getattr(one, "use_nested_tensor", False) and not one.training]
 
     def _call(self) -> Any:
-        return self._function(*self._arguments)
+        return self._function(*self.arguments)
 
     @contextmanager
     def _undone(self) -> Iterator[None]:
@@ -119,7 +119,7 @@ class Taped(Program):
             return self._taped(Tape(self.source, self._originals))
 
     def _taped(self, tape: Tape, moving: Sequence[Any] = ()) -> Graph:
-        for name, value in named_values(self._function, self._arguments):
+        for name, value in named_values(self._function, self.arguments):
             tape.name(name, value)
         for module in self._outermost_modules():
             tape.places.name(module)
@@ -203,7 +203,7 @@ class Taped(Program):
         with self._undone(), ExitStack() as stack:
             if self._draws and self.is_compiled:
                 stack.enter_context(torch._inductor.config.patch(fallback_random=True))
-            returned = [one for _, one in outputs_of("output", function(*self._arguments), set())]
+            returned = [one for _, one in outputs_of("output", function(*self.arguments), set())]
             values = (*returned, *(one.now() for one in self.effects or ()))
             return [
                 *(np.array(to_numpy(one) if isinstance(one, torch.Tensor) else one) for one in values),
@@ -220,7 +220,10 @@ class Taped(Program):
             return self, changed
         for at in np.flatnonzero(changed):
             tensors[at].detach().copy_(tensor_of(theirs[at]))
-        return Taped(self.source, self._function, self._arguments, self._is_compared, self.compiles), changed
+        return self.on(self.arguments), changed
+
+    def on(self, arguments: tuple[Any, ...]) -> Program:
+        return Taped(self.source, self._function, arguments, self._is_compared, self.compiles)
 
     def exported(self, graph: Graph) -> Export:
         return exported_graph(graph, self.is_compiled)
@@ -230,7 +233,7 @@ class Taped(Program):
     @cached_property
     def _moving(self) -> list[Any]:
         """The float tensors among the arguments, and the weights that are trained."""
-        given = [one for _, one in leaves_of("", self._arguments) if isinstance(one, torch.Tensor)]
+        given = [one for _, one in leaves_of("", self.arguments) if isinstance(one, torch.Tensor)]
         modules = [one for one in self._objects if isinstance(one, torch.nn.Module)]
         buffers = {id(one) for module in modules for one in module.buffers(recurse=False)}
         tensors = [*given, *(one for _, one in self._leaves() if one.requires_grad)]

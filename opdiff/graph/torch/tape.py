@@ -146,6 +146,11 @@ class Tape(TorchDispatchMode):
             self.items[returned] = inputs[0], to_numpy(tensors[0]).copy()
             roundoff = roundoff_of(geometries[0].dtype) if returned % 1 else 0
             self._item_roundoff = max(self._item_roundoff, roundoff)
+        is_dynamic = torch.Tag.dynamic_output_shape in func.tags and op.aten != "index"
+        for at, tensor in zip(inputs, operands, strict=True):
+            is_mask = op.aten == "index" and tensor.dtype == torch.bool
+            if is_dynamic or is_mask or op.aten in ("_local_scalar_dense", "equal", "allclose"):
+                self.graph.looked_at.append(at)
         if not (results := results_of(op.aten, written, returned)):
             return returned
         if not written and all(map(memory.knows, results)):
@@ -177,7 +182,10 @@ class Tape(TorchDispatchMode):
     def _note_scalars(self, op: AtenOp) -> None:
         """Python's arithmetic is not taped, so any computed number may come from a rounded `item`."""
         scalars = [one for one in op.plain.values() if isinstance(one, float) and np.isfinite(one)]
-        self.scalars.update(scalars)
+        # Some of PyTorch's functions round an epsilon to float32 before their ops see it.
+        self.scalars.update(
+            float(str(np.float32(one))) if np.float32(one).item() == one else one for one in scalars
+        )
         if self._item_roundoff and any(is_computed(one) or one in self.items for one in scalars):
             op.roundoff, self.uses_items = max(op.roundoff, self._item_roundoff), True
 
@@ -221,6 +229,7 @@ class Tape(TorchDispatchMode):
     def _note_exposed(self, tensor: Any, way: str) -> None:
         self._note_foreign_writes([one for one in [_storage_of(tensor)] if one in self._exposed])
         self._just_exposed.append(at := self.memory.node_of(tensor))
+        self.graph.looked_at += [at] if way != "data_ptr" else []
         if way != "tolist":
             exposed = _Exposed(tensor, to_numpy(tensor).copy(), self._just_exposed, self.places.here())
             self._exposed[_storage_of(tensor)] = exposed

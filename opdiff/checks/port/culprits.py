@@ -1,0 +1,153 @@
+"""The likeliest line at a frontier, where no edit has confirmed one."""
+
+import ast
+import linecache
+from contextlib import suppress
+
+import numpy as np
+
+from opdiff.graph import Role, Trace, is_float, source_of, users_frame
+from opdiff.graph.alignment.frontier import Frontier
+from opdiff.graph.values import MASKED
+from opdiff.loading import is_installed
+
+
+def likeliest(frontier: Frontier) -> tuple[int, str]:
+    """A node and its reason. An op that gets right numbers has mostly been given the wrong ones of them."""
+    port, first = frontier.port, _first_wrong(frontier)
+    # A softmax cannot be wrong in itself, and nor can a line that the original runs too.
+    is_victim = port.source(first) in frontier.their_lines or "softmax" in port.nodes[first].place.call
+    for behind in range(3 if is_victim else 1):
+        if choosers := _choosers(frontier, first, behind):
+            at = _earliest_unlike(frontier, min(choosers, key=lambda one: (_kind(port, one), -one)))
+            at = _trimming(port, at) if _kind(port, at) == 3 else at
+            return at, {"b": "other mask", "i": "other indices"}.get(
+                port.nodes[at].value.dtype.kind, "other elements"
+            )
+    return first, "parts"
+
+
+def _first_wrong(frontier: Frontier) -> int:
+    first = frontier.source
+    while earlier := [one for one in frontier.port.nodes[first].inputs if frontier.depths.get(one)]:
+        first = max(earlier, key=frontier.depths.__getitem__)
+    return first
+
+
+def leak_at(frontier: Frontier, is_causal: bool) -> int:
+    """For a program against a part of itself: the first op that mixes, or the mask or the move that lets it."""
+    port, first = frontier.port, _first_wrong(frontier)
+    between = port.ancestors(
+        [first], lambda at: at == first or not (port.nodes[at].is_new and at in frontier.data)
+    )
+    for at in between if is_causal else ():
+        value = port.nodes[at].value
+        if (
+            port.nodes[at].role is Role.COMPUTE
+            and value.ndim > 1
+            and value.shape[-2] == value.shape[-1]
+            and at not in frontier.data
+        ):
+            hides = value if value.dtype == bool else value <= MASKED
+            above = hides[..., *np.triu_indices(value.shape[-1], 1)]
+            if above.any() and not above.all():  # It hides only some of the later positions.
+                return at
+    moves = [at for at in between if port.nodes[at].op.name in ("rev", "roll") and at in frontier.data]
+    return moves[-1] if moves else first
+
+
+def _choosers(frontier: Frontier, first: int, behind: int) -> list[int]:
+    """The port's own masks, indices and slices that choose what this node reads, or the `behind` before it."""
+    port, steps = frontier.port, {first: 0}
+    for at in (at for at in reversed(frontier.suspects) if at in steps):
+        node = port.nodes[at]
+        if (further := steps[at] + (node.is_new and at in frontier.data and at != first)) <= behind:
+            steps |= {one: min(steps.get(one, further), further) for one in node.inputs}
+    own = (at for at in steps if port.nodes[at].place.stack and port.source(at) not in frontier.their_lines)
+    return [at for at in own if _kind(port, at) < 4 and (behind or at not in frontier.cleared)]
+
+
+def _kind(port: Trace, at: int) -> int:
+    """0 for a mask or an index, then a lookup, a slice, a join, and last anything else."""
+    node = port.nodes[at]
+    if node.role is Role.COMPUTE:
+        return 0 if not is_float(node.value) else 1 if node.op.only_copies else 4
+    if node.role is not Role.MOVE or node.is_row:
+        return 4
+    is_join = node.inputs[1:] and any(port.source(one) != node.place.line for one in node.inputs)
+    is_slice = node.value.size < port.nodes[node.inputs[0]].value.size and node.op.name != "split"
+    return (0 if not is_float(node.value) else 2) if is_slice else 3 if is_join else 4
+
+
+def _trimming(port: Trace, join: int) -> int:
+    """A cache that grows is cut to its window in a later round, if at all. That slice chooses what it keeps."""
+    rounds = {at for at, site in enumerate(port.sites) if site == port.sites[join]}
+    read = (one for at in sorted(rounds) for one in port.nodes[at].inputs)
+    return next((one for one in read if _kind(port, one) == 2 and port.nodes[one].inputs[0] in rounds), join)
+
+
+def is_their_mask(frontier: Frontier, at: int) -> bool:
+    """Whether the original has this very mask, or its negation."""
+    ours = frontier.port.nodes[at].value
+    masks = (one.value for one in frontier.original.nodes if one.value.dtype == ours.dtype == bool)
+    return any(one.size == ours.size and len(set(ours.ravel() == one.ravel())) == 1 for one in masks)
+
+
+def _earliest_unlike(frontier: Frontier, at: int) -> int:
+    """Of a mask that combines several, the one part that the original does not have."""
+    port = frontier.port
+    while port.nodes[at].value.dtype == bool:
+        parts = [
+            one for one in map(port.origin, port.nodes[at].inputs) if port.nodes[one].value.dtype == bool
+        ]
+        unlike = [one for one in parts if not is_their_mask(frontier, one)]
+        if (
+            len(unlike) != 1
+            or not port.nodes[unlike[0]].inputs
+            or port.source(unlike[0]) in frontier.their_lines
+        ):
+            break
+        at = unlike[0]
+    return at
+
+
+def python_line(frontier: Frontier, at: int) -> str:
+    """The line that works out a number which this node gets from Python, or else the node's own.
+
+    In a helper that the original calls too, that number was passed by the caller.
+    """
+    port, stack = frontier.port, frontier.port.nodes[at].place.stack
+    frame = users_frame(stack)
+    if port.source(at) in frontier.their_lines and not is_installed(frame):
+        theirs = {one for node in frontier.original.nodes for one in node.place.stack}
+        frame = next((one for one in stack if one not in theirs), frame)
+    file, _, line = source_of([frame]).rpartition(":")
+    with_ops = {source_of([one]) for node in port.nodes for one in node.place.stack}
+    plain = [one for one in _assignments_read(file, int(line or 0)) if f"{file}:{one}" not in with_ops]
+    return f"{file}:{plain[0]}" if len(plain) == 1 else source_of([frame])
+
+
+def _assignments_read(file: str, line: int) -> list[int]:
+    """The earlier lines of its function that do arithmetic for a variable which this line reads."""
+    with suppress(SyntaxError, ValueError):
+        tree = ast.parse("".join(linecache.getlines(file)))
+        functions = (one for one in ast.walk(tree) if isinstance(one, ast.FunctionDef))
+        inside = max(
+            (one for one in functions if one.lineno < line <= (one.end_lineno or 0)),
+            key=lambda one: one.lineno,
+        )
+        names = [one for one in ast.walk(inside) if isinstance(one, ast.Name)]
+        read = {one.id for one in names if one.lineno == line and isinstance(one.ctx, ast.Load)}
+        return [
+            one.lineno
+            for one in ast.walk(inside)
+            if isinstance(one, ast.Assign | ast.AugAssign)
+            and one.lineno < line
+            and any(isinstance(part, ast.BinOp | ast.IfExp) for part in ast.walk(one.value))
+            and any(
+                name.id in read
+                for name in names
+                if name.lineno == one.lineno and isinstance(name.ctx, ast.Store)
+            )
+        ]
+    return []

@@ -1,0 +1,293 @@
+"""Finding the one edit that mends a port, and otherwise the likeliest line at its frontier."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opdiff.cases import Array
+from opdiff.checks.port.culprits import likeliest, python_line
+from opdiff.checks.port.edits import Edit, Editor, Rule, fitted
+from opdiff.checks.port.mistake import Mistake
+from opdiff.checks.port.numbers import Number, name_of, numbers_of, others_for
+from opdiff.checks.port.remedies import root_of, shortest
+from opdiff.graph import Role, is_float
+from opdiff.graph.alignment.frontier import Frontier
+from opdiff.graph.alignment.outputs import gap
+from opdiff.graph.values import agree
+
+_BUDGET, _BYTES_OF_ONE = 40_000, 1 << 18
+"""How many ops all trials may run. One on large arrays counts once more for each of so many bytes."""
+_SMALL = 3000
+"""Up to this many nodes, a trial edits the earlier rounds too, which rules out most edits at once."""
+_CONVINCING = 8
+"""So many values that come right are no accident."""
+_CLOSED = 1e-5
+"""An edit mends the port if it leaves this much of the gap, as a rounded table may."""
+_TELLING = ("function", "setting", "number", "named number")
+"""Any other edit may make values right by just repeating some that the original has."""
+_MOST_NUMBERS = 24
+_NO_FIT = (ValueError, TypeError, IndexError, ArithmeticError)
+
+
+class Trial(NamedTuple):
+    node: int
+    """The node whose line is edited."""
+    reason: str
+    facts: Mapping[str, Any]
+    rules: Mapping[int, Rule]
+    """For each of the line's rounds."""
+    is_by_round: bool = False
+
+
+class Locator:
+    def __init__(self, frontier: Frontier) -> None:
+        self._frontier, self._port, self._original = frontier, frontier.port, frontier.original
+        self._editor, self._spent = Editor(self._port, self._original), 0.0
+        self._suspects = set(frontier.suspects)
+        is_small = len(frontier.relevant) <= _SMALL
+        nodes = frontier.relevant if is_small else frontier.suspects
+        self._near = [
+            at
+            for at in nodes
+            if at <= frontier.window[-1] and (at in self._suspects or at not in frontier.depths)
+        ]
+        """The nodes that a trial runs."""
+        self._gap = gap(frontier.pairs, self._port.wide_outputs, self._original.wide_outputs) or 0.0
+
+    def edited(self) -> Mistake | None:
+        """The first edit that closes the gap. Failing that, the one that does most for the first wrong values."""
+        best, most = None, (False, _CONVINCING - 1)
+        for trial in self._trials():
+            if self._spent > _BUDGET:
+                break
+            forms = [trial.rules, *([self._last_round(trial.rules)] if trial.is_by_round else [])]
+            for rules in (one for at, one in enumerate(forms) if one and (not at or one != forms[0])):
+                if (gained := self._gained(rules)) < 2:
+                    continue
+                closes_all, closes_first = self._closes(rules)
+                if closes_all:
+                    return self._mistake(trial, is_whole=True)
+                if (closes_first, gained) > most and (trial.is_by_round or trial.reason in _TELLING):
+                    best, most = trial, (closes_first, gained)
+            if most[0] and best and trial.node != best.node and self._spent > _BUDGET / 4:
+                break
+        return best and self._mistake(best, is_whole=False)
+
+    # What to try.
+
+    def _trials(self) -> Iterator[Trial]:
+        """Those on the port's own lines come first. The original runs the others too, and is right."""
+        every = sorted(
+            numbers_of(self._port, self._suspects), key=lambda one: self._rank(self._first_use(one))
+        )
+        for is_shared in (False, True):
+            groups = [one for one in self._groups if self._is_shared(one[0]) == is_shared]
+            numbers = [one for one in every if self._is_shared(self._first_use(one)) == is_shared][
+                :_MOST_NUMBERS
+            ]
+            first, *others = self._editor.kinds
+            yield from _of_kinds(groups, first)
+            for number in numbers:
+                for other in others_for(number.value, self._original.scalars):
+                    yield from self._with_number(number, other)
+            for kinds in others:
+                yield from _of_kinds(groups, kinds)
+            for number in numbers if self._frontier.source in self._near else ():
+                yield from self._fitted(number)
+
+    @cached_property
+    def _groups(self) -> list[tuple[int, list[int]]]:
+        """Each suspect op with its other rounds: for one caller, for all callers, and all such ops of the line."""
+        port, groups = self._port, defaultdict(list)
+
+        def keys(at: int) -> list[tuple[Any, ...]]:
+            stack, name, count = port.sites[at]
+            line = stack[:1], port.nodes[at].place.is_backward
+            return [port.sites[at], (line, name, count), (line, name)] if stack else [port.sites[at]]
+
+        for at in port.ancestors(port.ends):
+            for key in keys(at):
+                groups[key].append(at)
+        found: dict[tuple[int, ...], int] = {}
+        for at in sorted(self._suspects, key=self._rank):
+            for key in (
+                keys(at) if port.nodes[at].role is not Role.ARGUMENT and not port.nodes[at].is_inner else ()
+            ):
+                found.setdefault(tuple(groups[key]), at)
+        return [(at, list(instances)) for instances, at in found.items()]
+
+    def _first_use(self, number: Number) -> int:
+        return min((one.node for one in number.uses if one.node in self._suspects), key=self._rank)
+
+    def _with_number(self, number: Number, other: float) -> Iterator[Trial]:
+        try:
+            rules = number.rules(self._editor, other)
+        except _NO_FIT:
+            return
+        facts = {"ours": number.value, "theirs": other, "name": name_of(self._port, number)}
+        if other != number.value:
+            yield Trial(self._first_use(number), "named number" if facts["name"] else "number", facts, rules)
+
+    def _fitted(self, number: Number) -> Iterator[Trial]:
+        pair, port = self._frontier.pair, self._port
+        wanted = pair.aligned(port.wide_outputs, self._original.wide_outputs)[1]
+        place, end = self._frontier.wrong(pair).argmax(), port.ends[pair.ours]
+        if len(among := port.ancestors([end])) > _SMALL or not is_float(wanted):
+            return
+
+        def miss(other: float) -> float:
+            try:
+                value = dict(self._run(number.rules(self._editor, other), among)).get(
+                    end, port.nodes[end].value
+                )
+            except _NO_FIT:
+                return np.nan
+            return float((value[pair.our_part].flat[place] - wanted.flat[place]).real)
+
+        if np.isfinite(root := root_of(miss, number.value, 8)):
+            # Some number fits any one value, so it has to be a short one.
+            yield from self._with_number(number, shortest(root))
+
+    def _is_shared(self, at: int) -> bool:
+        return self._port.source(at) in self._frontier.their_lines
+
+    def _rank(self, at: int) -> tuple[bool, int]:
+        """A value that is right comes last."""
+        return self._frontier.is_right(at) and at in self._frontier.data, at
+
+    # Trying it.
+
+    def _run(self, rules: Mapping[int, Rule], among: Sequence[int]) -> Iterator[tuple[int, Array]]:
+        """The values that the edit changes."""
+        nodes, changed = self._port.nodes, dict[int, Array]()
+
+        def values(at: int) -> Array:
+            return changed.get(at, nodes[at].value)
+
+        for at in among:
+            node = nodes[at]
+            if node.is_inner:
+                continue
+            if at in rules or not changed.keys().isdisjoint(node.inputs):
+                operands = list(map(values, node.inputs))
+                self._spent += 1 + sum(one.nbytes for one in operands) / _BYTES_OF_ONE
+                value = fitted(rules[at](at, values), node.value) if at in rules else node.wide(*operands)
+                if at not in rules or not np.array_equal(value, node.value):
+                    changed[at] = value
+                    yield at, value
+
+    def _gained(self, rules: Mapping[int, Rule]) -> int:
+        """How many values of the window come right. None count if one that was right no longer is."""
+        frontier, gained = self._frontier, 0
+        try:
+            for at, value in self._run(rules, self._near):
+                if not self._port.nodes[at].is_new and at != frontier.source:
+                    continue
+                if at in frontier.depths:
+                    gained += frontier.would_be_right(at, value) * (2 if at == frontier.source else 1)
+                elif at in frontier.data and frontier.is_right(at) and not frontier.would_be_right(at, value):
+                    return 0
+        except _NO_FIT:
+            return 0
+        return gained
+
+    def _last_round(self, rules: Mapping[int, Rule]) -> Mapping[int, Rule]:
+        """Only the instances that no right value depends on."""
+        return {
+            at: rule
+            for at, rule in rules.items()
+            if at in self._suspects and at not in self._frontier.cleared
+        }
+
+    def _closes(self, rules: Mapping[int, Rule]) -> tuple[bool, bool]:
+        """Whether the outputs then agree, and whether their first wrong elements do."""
+        port, frontier, theirs = self._port, self._frontier, self._original.wide_outputs
+        try:
+            changed = dict(self._run(rules, range(min(rules), len(port.nodes))))
+        except _NO_FIT:
+            return False, False
+        outputs = [changed.get(at, port.nodes[at].value) for at in port.ends]
+        others = set(range(len(outputs))) - {one.ours for one in frontier.pairs}
+        keeps_others = all(agree(outputs[at], port.wide_outputs[at], tolerance=_CLOSED) for at in others)
+        ours, wanted = (one[frontier.first_wrong] for one in frontier.pair.aligned(outputs, theirs))
+        left = gap(frontier.pairs, outputs, theirs) or 0.0
+        return keeps_others and left <= _CLOSED * min(self._gap, 1), agree(
+            ours, wanted, tolerance=_CLOSED * min(self._gap, 1)
+        )
+
+    # What to say.
+
+    def _mistake(self, trial: Trial, is_whole: bool) -> Mistake:
+        mistake = self._at(trial.node, trial.reason, {**trial.facts, "is_partial": not is_whole})
+        mistake.places, mistake.is_last, mistake.share = (
+            len(trial.rules),
+            not is_whole,
+            1.0 if is_whole else None,
+        )
+        is_python_s = (
+            self._port.nodes[trial.node].role in (Role.LITERAL, Role.MOVE) or "number" in trial.reason
+        )
+        if is_python_s and (trial.is_by_round or not is_whole):
+            mistake.source = python_line(self._frontier, mistake.ours)
+        return mistake
+
+    def likeliest(self) -> Mistake:
+        """Where no edit helps."""
+        at, reason = likeliest(self._frontier)
+        mistake = self._at(at, reason, {})
+        mistake.is_last = True
+        if reason != "parts":
+            mistake.source = python_line(self._frontier, mistake.ours)
+        return mistake
+
+    def _at(self, at: int, reason: str, facts: Mapping[str, Any]) -> Mistake:
+        frontier, port = self._frontier, self._port
+        facts = {**facts, **_where_apart(frontier.wrong(frontier.pair)), "tables": self._tables_read(at)}
+        values = frontier.pair.aligned(port.wide_outputs, self._original.wide_outputs)
+        at = at if port.nodes[at].place.stack else port.with_a_line(at)
+        return Mistake(at, frontier.their_next(), port.source(at), reason, facts, values, places=1)
+
+    def _tables_read(self, at: int) -> list[str]:
+        """The weights that are looked up at its integers."""
+        port, reached, names = self._port, set[int](), []
+        for later in self._frontier.suspects:
+            node = port.nodes[later]
+            if later != at and reached.isdisjoint(node.inputs):
+                continue
+            if not is_float(node.value):
+                reached.add(later)
+            elif node.op.only_copies:
+                tables = (
+                    one for one in node.inputs if port.is_argument(one) and is_float(port.nodes[one].value)
+                )
+                names += filter(None, (port.nodes[port.origin(one)].name for one in tables))
+        return list(dict.fromkeys(names))
+
+
+def _of_kinds(
+    groups: Sequence[tuple[int, list[int]]], kinds: Sequence[Callable[[int], Iterator[Edit]]]
+) -> Iterator[Trial]:
+    for at, instances in groups:
+        for edit in (edit for kind in kinds for edit in kind(at)):
+            rules = dict.fromkeys(instances, edit.rule)
+            yield Trial(edit.blames or at, edit.reason, edit.facts, rules, edit.is_by_round)
+
+
+def _where_apart(wrong: Array) -> dict[str, Any]:
+    """The axis along which most of an output is right, with the places on it that are not."""
+    others = [tuple(one for one in range(wrong.ndim) if one != axis) for axis in range(wrong.ndim)]
+    along = [np.flatnonzero(wrong.any(one)) for one in others]
+    axis = min(range(wrong.ndim), key=lambda one: len(along[one]) / wrong.shape[one], default=None)
+    if axis is None or len(along[axis]) in (0, wrong.shape[axis]):
+        return {}
+    is_tail = along[axis][0] + len(along[axis]) == wrong.shape[axis]
+    return {
+        "apart": {
+            "axis": axis,
+            "places": along[axis].tolist()[: 1 if is_tail else None],
+            "is_tail": bool(is_tail),
+        }
+    }
