@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from opdiff.judge import FAILURES, Blame, Cause
+from opdiff.judge import FAILURES, Blame, Cause, Diagnosis
 from opdiff.judge.fault import OF_ONE_OP
 from opdiff.report import triage
 from opdiff.report.findings import Finding
@@ -16,40 +16,40 @@ class Advice(NamedTuple):
     action: str
 
 
-# By the verdict's word. One that is not here gets `_OTHER`.
+# A verdict that is not here gets `_OTHER`.
 _VERDICTS = {
-    "formula": Advice(
+    Diagnosis.FORMULA: Advice(
         "each op is accurate, but the way that they are combined loses the result",
         "Rewrite this line in a stable form, or compute it and the lines that feed it in a wider dtype.",
     ),
-    "fusion": Advice(
+    Diagnosis.FUSION: Advice(
         "it is right op by op, and wrong once the compiler fuses the ops",
         "Keep these ops from being compiled together, with jax.lax.optimization_barrier or "
         "torch.compiler.disable, or rewrite the line so that the order of its steps does not matter.",
     ),
-    "port": Advice(
+    Diagnosis.PORT: Advice(
         "the two programs compute different things",
         "Compare this line with the other program, make them compute the same, and run again.",
     ),
-    "derivative": Advice(
+    Diagnosis.DERIVATIVE: Advice(
         "the derivative does not fit the function",
         "Correct the derivative rule at this line. If it has none of yours, keep the operand away from "
         "the point where the op has no slope, also in a branch that is not selected.",
     ),
-    "input": Advice(
+    Diagnosis.INPUT: Advice(
         "the fault comes in with an argument",
         "Find where this argument gets its NaN or infinity, or mask those values before this line.",
     ),
-    "bits": Advice(
+    Diagnosis.BITS: Advice(
         "the mathematics agree, but the two sides round otherwise here",
         "For equal bits, give both sides the same op here, with the same shapes and dtypes. "
         "If rounding may differ, use fail_on=diff.",
     ),
-    "leak": Advice(
+    Diagnosis.LEAK: Advice(
         "a result depends on other rows of the batch, or on later positions",
         "Check the axis, mask or reshape at this line, so that it combines only what belongs together.",
     ),
-    "unchecked": Advice(
+    Diagnosis.UNCHECKED: Advice(
         "this was asked for and not judged, so it may be right or wrong",
         "Remove the obstacle that is named above and run again, or check this part in another way. "
         "accept=known.yaml lets a gate pass without it.",

@@ -110,3 +110,10 @@ def test_other_bits_say_how_to_get_equal_ones(report_of, show):
 def test_a_fusion_says_that_the_compiler_is_at_fault(report_of, show):
     page = show(report_of(["mode=accuracy", f"model={ROOT}/tests/models/fusion.py:bad_stellar_flux"]))
     expect(open_first(page, "fusion")).to_contain_text("once the compiler fuses")
+
+
+def test_a_leak_between_rows_has_its_line_and_an_action(report_of, show):
+    text = HEAD + model("jnp.tanh(x - x.mean(0))")
+    page = show(report_of(["mode=accuracy", "model=net.py:make", "batch_axes=[0]"], files={"net.py": [text]}))
+    expect(page.locator(".source .line.subject")).to_contain_text("x.mean(0)")
+    expect(open_first(page, "leak")).to_contain_text("depends on other rows")
