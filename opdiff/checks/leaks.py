@@ -19,7 +19,7 @@ from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.alignment.outputs import noise_of
 from opdiff.graph.alignment.pairing import Pair
 from opdiff.graph.axes import Axes
-from opdiff.graph.values import agree
+from opdiff.graph.values import TOLERANCE, agree
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
 from opdiff.judge.apart import norm_apart
 from opdiff.settings import Limits
@@ -51,10 +51,10 @@ def leaks(program: Program, axes: Axes, limits: Limits, wants_bits: bool) -> Ite
             and not all(identical(*pair.aligned(whole.returned, cut.returned)) for pair in pairs)
         ):
             graphs = program.graph(), other.graph()
-            fused = (Trace.of(one, limits, opens_ops=False) for one in graphs)
+            ours, theirs = (Trace.of(one, limits, opens_ops=False) for one in graphs)
             bits = [
                 replace(one, variant=f"{variant}_bits{at}")
-                for at, one in enumerate(other_bits(*fused, pairs, graphs), 1)
+                for at, one in enumerate(other_bits(ours, theirs, pairs, graphs), 1)
             ]
     yield from bits
     if not compared:
@@ -88,11 +88,11 @@ def _pairs(whole: Trace, cut: Trace, part: slice, length: int) -> Iterator[Pair]
 
 def _differing(whole: Trace, cut: Trace, pairs: list[Pair]) -> list[Pair]:
     is_rounded = any(node.roundoff for trace in (whole, cut) for node in trace.nodes if node.value.size > 1)
-    noise, options = noise_of(whole), {"tolerance": _ROUNDED} if is_rounded else {}
+    noise, tolerance = noise_of(whole), _ROUNDED if is_rounded else TOLERANCE
     return [
         one
         for one in pairs
-        if not agree(*one.aligned(whole.wide_outputs, cut.wide_outputs), noise[one.ours], **options)
+        if not agree(*one.aligned(whole.wide_outputs, cut.wide_outputs), noise[one.ours], tolerance)
     ]
 
 
@@ -100,7 +100,10 @@ def _leak(whole: Trace, cut: Trace, pairs: list[Pair], axes: Axes, part: slice) 
     with np.errstate(all="ignore"):
         frontier = Frontier(Matching(whole, cut, pair_arguments(whole, cut)), pairs)
         at = leak_at(frontier, axes.is_causal)
-    node, norm = whole.nodes[at], norm_apart(*frontier.pair.aligned(whole.wide_outputs, cut.wide_outputs))
+    node, norm = (
+        whole.nodes[at],
+        norm_apart(*frontier.pair.aligned(whole.wide_outputs, cut.wide_outputs)[::-1]),
+    )
     facts = {"part": _words(axes, part), "name": dotted(whole.outputs[frontier.pair.ours].name), "norm": norm}
     reason = "sees later" if axes.is_causal else "sees other rows"
     fault = Fault(Cause.VALUE, Blame.NEITHER, reason=reason, facts=facts, diagnosis=Diagnosis.LEAK)

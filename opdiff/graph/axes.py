@@ -34,7 +34,7 @@ class Axes:
             for leaf in filter(_is_array, jax.tree.leaves(argument)) if axis is not None else ():
                 if axis is None or not -leaf.ndim <= axis < leaf.ndim:
                     raise Refusal(
-                        f"{self.key} names axis {axis} of argument {number}, whose shape is {tuple(leaf.shape)}."
+                        f"{self.key} names axis {axis} of argument {number}, which has {leaf.ndim} axes."
                     )
                 lengths.add(int(leaf.shape[axis]))
         if len(lengths) != 1 or min(lengths) < 2:
@@ -58,7 +58,7 @@ class Axes:
                 argument
                 if axis is None
                 else jax.tree.map(lambda leaf, axis=axis: _part_of(leaf, axis, part), argument)
-            )  # type: ignore[misc]
+            )
 
 
 def _is_array(leaf: Any) -> bool:

@@ -157,7 +157,7 @@ class Trace(Graph):
 
     @cached_property
     def sites(self) -> list[tuple[Any, ...]]:
-        """For each node, a key that it shares with the same op of the same line in other rounds and layers."""
+        """For each node, a key that the same op of the same line has in other rounds and layers."""
         sites, counts = list[tuple[Any, ...]](), dict[tuple[str, ...], Counter[str]]()
         for at, node in enumerate(self.nodes):
             stack, name = node.place.stack, "row" if node.is_row else node.op.name
@@ -183,7 +183,7 @@ class Trace(Graph):
 
     def outputs_with(self, changes: Mapping[int, Change]) -> list[Array]:
         """The outputs in float64 with these changes. It holds no more values than a run does."""
-        inner = {node: node.value for node in self.nodes if node.is_inner}
+        inner: dict[Node, Change] = {node: node.value for node in self.nodes if node.is_inner}
         return self.run(wide=True, replace={**inner, **{self.nodes[at]: one for at, one in changes.items()}})
 
     def give(self, arguments: Mapping[int, Array]) -> None:

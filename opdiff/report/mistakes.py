@@ -117,15 +117,15 @@ SENTENCES = {
         "it casts a boolean mask to 0 and 1, which are then added", "0 and -inf in their place agree"
     ),
     "amsgrad": Sentence(
-        "AMSGrad's order: it takes the maximum of second moments that are corrected for their bias, as Optax does",
+        "AMSGrad's order: it corrects each second moment for its bias before the maximum, as Optax does",
         "Taking the maximum first and correcting it afterwards, as torch.optim does, agrees",
     ),
     "running variance": Sentence(
-        "its running variance divides by {ours}, and the original's by {theirs}. PyTorch's is the unbiased one",
+        "its running variance divides by {ours}, and the original's by {theirs}. PyTorch's is unbiased",
         "Multiplying the variance by {ours}/{theirs} there agrees",
     ),
     "tie": Sentence(
-        "{count} operands of its {op} lie exactly on a kink, where the two take other slopes. That is a convention",
+        "{count} operands of its {op} lie on a kink, where each side takes the slope of its convention",
         "Moving them off the kink agrees",
     ),
     "table": Sentence(
@@ -160,8 +160,12 @@ PROBES = {
 _MOST_NAMES = 4
 
 
+def _sentence(reason: str, facts: Mapping[str, Any]) -> Sentence:
+    return SENTENCES["named number" if reason == "number" and facts.get("name") else reason]
+
+
 def sentence(reason: str, facts: Mapping[str, Any]) -> str:
-    parts = [SENTENCES[reason].what.format_map({**_phrases(facts), **facts})]
+    parts = [_sentence(reason, facts).what.format_map({**_phrases(facts), **facts})]
     parts += [template.format(some(facts[key])) for key, template in _ADDITIONS.items() if facts.get(key)]
     if probe := facts.get("probe"):
         inputs = PROBES[probe["kind"]].format_map({**probe, "names": some(probe["names"])})
@@ -175,7 +179,11 @@ def _apart(axis: int, places: list[int], is_tail: bool) -> str:
 
 
 def remedy(reason: str, facts: Mapping[str, Any]) -> str:
-    text = SENTENCES[reason].remedy.format_map({**_phrases(facts), **facts}) if reason in SENTENCES else ""
+    text = (
+        _sentence(reason, facts).remedy.format_map({**_phrases(facts), **facts})
+        if reason in SENTENCES
+        else ""
+    )
     return (
         f"{text} for the first values that differ, but not for all"
         if text and facts.get("is_partial")
@@ -189,10 +197,10 @@ def some(names: list[str]) -> str:
 
 
 def _phrases(facts: Mapping[str, Any]) -> dict[str, str]:
-    after, before = facts.get("after"), facts.get("next")
+    after, before, axes = facts.get("after"), facts.get("next"), facts.get("axes", [])
     return {
         "How": facts.get("how", "").capitalize(),
-        "along": f"{'axes' if facts.get('axes', [])[1:] else 'axis'} {' and '.join(map(str, facts.get('axes', [])))}",
+        "along": f"{'axes' if axes[1:] else 'axis'} {' and '.join(map(str, axes))}",
         "until": f", up to {facts['last']}" if facts.get("last") else "",
         "between": f"between {after} and {before}" if after and before and after != before else "here",
         "what": f"it holds {facts['name']}" if facts.get("name") else "it computes here",

@@ -124,7 +124,6 @@ def test_files_with_one_name_and_as_editors_save_them(opdiff, tmp_path):
         ("import nowhere", ("the original raised at net.py:3", "No module named 'nowhere'")),
         ("return (lambda x: x @ x), (torch.ones(2, 3),)", ("the original cannot be run at net.py:3", "2x3")),
         ("return (lambda x: None), (torch.ones(2),)", ("the original returns no array",)),
-        ("return jax.numpy.sin, (jax.numpy.ones(3),)", ("baseline=jax",)),
     ],
 )
 def test_a_broken_original_is_refused_with_its_own_error(opdiff, tmp_path, body, words):
@@ -139,13 +138,12 @@ def test_a_broken_original_is_refused_with_its_own_error(opdiff, tmp_path, body,
         ((ORIGINAL,), "goes with model="),
         ((PORT, ORIGINAL, "mode=accuracy"), "mode=compare"),
         ((PORT, ORIGINAL, "mode=record"), "alone in mode=record"),
-        ((PORT, ORIGINAL, "baseline=tf"), "PyTorch program"),
+        ((PORT, ORIGINAL, "baseline=tf"), "leave out baseline=tf"),
         ((PORT, ORIGINAL, "ops=exp"), "ops="),
-        ((PORT, ORIGINAL, "baseline.path=compile"), "baseline.path=eager"),
+        ((PORT, ORIGINAL, "path=compile"), "is a JAX program"),
         ((PORT, "baseline.model=net.py"), "baseline.model cannot be"),
         ((PORT, ORIGINAL, "limits.model_bytes=9000"), "limits.model_bytes"),
         ((PORT, ORIGINAL, "limits.cases=5"), "limits.cases"),
-        (("model=opdiff.examples.original:make", ORIGINAL), "the model cannot be traced"),
     ],
 )
 def test_what_cannot_be_compared_is_refused(opdiff, arguments, words):

@@ -29,7 +29,15 @@ from opdiff.graph.alignment.search import WINDOW, Search
 from opdiff.graph.values import Index, is_distinctive
 
 _MOST_WRONG_ARGUMENTS = 8
-_UNSURE = ("differs", "unresolved", "order", "other mask", "other indices", "other operand", "missing step")
+_UNSURE: tuple[str, ...] = (
+    "differs",
+    "unresolved",
+    "order",
+    "other mask",
+    "other indices",
+    "other operand",
+    "missing step",
+)
 _UNSURE += ("extra step", "mask", "factor", "counts", "number", "other values")
 
 
@@ -146,11 +154,12 @@ def _holding(trace: Trace, values: list[Array]) -> Iterator[None]:
 
 def _better(frontier: Frontier, found: Mistake) -> Mistake | None:
     """An edit that closes the gap says more than a range of lines, or than several findings."""
-    locator = Locator(frontier)
-    edited = locator.edited()
     # A substitution may blame what the original has too, where the true mistake has no counterpart.
-    is_paired = "argument" in found.facts and not frontier.matching.arguments.our_rest
-    is_innocent = is_paired or frontier.is_right(found.ours) or is_their_mask(frontier, found.ours)
+    is_paired = found.reason == "other values" and not frontier.matching.arguments.our_rest
+    if "argument" in found.facts and not is_paired:
+        return None
+    locator = Locator(frontier, found.source)
+    edited, is_innocent = locator.edited(), is_paired or is_their_mask(frontier, found.ours)
     if edited and (is_innocent or found.reason == "unresolved" or not edited.is_last):
         return edited
     return (

@@ -43,7 +43,7 @@ def is_rounding(segment: Segment) -> bool:
 
 
 def rounding_that_explains(frontier: Frontier) -> list[int]:
-    """The constants that only the port has, if one rounding of them moves the outputs as far as they are off."""
+    """The port's own constants, if one rounding of them moves the outputs as far as they are off."""
     port, signs = frontier.port, np.random.default_rng(0)
     theirs = frontier.original.wide_outputs
     if (apart := gap(frontier.pairs, port.wide_outputs, theirs) or 0.0) > _MOST_APART:

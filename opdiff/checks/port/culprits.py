@@ -35,7 +35,7 @@ def _first_wrong(frontier: Frontier) -> int:
 
 
 def leak_at(frontier: Frontier, is_causal: bool) -> int:
-    """For a program against a part of itself: the first op that mixes, or the mask or the move that lets it."""
+    """For a program against a part of itself: the first op that mixes, or the mask or move that lets it."""
     port, first = frontier.port, _first_wrong(frontier)
     between = port.ancestors(
         [first], lambda at: at == first or not (port.nodes[at].is_new and at in frontier.data)
@@ -57,7 +57,7 @@ def leak_at(frontier: Frontier, is_causal: bool) -> int:
 
 
 def _choosers(frontier: Frontier, first: int, behind: int) -> list[int]:
-    """The port's own masks, indices and slices that choose what this node reads, or the `behind` before it."""
+    """The port's own masks, indices and slices that choose what this node or the `behind` before read."""
     port, steps = frontier.port, {first: 0}
     for at in (at for at in reversed(frontier.suspects) if at in steps):
         node = port.nodes[at]
@@ -80,7 +80,7 @@ def _kind(port: Trace, at: int) -> int:
 
 
 def _trimming(port: Trace, join: int) -> int:
-    """A cache that grows is cut to its window in a later round, if at all. That slice chooses what it keeps."""
+    """A cache that grows may be cut to its window in a later round. That slice chooses what it keeps."""
     rounds = {at for at, site in enumerate(port.sites) if site == port.sites[join]}
     read = (one for at in sorted(rounds) for one in port.nodes[at].inputs)
     return next((one for one in read if _kind(port, one) == 2 and port.nodes[one].inputs[0] in rounds), join)

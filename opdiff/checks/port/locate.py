@@ -1,7 +1,7 @@
 """Finding the one edit that mends a port, and otherwise the likeliest line at its frontier."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,9 +9,10 @@ import numpy as np
 
 from opdiff.cases import Array
 from opdiff.checks.port.culprits import likeliest, python_line
-from opdiff.checks.port.edits import Edit, Editor, Rule, fitted
+from opdiff.checks.port.edits import KINDS, Kind
+from opdiff.checks.port.edits.editor import Editor, Rule, fitted
+from opdiff.checks.port.edits.numbers import Number, name_of, numbers_of, others_for
 from opdiff.checks.port.mistake import Mistake
-from opdiff.checks.port.numbers import Number, name_of, numbers_of, others_for
 from opdiff.checks.port.remedies import root_of, shortest
 from opdiff.graph import Role, is_float
 from opdiff.graph.alignment.frontier import Frontier
@@ -26,7 +27,7 @@ _CONVINCING = 8
 """So many values that come right are no accident."""
 _CLOSED = 1e-5
 """An edit mends the port if it leaves this much of the gap, as a rounded table may."""
-_TELLING = ("function", "setting", "number", "named number")
+_TELLING = ("function", "setting", "number")
 """Any other edit may make values right by just repeating some that the original has."""
 _MOST_NUMBERS = 24
 _NO_FIT = (ValueError, TypeError, IndexError, ArithmeticError)
@@ -43,7 +44,9 @@ class Trial(NamedTuple):
 
 
 class Locator:
-    def __init__(self, frontier: Frontier) -> None:
+    def __init__(self, frontier: Frontier, hint: str = "") -> None:
+        """Among edits of one kind, those on the line `hint` come first."""
+        self._hint = hint
         self._frontier, self._port, self._original = frontier, frontier.port, frontier.original
         self._editor, self._spent = Editor(self._port, self._original), 0.0
         self._suspects = set(frontier.suspects)
@@ -58,7 +61,7 @@ class Locator:
         self._gap = gap(frontier.pairs, self._port.wide_outputs, self._original.wide_outputs) or 0.0
 
     def edited(self) -> Mistake | None:
-        """The first edit that closes the gap. Failing that, the one that does most for the first wrong values."""
+        """The first edit that closes the gap, or else the one that does most for the first wrong values."""
         best, most = None, (False, _CONVINCING - 1)
         for trial in self._trials():
             if self._spent > _BUDGET:
@@ -88,25 +91,26 @@ class Locator:
             numbers = [one for one in every if self._is_shared(self._first_use(one)) == is_shared][
                 :_MOST_NUMBERS
             ]
-            first, *others = self._editor.kinds
-            yield from _of_kinds(groups, first)
+            first, *others = KINDS
+            yield from _of_kinds(self._editor, groups, first)
             for number in numbers:
                 for other in others_for(number.value, self._original.scalars):
                     yield from self._with_number(number, other)
             for kinds in others:
-                yield from _of_kinds(groups, kinds)
+                yield from _of_kinds(self._editor, groups, kinds)
             for number in numbers if self._frontier.source in self._near else ():
                 yield from self._fitted(number)
 
     @cached_property
     def _groups(self) -> list[tuple[int, list[int]]]:
-        """Each suspect op with its other rounds: for one caller, for all callers, and all such ops of the line."""
+        """Each suspect op with its other rounds: for one caller, for all, and all such ops of its line."""
         port, groups = self._port, defaultdict(list)
 
         def keys(at: int) -> list[tuple[Any, ...]]:
             stack, name, count = port.sites[at]
             line = stack[:1], port.nodes[at].place.is_backward
-            return [port.sites[at], (line, name, count), (line, name)] if stack else [port.sites[at]]
+            keys = [port.sites[at], (line, name, count), (line, name)]
+            return keys[: 1 if not stack else 2 if port.nodes[at].role is Role.LITERAL else 3]
 
         for at in port.ancestors(port.ends):
             for key in keys(at):
@@ -127,9 +131,10 @@ class Locator:
             rules = number.rules(self._editor, other)
         except _NO_FIT:
             return
-        facts = {"ours": number.value, "theirs": other, "name": name_of(self._port, number)}
+        name = name_of(number.value, [self._port.nodes[one.node].place.stack for one in number.uses])
+        facts = {"ours": number.value, "theirs": other, "name": name}
         if other != number.value:
-            yield Trial(self._first_use(number), "named number" if facts["name"] else "number", facts, rules)
+            yield Trial(self._first_use(number), "number", facts, rules)
 
     def _fitted(self, number: Number) -> Iterator[Trial]:
         pair, port = self._frontier.pair, self._port
@@ -154,9 +159,13 @@ class Locator:
     def _is_shared(self, at: int) -> bool:
         return self._port.source(at) in self._frontier.their_lines
 
-    def _rank(self, at: int) -> tuple[bool, int]:
+    def _rank(self, at: int) -> tuple[bool, bool, int]:
         """A value that is right comes last."""
-        return self._frontier.is_right(at) and at in self._frontier.data, at
+        return (
+            self._port.source(at) != self._hint,
+            self._frontier.is_right(at) and at in self._frontier.data,
+            at,
+        )
 
     # Trying it.
 
@@ -252,7 +261,7 @@ class Locator:
 
     def _tables_read(self, at: int) -> list[str]:
         """The weights that are looked up at its integers."""
-        port, reached, names = self._port, set[int](), []
+        port, reached, names = self._port, set[int](), list[str]()
         for later in self._frontier.suspects:
             node = port.nodes[later]
             if later != at and reached.isdisjoint(node.inputs):
@@ -268,10 +277,10 @@ class Locator:
 
 
 def _of_kinds(
-    groups: Sequence[tuple[int, list[int]]], kinds: Sequence[Callable[[int], Iterator[Edit]]]
+    editor: Editor, groups: Sequence[tuple[int, list[int]]], kinds: Sequence[Kind]
 ) -> Iterator[Trial]:
     for at, instances in groups:
-        for edit in (edit for kind in kinds for edit in kind(at)):
+        for edit in (edit for kind in kinds for edit in kind(editor, at)):
             rules = dict.fromkeys(instances, edit.rule)
             yield Trial(edit.blames or at, edit.reason, edit.facts, rules, edit.is_by_round)
 

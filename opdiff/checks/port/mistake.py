@@ -11,6 +11,7 @@ import numpy as np
 
 from opdiff.cases import Array
 from opdiff.checks.port import wiring
+from opdiff.checks.port.edits.numbers import name_of
 from opdiff.checks.port.remedies import other_paddings, remedy_for
 from opdiff.checks.port.segment import Explanation, Segment
 from opdiff.graph import Trace, TracedNode, source_of, users_frame
@@ -56,6 +57,8 @@ def describe(segment: Segment) -> Mistake:
     ours, theirs = port.with_a_line(found.node), original.with_a_line(_their_node(segment, found.reason))
     unpaired = [at for at in segment.their_unmatched if at in segment.matching.arguments.their_rest]
     facts = {**found.facts, "lacking": [] if "argument" in found.facts else _names(original, unpaired)}
+    if found.reason == "number":
+        facts["name"] = name_of(found.facts["ours"], [port.nodes[ours].place.stack])
     lines = {node.place.line for node in segment.unmatched.values() if node.inputs}
     source = _line_of(port.nodes[ours], found)
     return Mistake(ours, theirs, source, found.reason, facts, (segment.value, segment.wanted), lines)

@@ -8,6 +8,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from opdiff.graph.values import MASKED, agree, is_distinctive, numbers, sample
 _VISIBLE = 64
 """A difference counts if it is this many roundings of the outputs' dtype, or in 16 bits a tenth of that."""
 _MOST_FACTOR = 1024
-"""A bound that only a larger change of an input reaches is a guard, such as an epsilon, and no part of a model."""
+"""A bound that only a larger change of an input reaches is a mere guard, such as an epsilon."""
 _MOST_THRESHOLDS = 4
 _CLAMPS = ("max", "min", "clamp", "clamp_min", "clamp_max", "hardtanh")
 _COMPARISONS = ("lt", "le", "gt", "ge")
@@ -207,13 +208,11 @@ class Prober:
                     changes[0],
                     changes[1],
                     facts,
-                    lambda *outputs: self._is_beside(side, threshold, changes, outputs),
+                    partial(self._is_beside, side, threshold, changes),
                 )
         return None
 
-    def _is_beside(
-        self, side: int, threshold: _Threshold, changes: Sequence[Changes], outputs: Sequence[Any]
-    ) -> bool:
+    def _is_beside(self, side: int, threshold: _Threshold, changes: Sequence[Changes], *outputs: Any) -> bool:
         """Whether large inputs part the two for another reason, as masks of different sizes do."""
         trace = self._sides[side]
         node, which = trace.nodes[threshold.node], trace.nodes[threshold.node].inputs.index(threshold.operand)
@@ -255,7 +254,7 @@ def _is_full_mask(trace: Trace, at: int) -> bool:
 
 def _constant_weights(trace: Trace) -> dict[tuple[float, int], list[int]]:
     """By their value and size. A matrix of ones is more often a mask."""
-    found = defaultdict(list)
+    found: dict[tuple[float, int], list[int]] = defaultdict(list)
     for at in trace.arguments:
         value = trace.nodes[at].value
         if (

@@ -1,6 +1,8 @@
 """Slips in which no formula is wrong: a wrong argument, operand or layout, or a step that is left out."""
 
+import linecache
 import math
+import re
 from collections import defaultdict
 from itertools import combinations
 from typing import Any
@@ -174,6 +176,15 @@ def _does_nothing_to(segment: Segment, reader: int) -> bool:
     return agree(port.nodes[reader].wide(segment.wanted, bounds[0].reshape(())), segment.wanted)
 
 
+def _is_one_list(port: Trace, at: int) -> bool:
+    """Whether it is a piece of a split whose line does not unpack them, so that a later one picks it."""
+    file, _, line = port.source(at).rpartition(":")
+    is_assigned = re.match(
+        r"\s*\w+\s*=\s*[\w.]*(split|chunk|unbind)\(.*\)\s*(#.*)?$", linecache.getline(file, int(line or 0))
+    )
+    return port.nodes[at].op.name == "split" and bool(is_assigned)
+
+
 def missing_step(segment: Segment) -> Explanation | None:
     """The port's value is one that the original has too, but the original uses another in its place."""
     port, matches = segment.matching.port, segment.matching.matches
@@ -186,7 +197,7 @@ def missing_step(segment: Segment) -> Explanation | None:
     has_right_use = is_output or any(at in matches for at in port.consumers[start])
     if not (steps and set(matches[start]) & set(segment.theirs)):
         # A piece of a larger value is chosen where that is split, and any other value where it is read.
-        is_piece = port.nodes[start].role is Role.MOVE and not has_right_use
+        is_piece = port.nodes[start].role is Role.MOVE and not has_right_use and not _is_one_list(port, start)
         return Explanation(start if is_piece else reader, "other operand", _operands(segment, start))
     calls = list(dict.fromkeys(node.place.call.partition("(")[0] or node.op.name for node in steps))
     while port.nodes[reader].role is Role.MOVE and port.consumers[reader]:

@@ -15,7 +15,7 @@ from opdiff.graph.alignment.search import WINDOW
 from opdiff.graph.values import TOLERANCE, is_distinctive, numbers, scale_of
 
 _BEHIND = 6
-"""A wrong mask or position leaves right numbers for some steps, so these many before the frontier are suspect."""
+"""A wrong mask or position leaves right numbers for a while, so this many steps before are suspect too."""
 _IN_PARTS = 4
 """After a chain of this many values that only match as parts, no whole value can stand in for the port's."""
 
@@ -81,7 +81,7 @@ class Frontier:
         return self._is_right[at]
 
     def _is_in_original(self, at: int, value: Array) -> bool:
-        """It must be a part of the original's values, or hold as many of them as the original runs its line for each."""
+        """It must be a part of the original's values, or hold them for each row that the original runs."""
         is_part, held = self._elements.shared_with(value)
         theirs = Counter(_line_of(self.original, one) for one in held)
         rounds = self._our_counts[_line_of(self.port, at)]

@@ -218,7 +218,7 @@ class Taped(Program):
             return None
         if not any(changed := [not identical(*pair) for pair in zip(ours, theirs, strict=True)]):
             return self, changed
-        for at in np.flatnonzero(changed):
+        for at in np.flatnonzero(changed).tolist():
             tensors[at].detach().copy_(tensor_of(theirs[at]))
         return self.on(self.arguments), changed
 

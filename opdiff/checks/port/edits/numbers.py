@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opdiff.cases import Array
-from opdiff.checks.port.edits import Editor, Rule, Values
+from opdiff.checks.port.edits.editor import Editor, Rule, Values
 from opdiff.graph import Role, Trace, is_float, source_of
 from opdiff.graph.program import is_computed
 
@@ -46,7 +46,7 @@ class Number(NamedTuple):
     uses: Sequence[Use]
 
     def rules(self, editor: Editor, other: float) -> dict[int, Rule]:
-        """With the other number in its place. It raises an ArithmeticError or a TypeError if that has no meaning."""
+        """With the other number in its place. It raises if a form has no meaning for that."""
         values = {use: float(use.form(other)) for use in self.uses}
         return {
             use.node: partial(editor.with_setting, use.setting, value)
@@ -110,13 +110,14 @@ def _form_of(base: float, value: float) -> Callable[[float], float] | None:
     return next((form for form in forms if math.isclose(form(base), value, rel_tol=1e-7)), None)
 
 
-def name_of(port: Trace, number: Number) -> str:
-    """What the user's code or the library calls it, if that can be told."""
-    stacks = list(dict.fromkeys(port.nodes[one.node].place.stack for one in number.uses))
-    sources = [source_of([frame]).rpartition(":") for stack in stacks for frame in reversed(stack)]
+def name_of(value: float, stacks: Sequence[Sequence[str]]) -> str:
+    """What the user's code or the library calls a number that is used at these places, if that can be told."""
+    sources = [
+        source_of([frame]).rpartition(":") for stack in dict.fromkeys(stacks) for frame in reversed(stack)
+    ]
     for file, _, line in sources:
         for name, text in _NAMED.findall(linecache.getline(file, int(line))):
-            if _is_number(text, number.value):
+            if _is_number(text, value):
                 return str(name)
     lines = (linecache.getline(file, int(line)) for file, _, line in sources)
     names = [found[0] for found in map(_HYPERPARAMETERS.findall, lines) if len(set(found)) == 1]
