@@ -123,7 +123,7 @@ class Op:
         """The same product with its operands cut so, or with all of their bits."""
         return self
 
-    def with_params(self, **params: Any) -> "Op":
+    def with_params(self, /, **params: Any) -> "Op":
         raise NotImplementedError(f"{self.name} cannot take other parameters")
 
     @property

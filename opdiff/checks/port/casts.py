@@ -4,8 +4,10 @@ import math
 from collections.abc import Container
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from opdiff.cases import DTYPES
-from opdiff.graph import Role, Trace, is_float
+from opdiff.graph import Role, Trace
 from opdiff.graph.alignment.matching import Matching
 
 _NONE = -1
@@ -37,13 +39,7 @@ def precision(format: str) -> float:
 def casts_of(matching: Matching) -> list[Cast]:
     """Each matched value is compared by the narrowest format since the matched values before it."""
     port, original = matching.port, matching.original
-    # A float that holds the original's integers may have rounded them, which only a later value shows.
-    floats = {
-        at
-        for at, some in matching.matches.items()
-        if any(is_float(original.nodes[one].value) for one in some)
-    }
-    ours, theirs = _narrowest(port, floats), _narrowest(original, matching.covered)
+    ours, theirs = _narrowest(port, matching.matches), _narrowest(original, matching.covered)
     by_line: dict[tuple[str, ...], Cast] = {}
     cast_of: dict[int, Cast] = {}
     for at, node in enumerate(port.nodes):
@@ -67,7 +63,20 @@ def casts_of(matching: Matching) -> list[Cast]:
         cast.nodes |= {mine, at}
         if node.format == formats[0]:
             cast_of[at] = cast
-    return list(by_line.values())
+    return [*by_line.values(), *_of_integers(port, original)]
+
+
+def _of_integers(port: Trace, original: Trace) -> list[Cast]:
+    """The casts of positions or ids to a format that cannot hold them, and that the original never has."""
+    theirs = min(range(len(original.nodes)), key=lambda at: precision(original.nodes[at].format))
+    return [
+        Cast(at, theirs, (node.format, original.nodes[theirs].format), {at}, places=1)
+        for at, node in enumerate(port.nodes)
+        if node.op.is_cast
+        and port.nodes[node.inputs[0]].value.dtype.kind in "iu"
+        and precision(node.format) < precision(original.nodes[theirs].format)
+        and np.abs(node.value).max(initial=0) > 2 ** precision(node.format)
+    ]
 
 
 def _narrowest(trace: Trace, matched: Container[int]) -> list[int]:

@@ -38,7 +38,7 @@ _UNSURE: tuple[str, ...] = (
     "other operand",
     "missing step",
 )
-_UNSURE += ("extra step", "mask", "factor", "counts", "number", "other values")
+_UNSURE += ("extra step", "mask", "factor", "counts", "number", "other values", "shuffled", "setting")
 
 
 @dataclass
@@ -155,11 +155,14 @@ def _holding(trace: Trace, values: list[Array]) -> Iterator[None]:
 def _better(frontier: Frontier, found: Mistake) -> Mistake | None:
     """An edit that closes the gap says more than a range of lines, or than several findings."""
     # A substitution may blame what the original has too, where the true mistake has no counterpart.
-    is_paired = found.reason == "other values" and not frontier.matching.arguments.our_rest
+    is_paired = found.reason in ("other values", "shuffled") and not frontier.matching.arguments.our_rest
     if "argument" in found.facts and not is_paired:
         return None
     locator = Locator(frontier, found.source)
-    edited, is_innocent = locator.edited(), is_paired or is_their_mask(frontier, found.ours)
+    edited, is_innocent = (
+        locator.edited(),
+        (is_paired and found.reason != "shuffled") or is_their_mask(frontier, found.ours),
+    )
     if edited and (is_innocent or found.reason == "unresolved" or not edited.is_last):
         return edited
     return (

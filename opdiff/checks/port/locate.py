@@ -230,7 +230,12 @@ class Locator:
     # What to say.
 
     def _mistake(self, trial: Trial, is_whole: bool) -> Mistake:
-        mistake = self._at(trial.node, trial.reason, {**trial.facts, "is_partial": not is_whole})
+        at = (
+            self._passed_by(trial.node)
+            if trial.reason in ("element order", "operand arranged")
+            else trial.node
+        )
+        mistake = self._at(at, trial.reason, {**trial.facts, "is_partial": not is_whole})
         mistake.places, mistake.is_last, mistake.share = (
             len(trial.rules),
             not is_whole,
@@ -242,6 +247,19 @@ class Locator:
         if is_python_s and (trial.is_by_round or not is_whole):
             mistake.source = python_line(self._frontier, mistake.ours)
         return mistake
+
+    def _passed_by(self, at: int) -> int:
+        """A mask or a table that a helper gets in the wrong order was arranged so by its caller."""
+        nodes, earlier = self._port.nodes, at
+        while (
+            nodes[earlier].role is Role.MOVE
+            and len(nodes[earlier].inputs) == 1
+            and earlier not in self._frontier.data
+        ):
+            earlier = nodes[earlier].inputs[0]
+            if 0 < len(nodes[earlier].place.stack) < len(nodes[at].place.stack):
+                return earlier
+        return at
 
     def likeliest(self) -> Mistake:
         """Where no edit helps."""

@@ -55,7 +55,12 @@ def _function(segment: Segment) -> Iterator[Explanation]:
         called = port.nodes[end].place.call
         results = dict(functions_of(numbers(x), ours[end].shape, called))
         has, needs = _name_of(ours[end], results), _name_of(wanted[end], results)
-        if needs and has != needs and agree(results[needs], wanted[end]) and (has or called):
+        if (
+            needs
+            and has != needs
+            and agree(results[needs], wanted[end])
+            and (has or called.startswith("jax."))
+        ):
             yield Explanation(
                 segment.end, *_advice(called, *(worded_for(port.framework, one) for one in (has, needs)))
             )

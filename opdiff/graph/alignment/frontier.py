@@ -89,7 +89,7 @@ class Frontier:
 
     def would_be_right(self, at: int, value: Array) -> bool:
         return self._is_in_original(at, value) or (
-            not self._elements.is_complete and bool(self.matching.find(value))
+            (at in self._matched or not self._elements.is_complete) and bool(self.matching.find(value))
         )
 
     @property

@@ -215,7 +215,7 @@ class EquationOp(Compiled):
     def with_cut(self, cut: Cut | None) -> Op:
         return EquationOp(with_cut(self.equation, cut)) if self.name in PRODUCTS else self
 
-    def with_params(self, **params: Any) -> Op:
+    def with_params(self, /, **params: Any) -> Op:
         return EquationOp(self.equation.replace(params={**self.equation.params, **params}))
 
     # Compiling and exporting.

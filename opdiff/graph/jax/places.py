@@ -116,7 +116,7 @@ def _file_of(equation: Any) -> str:
 
 @cache
 def _public_name(name: str, file: str, modules: tuple[str, ...]) -> str:
-    is_skipped = name.startswith("_") or (name in _CONTAINERS and modules == _PUBLIC)
+    is_skipped = name.startswith("_") or name == "ufunc" or (name in _CONTAINERS and modules == _PUBLIC)
     for module in () if is_skipped else _loaded(modules):
         # The file tells apart functions of one name, and those that Flax only takes over from JAX.
         is_its_own = f"{os.sep}{module.__name__.partition('.')[0]}{os.sep}" in file

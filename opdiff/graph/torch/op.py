@@ -270,7 +270,7 @@ class AtenOp(Op):
                 found[name] = [value, *others.get(name, ())]
         return {name: some for name, some in found.items() if some}
 
-    def with_params(self, **params: Any) -> Op:
+    def with_params(self, /, **params: Any) -> Op:
         other = copy.copy(self)
         other.arguments, other._may_reshape = {**self.arguments, **params}, True
         return other

@@ -136,6 +136,8 @@ class Tape(TorchDispatchMode):
             node_of(one) if isinstance(one, torch.Tensor) else self._literal(one, place) for one in operands
         ]
         geometries = list(map(Geometry.of, tensors[:1]))
+        if op.aten == "lift_fresh" and not self.graph.nodes[inputs[0]].inputs:  # As `torch.tensor` makes one.
+            self.graph.nodes[inputs[0]].place = place
         for tensor in written:
             memory.before_write(tensor)
         # The tag only says that an op may draw. Dropout and attention have it at a rate of 0 too.

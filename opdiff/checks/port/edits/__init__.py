@@ -16,7 +16,7 @@ KINDS: Sequence[Sequence[Kind]] = (
         *(ops.other_op, ops.other_function, ops.other_setting, ops.mean, ops.added_mask),
         *(conventions.maximum_first, conventions.unbiased, positions.off_by_one, ops.dropped),
     ),
-    (positions.other_integer, positions.shifted, orders.other_transpose),
+    (operands.overwritten, positions.other_integer, positions.shifted, orders.other_transpose),
     (positions.other_offset,),
     (orders.other_grouping, operands.other_operand, operands.other_total),
     (

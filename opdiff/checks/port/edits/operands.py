@@ -11,6 +11,20 @@ from opdiff.graph import Role, is_float, widened
 _MOST_TRIED = 16
 
 
+def overwritten(editor: Editor, at: int) -> Iterator[Edit]:
+    """An operand that an op on another line has changed in place."""
+
+    def before(which: int, x: Array, at: int, values: Values) -> Array:
+        writer = editor.nodes[editor.port.origin(editor.nodes[at].inputs[which])]
+        return values(writer.inputs[0]) if writer.op.is_in_place else x
+
+    node = editor.nodes[at]
+    for which, one in enumerate(map(editor.port.origin, node.inputs[:3])):
+        if editor.nodes[one].op.is_in_place and editor.port.source(one) != node.place.line:
+            facts = {"op": editor.nodes[one].op.name, "reader": node.place.line}
+            yield Edit("in place", facts, editor.of_operand(which, partial(before, which)), blames=one)
+
+
 def other_operand(editor: Editor, at: int) -> Iterator[Edit]:
     node = editor.nodes[at]
     if node.role is Role.MOVE and not node.inputs[1:]:
@@ -29,18 +43,7 @@ def other_operand(editor: Editor, at: int) -> Iterator[Edit]:
         for one, find in list(fitting)[:_MOST_TRIED]:
             facts = {"first": made_from(editor.port, old), "second": made_from(editor.port, one)}
             rule = editor.of_operand(which, partial(_found, find))
-            writer = editor.nodes[editor.port.origin(old)]
-            if writer.op.is_in_place and editor.port.origin(one) in map(
-                editor.port.origin, writer.inputs[:1]
-            ):
-                yield Edit(
-                    "in place",
-                    {"op": writer.op.name, "reader": node.place.line},
-                    rule,
-                    blames=editor.port.origin(old),
-                )
-            else:
-                yield Edit("wrong operand", facts, rule)
+            yield Edit("wrong operand", facts, rule)
 
 
 def other_total(editor: Editor, at: int) -> Iterator[Edit]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import combinations, pairwise, product
+from itertools import combinations, pairwise, permutations, product
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,14 @@ from opdiff.graph import Role
 
 
 def other_transpose(editor: Editor, at: int) -> Iterator[Edit]:
-    kind = {"transpose": "transposing", "rev": "flipping"}.get(editor.nodes[at].op.name)
-    return _in_other_orders(editor, at, [kind] if kind else [])
+    node = editor.nodes[at]
+    if node.op.name == "rev":
+        yield from _in_other_orders(editor, at, ["flipping"])
+    elif node.op.name == "transpose":
+        yield from _in_other_orders(editor, at, ["transposing"])
+        # Axes of other lengths can only be in the wrong order if a reshape merges them next.
+        if any(editor.nodes[one].op.name in ("reshape", "clone") for one in editor.port.consumers[at]):
+            yield from _in_other_orders(editor, at, ["moving"])
 
 
 def other_grouping(editor: Editor, at: int) -> Iterator[Edit]:
@@ -58,6 +64,8 @@ def _orders(
                 {"how": "exchanging", "axes": [first, second]},
                 partial(np.swapaxes, axis1=first, axis2=second),
             )
+    for first, second in permutations(axes, 2) if "moving" in kinds else ():
+        yield {"how": f"moving to {second}", "axes": [first]}, partial(_with_axis_moved, first, second)
     for axis, steps in product(axes if "rolling" in kinds else (), (1, -1, 2, -2)):
         yield {"how": f"rolling by {steps}", "axes": [axis]}, partial(np.roll, shift=steps, axis=axis)
     for first, last in [*pairwise(axes), *zip(axes, axes, strict=True)] if "regrouping" in kinds else ():
@@ -70,6 +78,10 @@ def _orders(
                 {"how": f"interleaving {count} groups of", "axes": sorted({first, last})},
                 partial(_regrouped, first, last, count),
             )
+
+
+def _with_axis_moved(source: int, destination: int, x: Array) -> Array:
+    return np.moveaxis(x, source, destination).reshape(x.shape)
 
 
 def _regrouped(first: int, last: int, count: int, x: Array) -> Array:

@@ -30,7 +30,9 @@ def _offsets(editor: Editor, at: int, offsets: Sequence[int]) -> Iterator[Edit]:
     for which, one in enumerate(node.inputs) if node.op.only_copies else ():
         for offset in offsets if editor.nodes[one].value.dtype.kind == "i" else ():
             rule = editor.of_operand(which, lambda x, *_, by=offset: _moved_by(by, x))
-            yield Edit("offset", {"offset": offset}, rule, is_by_round=True)
+            maker = editor.port.origin(one)
+            blames = maker if editor.nodes[maker].place.stack else None
+            yield Edit("offset", {"offset": offset}, rule, is_by_round=True, blames=blames)
 
 
 def _is_whole(editor: Editor, at: int) -> bool:
