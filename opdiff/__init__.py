@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from opdiff.explaining import explain
     from opdiff.report.showing import show
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Refusal",
     "StoredCase",

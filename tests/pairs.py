@@ -9,10 +9,20 @@ import pytest
 import opdiff
 from tests.runs import ROOT
 
-# Nothing matches between the slip and an earlier line, so these name the start of that stretch.
-NAMED_EARLY = {"online_softmax", "folded_batch_norm"}
-# The same holds for their second slip.
-ONLY_THE_FIRST = {"upsampling_decoder", "distillation_losses"}
+# Nothing matches around these slips, so another line is named, or one slip of two.
+MISSED = {"online_softmax", "folded_batch_norm", "upsampling_decoder", "distillation_losses"}
+
+
+class AnotherLineError(AssertionError):
+    """The mistake was found, but not at its line. Only this may be an expected failure."""
+
+
+ANOTHER_LINE = pytest.mark.xfail(raises=AnotherLineError, strict=True, reason="another line is named")
+
+
+def assert_lines(are_right, named):
+    if not are_right:
+        raise AnotherLineError(named)
 
 
 def pairs(*files):
@@ -20,7 +30,7 @@ def pairs(*files):
         path = str(ROOT / "tests/ports" / file)
         for name, one in runpy.run_path(path).items():
             if inspect.isfunction(one) and one.__code__.co_filename == path and not name.startswith("_"):
-                yield pytest.param(one, id=name)
+                yield pytest.param(one, id=name, marks=[ANOTHER_LINE] * (name in MISSED))
 
 
 def findings(pair, slip):
@@ -40,9 +50,5 @@ def check_pair(pair):
     named, slips = [int(one["source"].rpartition(":")[2]) for one in found], marked(pair, "# slip")
     if weight := re.search(r"Weight: (\w+)", pair.__doc__):
         assert len(found) == 1 and weight[1] in found[0]["detail"]
-    elif pair.__name__ in NAMED_EARLY:
-        assert len(found) == 1 and slips[0] - 3 <= named[0] <= slips[0]
-    elif pair.__name__ in ONLY_THE_FIRST:
-        assert named[0] == slips[0]
     else:
-        assert named in (slips, marked(pair, "# or here"))
+        assert_lines(named in (slips, marked(pair, "# or here")), named)

@@ -13,7 +13,7 @@ from tests.benchmarks.measure import print_header, print_row
 
 ROOT = Path(__file__).parents[2]
 RELEASE = "c2709fc"
-PARTS = ("start", "sweeps", "exhaustive", "models")
+PARTS = ("start", "sweeps", "exhaustive", "models", "pytorch")
 
 
 def released_source(folder):
@@ -36,6 +36,10 @@ def lines(options, folder):
 
         script = start.script_seconds(folder / "script")
         yield from model_targets.lines(folder / "models", script, released_source(folder))
+    if "pytorch" in options.only:
+        from tests.benchmarks import pytorch  # Only this part needs transformers.
+
+        yield from pytorch.lines()
 
 
 def main():

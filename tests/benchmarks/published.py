@@ -56,12 +56,47 @@ def training_step():
     return step, (inputs["input_ids"], inputs["decoder_input_ids"].clone())
 
 
-def report(title, subject, baseline=None):
+def gpt2():
+    return NAMES["gpt2"][1].from_pretrained(NAMES["gpt2"][0])
+
+
+def cached_and_whole(tokens):
+    net, ids = gpt2(), inputs_of("gpt2", tokens, None)["input_ids"]
+
+    def cached(ids):
+        cache, logits = None, []
+        for token in ids.split(1, 1):
+            step = net(token, past_key_values=cache, use_cache=True)
+            cache, logits = step.past_key_values, [*logits, step.logits]
+        return torch.cat(logits, 1)
+
+    return (cached, (ids,)), (lambda ids: net(ids).logits, (ids,))
+
+
+def padded_and_rows():
+    net, ids = gpt2(), inputs_of("gpt2", 24, None)["input_ids"].view(3, 8)
+    mask = (torch.arange(8) >= torch.tensor([[0], [3], [5]])).long()
+
+    def padded(ids, mask):
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        return net(ids, attention_mask=mask, position_ids=positions).logits[:, -1]
+
+    def by_rows(ids, mask):
+        return torch.cat(
+            [net(row[real == 1][None]).logits[:, -1] for row, real in zip(ids, mask, strict=True)]
+        )
+
+    return (padded, (ids, mask)), (by_rows, (ids, mask))
+
+
+def report(title, subject, baseline=None, bits=False):
     start = time.perf_counter()
-    table = opdiff.explain(subject[0], *subject[1], baseline=baseline)
+    table = opdiff.explain(subject[0], *subject[1], baseline=baseline, bits=bits)
     print(f"{title}: {len(table)} findings in {time.perf_counter() - start:.0f} s")
     for row in table.to_pylist():
-        print("   ", row["verdict"], row["op_name"], row["source"], row["module"], row["summary"])
+        print(
+            "   ", row["verdict"], row["op_name"], row["source"], row["module"], row["summary"], row["share"]
+        )
     print("   ", table.schema.metadata[b"notes"].decode().splitlines()[-1], flush=True)
 
 
@@ -70,10 +105,15 @@ def main(models):
         if model == "training":
             report("a training step of t5", training_step())
             continue
+        if model == "serving":
+            report("gpt2, its cache against a whole pass", *cached_and_whole(8))
+            report("gpt2, the bits of the same", *cached_and_whole(8), bits=True)
+            report("gpt2, a padded batch against its rows", *padded_and_rows())
+            continue
         report(f"{model} alone", program(model))
         report(f"{model}, SDPA against eager", program(model), program(model, "eager"))
         report(f"{model}, bfloat16 against float32", program(model, dtype=torch.bfloat16), program(model))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [*NAMES, "training"])
+    main(sys.argv[1:] or [*NAMES, "training", "serving"])

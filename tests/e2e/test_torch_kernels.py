@@ -4,6 +4,8 @@ import platform
 
 import pytest
 
+from tests.explaining import at
+from tests.models.in_torch import overflowing_sinh
 from tests.runs import Command
 
 TORCH = "framework=torch"
@@ -21,3 +23,14 @@ def test_two_sets_of_cpu_kernels_on_ray(tmp_path):
     assert replay.verdicts == {("sinh", "inf", "subject")}
     assert {row["status"] for row in replay.rows if row["op_name"] == "neg"} == {"exact"}
     assert replay.findings[0]["reproduces"] == "True"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are kernels for x86")
+def test_a_model_is_replayed_on_other_kernels_without_its_source(tmp_path):
+    def run(kernels, *arguments):
+        return Command(tmp_path, *arguments, environment={"ATEN_CPU_CAPABILITY": kernels}).finish()
+
+    assert run("default", "mode=record", "model=tests.models.in_torch:overflowing_sinh").code == 0
+    found = run("avx2", "mode=replay", "trust_programs=true").findings[0]
+    assert (found["op_name"], found["verdict"], found["blame"]) == ("sinh", "kernel", "subject")
+    assert found["source"].endswith(at(overflowing_sinh)) and found["reproduces"] == "True"

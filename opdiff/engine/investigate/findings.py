@@ -56,6 +56,10 @@ def investigate(
         if row := captured.get((finding.row["case_id"], finding.fault.diagnosis)):
             found.script, found.reproduces = row["script"], row["reproduces"]
         _attach(review, finding, found)
+    # A pair of programs has no cases to run again, so its own task has written the script.
+    for finding in review.findings if writes_scripts else ():
+        if text := (facts := finding.fault.facts).get("script"):
+            _attach(review, finding, Investigation(finding.key, script=text, reproduces=facts["reproduces"]))
 
 
 def _attach(review: Review, finding: Finding, found: Investigation) -> None:
