@@ -1,4 +1,4 @@
-"""Find which JAX operator gives a different number, which side is wrong, and on what input."""
+"""Find which line or operator gives a different number, which side is wrong, and on what input."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

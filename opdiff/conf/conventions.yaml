@@ -105,6 +105,7 @@ known:
     op: [conv, "conv_*"]
     dtype: [float32, complex64]
     runner: torch:gpu:*
+    category: "!model"
     cause: accuracy
     min_bits: 10
     once: true

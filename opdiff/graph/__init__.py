@@ -1,4 +1,4 @@
-"""A program as a graph, and the interpreter that runs it. Only `jax` and `torch` in here know a framework."""
+"""A program as a graph, and the interpreter that runs it. `jax` and `torch` in here are its front ends."""
 
 from opdiff.graph.control import Branch, Call, Control, Loop, Scan, While
 from opdiff.graph.graph import Graph, Node, Output

@@ -108,6 +108,7 @@ RIGHT = {
         X.view(2, 2, 4, 6),
         fused=True,
     ),
+    "reads what it writes": lambda: (lambda x: torch.maximum(y := x + 1, y.mul_(y).sin(), out=y), (X,)),
     "cond": lambda: (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), (X,)),
 }
 

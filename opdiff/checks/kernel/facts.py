@@ -1,4 +1,4 @@
-"""What a dump says of one equation besides its arrays. `docs/dump-format.md` has the keys."""
+"""What a dump says of one equation besides its arrays."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

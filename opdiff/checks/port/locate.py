@@ -246,6 +246,12 @@ class Locator:
         )
         if is_python_s and (trial.is_by_round or not is_whole):
             mistake.source = python_line(self._frontier, mistake.ours)
+        return self._at_its_op(mistake)
+
+    def _at_its_op(self, mistake: Mistake) -> Mistake:
+        """A number is reported with the op that uses it."""
+        if self._port.nodes[mistake.ours].role is Role.LITERAL and self._port.consumers[mistake.ours]:
+            mistake.ours = self._port.consumers[mistake.ours][0]
         return mistake
 
     def _passed_by(self, at: int) -> int:
@@ -268,7 +274,7 @@ class Locator:
         mistake.is_last = True
         if reason != "parts":
             mistake.source = python_line(self._frontier, mistake.ours)
-        return mistake
+        return self._at_its_op(mistake)
 
     def _at(self, at: int, reason: str, facts: Mapping[str, Any]) -> Mistake:
         frontier, port = self._frontier, self._port
@@ -300,7 +306,7 @@ def _of_kinds(
     for at, instances in groups:
         for edit in (edit for kind in kinds for edit in kind(editor, at)):
             rules = dict.fromkeys(instances, edit.rule)
-            yield Trial(edit.blames or at, edit.reason, edit.facts, rules, edit.is_by_round)
+            yield Trial(at if edit.blames is None else edit.blames, edit.reason, edit.facts, rules, edit.is_by_round)
 
 
 def _where_apart(wrong: Array) -> dict[str, Any]:

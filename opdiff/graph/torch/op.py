@@ -1,7 +1,7 @@
 """One call of an ATen op as a function of arrays. It writes only to copies, and so can run again."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -88,13 +88,13 @@ def _defaults(function: Any) -> dict[str, Any]:
 
 class AtenOp(Op):
     def __init__(
-        self, function: Any, given: Mapping[str, Any], positional: int, written: Sequence[Any]
+        self, function: Any, given: Mapping[str, Any], positional: int, written: Collection[str]
     ) -> None:
-        """`given` has its arguments by name. It is made before the call, which may change their geometry."""
+        """`given` and `written` go by the arguments' names. It is made before the call changes a geometry."""
         self.aten, operands = aten_name(function), operands_of(function, given)
         self.function, self.positional, self._slots = function, positional, list[Slot]()
         held = {name: some for name, some in operands.items() if some or tensors_in(given[name])}
-        slots = {name: self._with_slots(given[name], written, bool(some)) for name, some in held.items()}
+        slots = {name: self._with_slots(given[name], name in written, bool(some)) for name, some in held.items()}
         self.arguments = {**given, **slots}
         self.plain = {name: one for name, one in given.items() if one is not None and not tensors_in(one)}
         """The arguments that hold no tensor."""
@@ -115,15 +115,15 @@ class AtenOp(Op):
         """The real results, where another run may not give them."""
         self._may_reshape, self._default_dtype = False, torch.get_default_dtype()
 
-    def _with_slots(self, value: Any, written: Sequence[Any], is_read: bool) -> Any:
+    def _with_slots(self, value: Any, is_written: bool, is_read: bool) -> Any:
         if isinstance(value, list | tuple):
-            return [self._with_slots(one, written, is_read) for one in value]
+            return [self._with_slots(one, is_written, is_read) for one in value]
         if value is None:
             return value
         slot = Slot(len(self._slots) if is_read else None)
         if isinstance(value, torch.Tensor):
             slot = Slot(
-                slot.operand, Geometry.of(value), str(value.device), any(value is one for one in written)
+                slot.operand, Geometry.of(value), str(value.device), is_written
             )
         self._slots += [slot] if is_read else []
         return slot

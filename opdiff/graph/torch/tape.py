@@ -120,12 +120,13 @@ class Tape(TorchDispatchMode):
 
     def _step(self, func: Any, args: Any, kwargs: Any) -> Any:
         given = {**dict(zip((one.name for one in func._schema.arguments), args, strict=False)), **kwargs}
-        tensors, written, memory = tensors_in(list(given.values())), _written(func, given), self.memory
+        tensors, names, memory = tensors_in(list(given.values())), _written(func, given), self.memory
+        written = tensors_in([value for name, value in given.items() if name in names])
         if any(one.layout is not torch.strided or one.is_nested or one.is_quantized for one in tensors):
             raise NotImplementedError(
                 f"opdiff cannot follow the sparse, nested or quantised tensor in {func}"
             )
-        op = AtenOp(func, given, len(args), written)
+        op = AtenOp(func, given, len(args), names)
         place = replace(self.places.here(), call=_call_text(op))
         if op.aten == "lift_fresh" and self._taken and not memory.knows(args[0]):
             self._add_outside("outside", self._taken, args[:1], place)
@@ -265,16 +266,15 @@ def _is_composite(func: Any) -> bool:
     )
 
 
-def _written(func: Any, given: dict[str, Any]) -> list[Any]:
-    """The tensors whose elements an op changes."""
+def _written(func: Any, given: dict[str, Any]) -> list[str]:
+    """The arguments whose elements an op changes."""
     if torch.Tag.inplace_view in func.tags:
         return []
     names = [one.name for one in func._schema.arguments if one.alias_info and one.alias_info.is_write]
-    if "batch_norm" in func.__name__ and given.get(
-        "training"
-    ):  # Its schema does not say that it writes these.
+    # Its schema does not say that it writes these.
+    if "batch_norm" in func.__name__ and given.get("training"):
         names += ["running_mean", "running_var"]
-    return tensors_in([value for name, value in given.items() if name in names])
+    return names
 
 
 def _random_state(given: dict[str, Any], operands: list[Any]) -> Any:

@@ -24,7 +24,7 @@ _FORMS: list[Callable[[float], float]] = [
     lambda x: x**-0.5,
 ]
 """What Python makes of a number before any op sees it. An optimiser's corrections of its bias follow."""
-_PLAIN_FORMS = len(_FORMS)
+_LINEAR_FORMS, _PLAIN_FORMS = 3, len(_FORMS)
 _FORMS += [
     partial(lambda steps, power, x: (1 - x**steps) ** power, steps, power)
     for steps in range(1, _MOST_STEPS + 1)
@@ -74,6 +74,8 @@ def numbers_of(port: Trace, suspects: Collection[int]) -> Iterator[Number]:
                 [one for one in on_line if port.sites[one.node][1:] == port.sites[at][1:]],
                 on_line,
                 uses,
+                # Other forms coincide: the root of 1 - 0.99 is also 1 - 0.9.
+                [one for one in uses if one.form in _FORMS[:_LINEAR_FORMS]],
             ):
                 if (key := (base, *(one[:2] for one in some))) not in seen and (base == value or some[1:]):
                     seen.add(key)  # type: ignore[arg-type]

@@ -10,6 +10,8 @@ from opdiff.checks.port.edits.editor import Edit, Editor, Values
 from opdiff.graph import Role, is_float, widened
 
 _OFFSETS = (1, -1, 2, -2, 3, -3, 4, -4, 5, -5, 6, -6, 7, -7, 8, -8)
+_SCALING = ("mul", "div")
+"""A whole number by which floats are scaled is no position."""
 
 
 def off_by_one(editor: Editor, at: int) -> Iterator[Edit]:
@@ -39,6 +41,9 @@ def _is_whole(editor: Editor, at: int) -> bool:
     """Whether it makes positions or counts, also as floats."""
     node = editor.nodes[at]
     if node.role not in (Role.COMPUTE, Role.LITERAL) or node.value.dtype.kind in "bc" or node.op.only_copies:
+        return False
+    readers = (editor.nodes[one] for one in editor.port.consumers[at])
+    if node.role is Role.LITERAL and any(one.op.name in _SCALING and is_float(one.value) for one in readers):
         return False
     is_range = node.op.name in ("iota", "arange") or node.role is Role.LITERAL
     return not is_float(node.value) or (is_range and bool((widened(node.value) % 1 == 0).all()))
