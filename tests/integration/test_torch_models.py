@@ -249,6 +249,11 @@ def test_each_pairing_of_the_frameworks_is_seen_and_worded_for_the_subject():
         (lambda x: x.var(-1), lambda x: x.var(-1, correction=0), "correction=0 agrees"),
         (F.gelu, lambda x: F.gelu(x, approximate="tanh"), "F.gelu(approximate='tanh') agrees"),
         (lambda x: x.softmax(0), lambda x: x.softmax(1), "F.softmax(dim=-1) agrees"),
+        (
+            lambda x: F.scaled_dot_product_attention(x, x.cos(), x.sin(), scale=1 / 16),
+            lambda x: (x @ x.cos().T / 4).softmax(-1) @ x.sin(),
+            "0.25 in its place agrees",
+        ),
         (lambda x: x / 4, lambda x: x / 8, "8 in its place agrees"),
     ],
 )
@@ -335,3 +340,8 @@ def test_two_programs_need_no_word_of_their_frameworks(opdiff):
 def test_a_model_that_wants_a_card_is_told_the_key(opdiff):
     opdiff("mode=accuracy", f"{MODELS}:on_a_card").refused(" backend=gpu")
     opdiff(f"{MODELS}:clean", f"baseline.{MODELS}:on_a_card").refused("baseline.backend=gpu")
+
+
+def test_a_missing_step_right_after_an_argument_does_not_blame_the_argument():
+    (found,) = against(lambda x, w: (x @ w).sin(), lambda x, w: (x * 0.25 @ w).sin(), X, W)
+    assert "holds" not in found["detail"] and "0.25" in found["detail"] + found["remedy"]

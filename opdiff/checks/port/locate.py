@@ -306,7 +306,9 @@ def _of_kinds(
     for at, instances in groups:
         for edit in (edit for kind in kinds for edit in kind(editor, at)):
             rules = dict.fromkeys(instances, edit.rule)
-            yield Trial(at if edit.blames is None else edit.blames, edit.reason, edit.facts, rules, edit.is_by_round)
+            yield Trial(
+                at if edit.blames is None else edit.blames, edit.reason, edit.facts, rules, edit.is_by_round
+            )
 
 
 def _where_apart(wrong: Array) -> dict[str, Any]:

@@ -40,6 +40,8 @@ def wrong_argument(segment: Segment) -> Explanation | None:
     elif are_shuffled(ours, wanted):
         reason = _how_shuffled(ours, wanted)
     elif swapped := next((node.name for node in matches if node.role is Role.ARGUMENT and node.name), None):
+        if not original.is_argument(their_end):  # The argument is right, and a step after it is missing.
+            return None
         reason, facts["holds"] = "swapped", swapped
     elif ours.size > 1 and is_float(ours) and not np.ptp(numbers(ours)):
         reason, facts["value"] = "initial", float(ours.flat[0].real)

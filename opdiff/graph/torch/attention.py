@@ -1,9 +1,12 @@
 """Fused attention in float64, written out. A GPU's kernels have no such form, and the CPU's is under test."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def is_attention(aten: str) -> bool:
@@ -29,3 +32,22 @@ def attention_results(aten: str, given: Mapping[str, Any]) -> list[Any]:
     by_scores = weights * (pulled - (pulled * weights).sum(-1, keepdim=True))
     shared = by_scores.mT @ query * scale, weights.mT @ cotangent
     return [by_scores @ key * scale, *(one.unflatten(-3, (-1, groups)).sum(-3) for one in shared)]
+
+
+@contextmanager
+def unfused_attention() -> Iterator[None]:
+    """Attention runs as plain ops, one of which has its scale as the user wrote it."""
+    attention = torch.nn.functional.scaled_dot_product_attention
+
+    # The math kernel would multiply by the scale's root twice, and a remedy would name that.
+    def scaled_once(query: Any, *others: Any, scale: float | None = None, **options: Any) -> Any:
+        return attention(
+            query * (query.shape[-1] ** -0.5 if scale is None else scale), *others, scale=1, **options
+        )
+
+    with (
+        sdpa_kernel(SDPBackend.MATH),
+        mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False),
+        mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", scaled_once),
+    ):
+        yield

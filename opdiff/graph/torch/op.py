@@ -94,7 +94,9 @@ class AtenOp(Op):
         self.aten, operands = aten_name(function), operands_of(function, given)
         self.function, self.positional, self._slots = function, positional, list[Slot]()
         held = {name: some for name, some in operands.items() if some or tensors_in(given[name])}
-        slots = {name: self._with_slots(given[name], name in written, bool(some)) for name, some in held.items()}
+        slots = {
+            name: self._with_slots(given[name], name in written, bool(some)) for name, some in held.items()
+        }
         self.arguments = {**given, **slots}
         self.plain = {name: one for name, one in given.items() if one is not None and not tensors_in(one)}
         """The arguments that hold no tensor."""
@@ -122,9 +124,7 @@ class AtenOp(Op):
             return value
         slot = Slot(len(self._slots) if is_read else None)
         if isinstance(value, torch.Tensor):
-            slot = Slot(
-                slot.operand, Geometry.of(value), str(value.device), is_written
-            )
+            slot = Slot(slot.operand, Geometry.of(value), str(value.device), is_written)
         self._slots += [slot] if is_read else []
         return slot
 

@@ -5,11 +5,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opdiff.cases import Array, identical
 from opdiff.graph import Graph, Node, Op, Output, Point, Program, Slopes
@@ -17,6 +15,7 @@ from opdiff.graph.op import Export
 from opdiff.graph.program import CHANGED, TAKEN_OUT, TRAINED, recorded_for
 from opdiff.graph.reach import reachable
 from opdiff.graph.source import ModelSource, named_values
+from opdiff.graph.torch.attention import unfused_attention
 from opdiff.graph.torch.geometry import to_numpy
 from opdiff.graph.torch.leaves import leaves_of, outputs_of
 from opdiff.graph.torch.memory import Originals
@@ -112,10 +111,7 @@ class Taped(Program):
         return self._taped(Tape(self.source, self._originals))
 
     def unfused(self) -> Graph:
-        with (
-            sdpa_kernel(SDPBackend.MATH),
-            mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False),
-        ):
+        with unfused_attention():
             return self._taped(Tape(self.source, self._originals))
 
     def _taped(self, tape: Tape, moving: Sequence[Any] = ()) -> Graph:

@@ -109,6 +109,8 @@ class Tape(TorchDispatchMode):
         if _is_composite(func):  # Under `inference_mode`, such an op arrives whole.
             with self:
                 return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if func is torch.ops.aten.mul.Scalar and args[1] == 1 and args[0].is_floating_point():
+            func, args = torch.ops.aten.clone.default, args[:1]  # Unfused attention's, which no user wrote.
         with self._busy():
             tensors = tensors_in([args, list(kwargs.values())]) if self._exposed else []
             touched = [one for one in map(_storage_of, tensors) if one in self._exposed]
