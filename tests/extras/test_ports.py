@@ -1,5 +1,6 @@
 """A port against its original, on the command line."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -54,10 +55,15 @@ def test_a_reported_slip_has_both_lines_and_its_correction_passes(opdiff, name, 
     assert "computed values" in run.out and "which rounding explains" in run.out
 
 
-def test_the_readme_shows_what_the_example_prints(opdiff):
-    run = opdiff(PORT, ORIGINAL)
-    shown = (ROOT / "README.md").read_text().split("```text\n")[1].split("```")[0]
+def test_the_readme_shows_what_its_example_prints(opdiff):
+    readme = (ROOT / "README.md").read_text()
+    run = opdiff(*re.search(r"python -m opdiff (.*)", readme)[1].split())
+    shown = readme.split("```text\n")[1].split("```")[0]
     assert all(line in run.out.splitlines() for line in shown.splitlines())
+
+
+def test_the_example_port_has_its_two_mistakes(opdiff):
+    run = opdiff(PORT, ORIGINAL)
     assert [(one["module"], one["function"]) for one in run.findings] == [
         ("norm", "jax.nn.standardize"),
         ("Block", "jax.nn.gelu"),

@@ -113,7 +113,7 @@ def _form_of(base: float, value: float) -> Callable[[float], float] | None:
 
 
 def name_of(value: float, stacks: Sequence[Sequence[str]]) -> str:
-    """What the user's code or the library calls a number that is used at these places, if that can be told."""
+    """What the code calls a number that is used at these places, if that can be told."""
     sources = [
         source_of([frame]).rpartition(":") for stack in dict.fromkeys(stacks) for frame in reversed(stack)
     ]
