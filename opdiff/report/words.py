@@ -59,6 +59,7 @@ REASONS = {
 _FORMATS = {8: ", as in bfloat16", 11: ", as in TF32"}
 _FAILED_STEPS = {"opdiff": "the op's record or opdiff itself"}
 # This many digits tell any two values of up to 32 bits apart.
+_MOST_OPERANDS = 8
 _DIGITS = 9
 
 
@@ -74,7 +75,14 @@ def value(shown: Shown, short: bool = False) -> str:
 
 def worst_input(fault: Fault, short: bool = False) -> str:
     elements = ", ".join(value(one, short) for one in fault.inputs)
-    return elements or "; ".join(_operand(one, short) for one in fault.operands)
+    # An optimiser's fused op takes all weights at once.
+    shown = [
+        one
+        for at, one in enumerate(fault.operands)
+        if at < _MOST_OPERANDS or one.nans[0] or one.infinities[0]
+    ]
+    more = [f"{count} more"] if (count := len(fault.operands) - len(shown)) else []
+    return elements or "; ".join([*(_operand(one, short) for one in shown), *more])
 
 
 def _operand(operand: Summary, short: bool) -> str:

@@ -109,6 +109,7 @@ RIGHT = {
         fused=True,
     ),
     "reads what it writes": lambda: (lambda x: torch.maximum(y := x + 1, y.mul_(y).sin(), out=y), (X,)),
+    "long norms": lambda: (lambda x: (x.norm(), torch._foreach_norm([x])), (torch.rand(1 << 20),)),
     "cond": lambda: (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), (X,)),
 }
 
@@ -345,3 +346,10 @@ def test_a_model_that_wants_a_card_is_told_the_key(opdiff):
 def test_a_missing_step_right_after_an_argument_does_not_blame_the_argument():
     (found,) = against(lambda x, w: (x @ w).sin(), lambda x, w: (x * 0.25 @ w).sin(), X, W)
     assert "holds" not in found["detail"] and "0.25" in found["detail"] + found["remedy"]
+
+
+def test_a_norm_that_is_further_off_than_a_sum_may_be_is_named_without_all_its_operands():
+    many = [torch.rand(1 << 24, generator=torch.Generator().manual_seed(0)), *X, *W]
+    is_off = abs(many[0].norm() / many[0].double().norm() - 1) > 2**12 * 2**-24
+    found = rows(torch._foreach_norm, many)
+    assert [(one["verdict"], "; 15 more" in one["summary"]) for one in found] == [("kernel", True)] * is_off

@@ -318,17 +318,20 @@ class AtenOp(Op):
     def fair_errors(
         self, operands: Sequence[Any], results: Sequence[Any], references: Sequence[Any]
     ) -> list[float]:
-        """Each operand is moved by one rounding of the kernel's arithmetic, to see what follows."""
+        """Each operand is moved by one rounding of the kernel's arithmetic, to see what follows.
+
+        A reduction of n terms may also be as far off as a plain sum of them, whose error grows as √n.
+        """
         floats = [one for one in results if is_float(one)]
         roundoffs = [dtype_of(one).roundoff if is_float(one) else 0.0 for one in results]
         pairs = zip(results, references, roundoffs, strict=False)
         if not floats or all(norm_apart(real, wide) <= _SUSPECT * unit for real, wide, unit in pairs):
             return []
-        signs, narrowest = np.random.default_rng(0), max(roundoffs)
+        signs, narrowest, single = np.random.default_rng(0), max(roundoffs), DTYPES["float32"].roundoff
 
         def nudged(slot: Slot, array: Array) -> Array:
             # A kernel may round a Python number to the dtype of its result.
-            step = min(narrowest, DTYPES["float32"].roundoff) if slot.geometry else narrowest
+            step = min(narrowest, single) if slot.geometry else narrowest
             return (
                 np.asarray(widen(array) * (1 + step * signs.choice([-1, 1], array.shape)))
                 if is_float(array)
@@ -336,8 +339,10 @@ class AtenOp(Op):
             )
 
         moved = self.references(list(map(nudged, self._slots, operands)))
+        is_reduction = torch.Tag.reduction in self.function.tags or self.aten == "_foreach_norm"
+        largest = max(one.size for one in operands) if is_reduction else 0
         return [
-            max(norm_apart(new, old), unit)
+            max(norm_apart(new, old), unit, (largest / (old.size or 1)) ** 0.5 * min(unit, single) / 4)
             for new, old, unit in zip(moved, references, roundoffs, strict=False)
         ]
 
