@@ -73,7 +73,7 @@ def imitated(chip, pair_bits=None, **ulp):
         stack.enter_context(mock.patch.dict(session._DEVICE_FILES, clear=True))
         stack.enter_context(mock.patch.object(jax_runner, "open_device", lambda _: cpu))
         # A process that asked for a TPU would load libtpu where that is installed.
-        stack.enter_context(mock.patch.object(jax_runner, "environment", lambda _: {"JAX_PLATFORMS": "cpu"}))
+        stack.enter_context(mock.patch.object(jax_runner, "environment", lambda *_: {"JAX_PLATFORMS": "cpu"}))
         stack.enter_context(mock.patch.dict(mlir._platform_specific_lowerings["cpu"], rules))
         if pair_bits:
             outputs = _in_pairs(jax_runner.JaxRunner._outputs, pair_bits)

@@ -116,7 +116,7 @@ def test_a_twin_without_operands_computes_on_the_runner_s_device():
         return torch.zeros(1, device="cpu")
 
     runner.function = lambda _: twin
-    runner._outputs(None, [])
+    runner._outputs(SimpleNamespace(derivative=None, rows_per_call=0), [])
     assert seen == ["meta"]
 
 
