@@ -114,7 +114,6 @@ def _leak(whole: Trace, cut: Trace, pairs: list[Pair], axes: Axes, part: slice) 
         axes.key.removesuffix("_axes"),
         Maker(node.op.name, 0, node.place, node.dtype, node.value.shape),
         fault,
-        1.0,
     )
 
 

@@ -82,7 +82,7 @@ class Lines:
         origins = {*run.first.harmful_origins, *(one.history.origin for one in run.outputs)}
         masked = [one for one in self._held if is_origin(one) and one.number not in origins]
         named = {one.place.line for one in self._held if one.number in origins}
-        for one in [one for one in masked if one.place.line not in named][:1]:
+        for one in [one for one in masked if one.operands and one.place.line not in named][:1]:
             run.notes.append(
                 f"{one.op.name} at {one.place.line} makes a NaN or infinity that reaches no output"
             )

@@ -134,5 +134,5 @@ class EquationFinding(Finding):
         return (
             super()._expected_text(truth)
             if self.fault.diagnosis is Diagnosis.KERNEL or not truth
-            else f", in float64 {truth}"
+            else f", in a float64 run {truth}"
         )

@@ -105,7 +105,7 @@ class Agreement:
         )
 
     def _conclusion(self) -> str:
-        apart = "" if self.gap is None else f" The outputs are {self.gap:.2g} apart"
+        apart = "" if self.gap is None else f" The outputs are {self.gap:.2g} apart by relative norm"
         if self.errors is None:
             rest = (
                 " They do not close the gap, so there may be more: mend them and run again."

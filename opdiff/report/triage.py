@@ -45,10 +45,20 @@ def sides(review: Review) -> list[str]:
             version = review.provenance.get(side, {}).get(_PACKAGES.get(framework, framework), "")
             device = f"on {row[f'{side}_device']}" if row[f"{side}_device"] else ""
             parts = (FRAMEWORKS.get(framework, framework), version, device, f"({row[side]})")
-            lines.append(f"{role}: {' '.join(filter(None, parts))}")
+            variables = _own_variables(review, side) if is_replay(review) else ""
+            lines.append(f"{role}: {' '.join(filter(None, (*parts, variables)))}")
     if len(lines) == 1 and review.provenance.get("mode") == Mode.ACCURACY:
         lines.append("baseline: the truth alone")
     return lines
+
+
+def _own_variables(review: Review, side: str) -> str:
+    """The environment's variables that the other side has otherwise, which may be all that has changed."""
+    ours, theirs = (review.provenance.get(one, {}) for one in sorted(_SIDES, key=lambda one: one != side))
+    own = [
+        f"{name}={one}" for name, one in ours.items() if name.isupper() and one and theirs.get(name) != one
+    ]
+    return f"with {', '.join(own)}" if own else ""
 
 
 def first_with(review: Review, side: str) -> Row | None:

@@ -19,6 +19,7 @@ def test_two_sets_of_cpu_kernels_on_ray(tmp_path):
 
     assert run("default", "mode=record", "ops=[sinh,neg]", "dtypes=f32").code == 0
     replay = run("avx2", "mode=replay")
+    assert "with ATEN_CPU_CAPABILITY=avx2" in replay.out and "with ATEN_CPU_CAPABILITY=default" in replay.out
     # The vector kernel overflows at 89, where the result still fits.
     assert replay.verdicts == {("sinh", "inf", "subject")}
     assert {row["status"] for row in replay.rows if row["op_name"] == "neg"} == {"exact"}

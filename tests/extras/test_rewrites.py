@@ -55,6 +55,7 @@ MISSED = {
     "parts.mask_local_and_global_layers_swapped",
     "parts.optimiser_decay_chained_before_adam",
     "parts.position_alibi_extra_slopes",
+    "parts.position_learned_offset_dropped",
     "parts.routing_gates_not_renormalised",
     "parts.sharding_kv_heads_replicated_round_robin",
     "parts.sharding_replicas_average_their_means",

@@ -26,6 +26,8 @@ function cellTexts(cell) {
   if (unchecked) return gap;
   const word = STATUS_WORDS[cell.status] ?? cell.status;
   if (word !== "passes") return [[FAILING.includes(cell.status) ? "other" : "none", cellAddress(cell), word]];
+  // The whole model's row only says that no kernel or compiler is at fault.
+  if (cell.op === "model" && data.findings.some((one) => one.kind === "finding")) return [["none", cellAddress(cell), "see the findings"]];
   const ulp = cell.sides[0]?.ulp ?? null;
   return [["pass", cellAddress(cell), ulp === null ? word : figure(ulp)]];
 }

@@ -77,7 +77,8 @@ def numbers_of(port: Trace, suspects: Collection[int]) -> Iterator[Number]:
                 # Other forms coincide: the root of 1 - 0.99 is also 1 - 0.9.
                 [one for one in uses if one.form in _FORMS[:_LINEAR_FORMS]],
             ):
-                if (key := (base, *(one[:2] for one in some))) not in seen and (base == value or some[1:]):
+                key, has_it = (base, *(one[:2] for one in some)), any(one.node == at for one in some)
+                if has_it and key not in seen and (base == value or some[1:]):
                     seen.add(key)  # type: ignore[arg-type]
                     yield Number(base, some)
 
