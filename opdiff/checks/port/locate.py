@@ -132,7 +132,7 @@ class Locator:
         except _NO_FIT:
             return
         name = name_of(number.value, [self._port.nodes[one.node].place.stack for one in number.uses])
-        facts = {"ours": number.value, "theirs": other, "name": name}
+        facts = {"ours": number.value, "theirs": other, "name": name or number.uses[0].setting}
         if other != number.value:
             yield Trial(self._first_use(number), "number", facts, rules)
 
