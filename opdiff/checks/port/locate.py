@@ -195,6 +195,8 @@ class Locator:
             for at, value in self._run(rules, self._near):
                 if not self._port.nodes[at].is_new and at != frontier.source:
                     continue
+                # Sorting and looking up a large value costs several ops on it.
+                self._spent += 16 * value.nbytes // _BYTES_OF_ONE
                 if at in frontier.depths:
                     gained += frontier.would_be_right(at, value) * (2 if at == frontier.source else 1)
                 elif at in frontier.data and frontier.is_right(at) and not frontier.would_be_right(at, value):

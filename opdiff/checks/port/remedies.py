@@ -289,14 +289,8 @@ def _mask(segment: Segment) -> Iterator[Explanation]:
 
 
 def _factor(segment: Segment) -> Iterator[Explanation]:
-    ours, theirs = numbers(segment.value), numbers(segment.wanted)
-    place = np.nan_to_num(np.abs(ours) * (ours > MASKED), posinf=0).argmax()
-    if (
-        ours.size > 2
-        and np.isfinite(factor := theirs.flat[place] / ours.flat[place])
-        and agree(ours * factor, theirs)
-    ):
-        yield Explanation(segment.end, "factor", {"factor": float(factor)})
+    if (factor := segment.factor()) is not None:
+        yield Explanation(segment.end, "factor", {"factor": factor})
 
 
 def _counts(segment: Segment) -> Iterator[Explanation]:

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from opdiff.cases import Array
 from opdiff.graph import Change, Role, TracedNode
 from opdiff.graph.alignment.candidates import Substitution
 from opdiff.graph.alignment.matching import Matching
-from opdiff.graph.values import TOLERANCE, agree, is_distinctive
+from opdiff.graph.values import MASKED, TOLERANCE, agree, is_distinctive, numbers
 
 _MOST_NODES = 2000
 
@@ -53,6 +55,15 @@ class Segment:
     @property
     def their_unmatched(self) -> dict[int, TracedNode]:
         return {at: self.matching.original.nodes[at] for at in self.theirs if at not in self.matching.covered}
+
+    def factor(self) -> float | None:
+        """The number that turns its value into the wanted one, if any does."""
+        ours, theirs = numbers(self.value), numbers(self.wanted)
+        place = np.nan_to_num(np.abs(ours) * (ours > MASKED), posinf=0).argmax()
+        factor = theirs.flat[place] / ours.flat[place]
+        return (
+            float(factor) if ours.size > 2 and np.isfinite(factor) and agree(ours * factor, theirs) else None
+        )
 
     def agrees_with(self, changes: Mapping[int, Change], tolerance: float = TOLERANCE) -> bool:
         """Whether these changes make it agree. Each remedy is tried in this way."""

@@ -204,6 +204,9 @@ def missing_step(segment: Segment) -> Explanation | None:
     calls = list(dict.fromkeys(node.place.call.partition("(")[0] or node.op.name for node in steps))
     while port.nodes[reader].role is Role.MOVE and port.consumers[reader]:
         reader = port.consumers[reader][0]
+    if port.nodes[reader].op.name == "dot_general" and (factor := segment.factor()) is not None:
+        # It may scale an operand or the product, and people write the latter.
+        return Explanation(reader, "factor", {"factor": factor})
     # The step belongs where the value is read if the value has a right use too, or is one term of several.
     is_at_reader = (
         has_right_use or calls == [port.nodes[reader].op.name] or port.nodes[start].role is Role.ARGUMENT

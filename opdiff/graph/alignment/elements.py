@@ -18,6 +18,8 @@ MOST_ELEMENTS = 1 << 25
 """An index takes 12 bytes for each."""
 _FLOOR = 1e-13
 """Beside an array's typical size, the error of an element that is small because its terms cancel."""
+_LARGE = 1 << 13
+"""A larger value shares some number with very many nodes by chance."""
 _FEWEST = 3
 """So many shared numbers are no accident."""
 
@@ -55,26 +57,28 @@ class Elements:
         keys, places = ordinary(self._trace.nodes[at].value)
         return keys[order := np.argsort(keys)], places[order]
 
-    def shared_with(self, value: Array) -> tuple[bool, list[int]]:
-        """Whether the trace has all of its numbers. If not, the nodes of which it has all."""
+    def shared_with(self, value: Array, most: int = MOST_ELEMENTS) -> tuple[bool, list[int]]:
+        """Whether the trace has its numbers, or `most` of them. If not, the nodes of which it has all."""
         probes, floor = ordinary(sample(value))[0], _floor(value)
         if not (found := _found(self._keys, probes, floor)[1]).any() and probes.size:
             return False, []
-        keys = np.sort(ordinary(value)[0])
+        keys = np.sort(ordinary(value)[0][:: value.size // most | 1])
         if found.all() and keys.size and _found(self._keys, keys, floor)[1].all():
             return True, []
-        return False, [
-            one.node for one in self.overlaps(value) if one.is_all_of_it and one.ours.size >= _FEWEST
-        ]
+        overlaps = self.overlaps(value, only_held=value.size > _LARGE)
+        return False, [one.node for one in overlaps if one.is_all_of_it and one.ours.size >= _FEWEST]
 
-    def overlaps(self, value: Array) -> Iterator[Overlap]:
-        """Each node that shares numbers with it."""
+    def overlaps(self, value: Array, only_held: bool = False) -> Iterator[Overlap]:
+        """Each node that shares numbers with it, or only those of which it holds a whole sample."""
         keys, places = ordinary(value)
         keys, places, floor, seen = keys[order := np.argsort(keys)], places[order], _floor(value), set[int]()
         is_left = np.ones(len(keys), bool)
         while owners := self._owners_of(sample(keys[is_left]), floor) - seen:
             seen |= owners
             for at in sorted(owners):
+                probes = ordinary(sample(self._trace.nodes[at].value))[0] if only_held else None
+                if probes is not None and not _found(keys, probes, floor)[1].all():
+                    continue
                 theirs, their_places = self._sorted(at)
                 nearest, is_found = _found(theirs, keys, floor)
                 if is_found.sum() >= min(_FEWEST, len(keys), len(theirs)):

@@ -16,6 +16,8 @@ from opdiff.graph.values import TOLERANCE, is_distinctive, numbers, scale_of
 
 _BEHIND = 6
 """A wrong mask or position leaves right numbers for a while, so this many steps before are suspect too."""
+_MOST_IN_A_TRIAL = 1024
+"""A trial looks up only so many of a value's numbers. One that seems to help is held to all outputs."""
 _IN_PARTS = 4
 """After a chain of this many values that only match as parts, no whole value can stand in for the port's."""
 
@@ -80,15 +82,15 @@ class Frontier:
             self._is_right[at] = is_new and (at in self._matched or self._is_in_original(at, node.value))
         return self._is_right[at]
 
-    def _is_in_original(self, at: int, value: Array) -> bool:
+    def _is_in_original(self, at: int, value: Array, most: int = MOST_ELEMENTS) -> bool:
         """It must be a part of the original's values, or hold them for each row that the original runs."""
-        is_part, held = self._elements.shared_with(value)
+        is_part, held = self._elements.shared_with(value, most)
         theirs = Counter(_line_of(self.original, one) for one in held)
         rounds = self._our_counts[_line_of(self.port, at)]
         return is_part or any(count >= self._their_counts[line] // rounds for line, count in theirs.items())
 
     def would_be_right(self, at: int, value: Array) -> bool:
-        return self._is_in_original(at, value) or (
+        return self._is_in_original(at, value, _MOST_IN_A_TRIAL) or (
             (at in self._matched or not self._elements.is_complete) and bool(self.matching.find(value))
         )
 
