@@ -19,6 +19,7 @@ LLAMA = {
     "head_dim": 16,
     "rms_norm_eps": 1e-5,
     "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0},
+    "rope_theta": 500000.0,  # Where transformers 4 looks for it.
     "tie_word_embeddings": False,
 }
 
