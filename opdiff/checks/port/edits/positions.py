@@ -10,8 +10,6 @@ from opdiff.checks.port.edits.editor import Edit, Editor, Values
 from opdiff.graph import Role, is_float, widened
 
 _OFFSETS = (1, -1, 2, -2, 3, -3, 4, -4, 5, -5, 6, -6, 7, -7, 8, -8)
-_SCALING = ("mul", "div")
-"""A whole number by which floats are scaled is no position."""
 
 
 def off_by_one(editor: Editor, at: int) -> Iterator[Edit]:
@@ -25,9 +23,11 @@ def other_offset(editor: Editor, at: int) -> Iterator[Edit]:
 
 def _offsets(editor: Editor, at: int, offsets: Sequence[int]) -> Iterator[Edit]:
     for offset in offsets if _is_whole(editor, at) else ():
-        yield Edit(
-            "offset", {"offset": offset}, editor.of_result(partial(_moved_by, offset)), is_by_round=True
-        )
+        reason, facts = "offset", {"offset": offset}
+        if _is_factor(editor, at):
+            ours = editor.nodes[at].value.item()
+            reason, facts = "number", {"ours": ours, "theirs": ours + offset}
+        yield Edit(reason, facts, editor.of_result(partial(_moved_by, offset)), is_by_round=True)
     node = editor.nodes[at]
     for which, one in enumerate(node.inputs) if node.op.only_copies else ():
         for offset in offsets if editor.nodes[one].value.dtype.kind == "i" else ():
@@ -37,13 +37,17 @@ def _offsets(editor: Editor, at: int, offsets: Sequence[int]) -> Iterator[Edit]:
             yield Edit("offset", {"offset": offset}, rule, is_by_round=True, blames=blames)
 
 
+def _is_factor(editor: Editor, at: int) -> bool:
+    """A whole number by which floats are scaled is not called a position."""
+    node, readers = editor.nodes[at], (editor.nodes[one] for one in editor.port.consumers[at])
+    scales = any(one.op.name in ("mul", "div") and is_float(one.value) for one in readers)
+    return scales and node.role is Role.LITERAL and node.value.size == 1
+
+
 def _is_whole(editor: Editor, at: int) -> bool:
     """Whether it makes positions or counts, also as floats."""
     node = editor.nodes[at]
     if node.role not in (Role.COMPUTE, Role.LITERAL) or node.value.dtype.kind in "bc" or node.op.only_copies:
-        return False
-    readers = (editor.nodes[one] for one in editor.port.consumers[at])
-    if node.role is Role.LITERAL and any(one.op.name in _SCALING and is_float(one.value) for one in readers):
         return False
     is_range = node.op.name in ("iota", "arange") or node.role is Role.LITERAL
     return not is_float(node.value) or (is_range and bool((widened(node.value) % 1 == 0).all()))
