@@ -163,13 +163,18 @@ class DType:
     def is_subnormal(self, values: Array) -> Array:
         if not self.is_inexact:
             return np.zeros(values.shape, bool)
-        flushed = self.flush(values)
-        return np.asarray((np.abs(values.real - flushed.real) > 0) | (np.abs(values.imag - flushed.imag) > 0))
+        if np.iscomplexobj(values):
+            return self.is_subnormal(values.real) | self.is_subnormal(values.imag)
+        return np.asarray((np.abs(values) < self._least_kept) & (values != 0))
+
+    @property
+    def _least_kept(self) -> float:
+        """float8_e8m0fnu's least value is normal for it, but subnormal in the float32 that computes it."""
+        return self.smallest_normal if self.has_zero else 2 * self.smallest_normal
 
     def flush(self, values: Array) -> Array:
         """Widened values with each subnormal replaced by a zero of its sign."""
-        # float8_e8m0fnu's least value is normal for it, but subnormal in the float32 that computes it.
-        least = self.smallest_normal if self.has_zero else 2 * self.smallest_normal
+        least = self._least_kept
         return map_parts(lambda part: np.where(np.abs(part) < least, np.copysign(0.0, part), part), values)
 
 

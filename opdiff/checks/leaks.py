@@ -104,7 +104,12 @@ def _leak(whole: Trace, cut: Trace, pairs: list[Pair], axes: Axes, part: slice) 
         whole.nodes[at],
         norm_apart(*frontier.pair.aligned(whole.wide_outputs, cut.wide_outputs)[::-1]),
     )
-    facts = {"part": _words(axes, part), "name": dotted(whole.outputs[frontier.pair.ours].name), "norm": norm}
+    facts: dict[str, object] = {
+        "part": _words(axes, part),
+        "name": dotted(whole.outputs[frontier.pair.ours].name),
+        "norm": norm,
+    }
+    facts["axes"] = list(node.op.params.get("axes", ()))
     reason = "sees later" if axes.is_causal else "sees other rows"
     fault = Fault(Cause.VALUE, Blame.NEITHER, reason=reason, facts=facts, diagnosis=Diagnosis.LEAK)
     fault = replace(

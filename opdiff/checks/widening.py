@@ -46,7 +46,7 @@ _PAST_WIDENING = {
 """By reason, the advice for faults that no wider line removes, or that have no truth to hold a rerun to."""
 _REWRITES = {
     ("amplifies", (*SUMS, *_LONG_SUMS)): "for a cancellation, avoid the difference of nearly equal numbers, "
-    "as by centring the data before squaring it, or with expm1",
+    "as by centring the data before squaring it",
     ("amplifies", ("log",)): "for a logarithm near 1, pass the small part to log1p",
     ("amplifies", ("sin", "cos", "tan", "rem")): "for a large angle, reduce it before it is rounded",
     (_NOT_FINITE, ("exp", "expm1", "exp2")): "for an overflow in exp, subtract the maximum first, "

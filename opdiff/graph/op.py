@@ -131,6 +131,14 @@ class Op:
         return self.name in ("convert_element_type", "reduce_precision")
 
     @property
+    def is_clamp(self) -> bool:
+        return self.name in ("max", "min", "clamp", "clamp_min", "clamp_max", "hardtanh")
+
+    @property
+    def has_kinks(self) -> bool:
+        return self.is_clamp or self.name in ("abs", "relu", "leaky_relu")
+
+    @property
     def only_picks(self) -> bool:
         """Whether each element of its results is an element of an operand, bit for bit."""
         return (self.role is Role.MOVE and not self.is_cast) or self.name == "select_n"

@@ -135,6 +135,10 @@ class Trace(Graph):
     def source(self, at: int) -> str:
         return self.nodes[at].place.line
 
+    @cached_property
+    def frames(self) -> set[str]:
+        return {frame for node in self.nodes for frame in node.place.stack}
+
     def readers(self, at: int) -> list[int]:
         """The nodes that compute with it, through any moves."""
         later = self.consumers[at]
@@ -170,6 +174,11 @@ class Trace(Graph):
             counts[stack][name] += 1
             sites.append((stack, name, counts[stack][name]))
         return sites
+
+    def site_of(self, at: int) -> tuple[Any, ...]:
+        """As in `sites`, but one for all rounds of a comprehension, which never leaves its line."""
+        stack, name, count = self.sites[at]
+        return stack, name, 0 if stack and "comp>" in stack[0] else count
 
     def rerun(self, changes: Mapping[int, Change], among: Iterable[int]) -> Iterator[tuple[int, Array]]:
         """The new value of each of these nodes that a change reaches. No node is altered."""

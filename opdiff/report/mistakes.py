@@ -15,7 +15,7 @@ class Sentence(NamedTuple):
 _REPLACED = "With the original's {theirs} in its place, what follows agrees"
 SENTENCES = {
     "meaning": Sentence("{name}: {what}", "{cure} agrees"),
-    "function": Sentence("it is {ours}, and the original has another function", "{theirs} agrees"),
+    "function": Sentence("it is {ours}, and the original computes {theirs}", "{theirs} agrees"),
     "setting": Sentence("{call} has {name}={ours!r}, and the original does not", "{name}={theirs!r} agrees"),
     "ddof": Sentence("the variance divides by {ours}, and the original's by {theirs}", "ddof={ddof} agrees"),
     "divisor": Sentence("it divides by {ours}, and the original by {theirs}", "Dividing by {theirs} agrees"),
@@ -114,7 +114,7 @@ SENTENCES = {
         "Leaving it out there agrees",
     ),
     "added mask": Sentence(
-        "it casts a boolean mask to 0 and 1, which are then added", "0 and -inf in their place agree"
+        "its mask of 0 and 1 is added to the values, and so hides none", "0 and -inf in their place agree"
     ),
     "amsgrad": Sentence(
         "AMSGrad's order: it corrects each second moment for its bias before the maximum, as Optax does",
@@ -131,6 +131,12 @@ SENTENCES = {
     "table": Sentence(
         "{argument}, a table that was built before the run, differs from the one that the original builds",
         _REPLACED,
+    ),
+    "inverse": Sentence("it indexes with a permutation where its inverse belongs", "Its argsort agrees"),
+    "inclusive sum": Sentence("its cumulative sum includes each element itself", "Subtracting that agrees"),
+    "fitted": Sentence(
+        "{unknown} has {ours:.6g} where the original's outputs need {theirs:.6g}",
+        "With {fitted} there, the outputs agree",
     ),
     "added again": Sentence("it adds {operand} once for each of {count} parts", "Adding it once agrees"),
     "unresolved": Sentence(
@@ -167,6 +173,8 @@ def _sentence(reason: str, facts: Mapping[str, Any]) -> Sentence:
 def sentence(reason: str, facts: Mapping[str, Any]) -> str:
     parts = [_sentence(reason, facts).what.format_map({**_phrases(facts), **facts})]
     parts += [template.format(some(facts[key])) for key, template in _ADDITIONS.items() if facts.get(key)]
+    if facts.get("is_guess"):
+        parts.append("No change that was tried mends it, so this line is only the likeliest")
     if probe := facts.get("probe"):
         inputs = PROBES[probe["kind"]].format_map({**probe, "names": some(probe["names"])})
         parts.append(f"The given inputs hide it. It shows {inputs}")
@@ -196,9 +204,17 @@ def some(names: list[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + more
 
 
+def _unknown(facts: Mapping[str, Any]) -> str:
+    if (op := facts.get("op")) in ("literal", "argument"):
+        return "it"
+    return f"{'an operand' if facts.get('is_operand') else 'the result'} of its {op}"
+
+
 def _phrases(facts: Mapping[str, Any]) -> dict[str, str]:
     after, before, axes = facts.get("after"), facts.get("next"), facts.get("axes", [])
     return {
+        "unknown": _unknown(facts),
+        "fitted": "that number" if facts.get("count") == 1 else f"{facts.get('count')} other numbers",
         "How": facts.get("how", "").capitalize(),
         "along": f"{'axes' if axes[1:] else 'axis'} {' and '.join(map(str, axes))}",
         "until": f", up to {facts['last']}" if facts.get("last") else "",

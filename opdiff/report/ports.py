@@ -56,11 +56,11 @@ class Agreement:
         is_mended = self.mistakes and not (self.errors or self.stops_early)
         mended = "With the original's value put in at each finding, " if is_mended else ""
         lines = [
-            f"{mended}{ours} of the port's {our_total} computed values and {theirs} of the original's "
-            f"{their_total} match, and {self.arguments[0]} of the port's {self.arguments[1]} arguments."
+            f"{mended}{ours} of the port's {our_total} computed values match, and {theirs} of the original's "
+            f"{their_total}. So do {self.arguments[0]} of the port's {self.arguments[1]} arguments."
         ]
         if not self.stops_early and (ours < our_total or theirs < their_total):
-            lines[0] += " The others lie between values that match."
+            lines[0] += " Any other value is only a different way to one that matches."
         lines += [f"Rounding differs: {one} has {a}, and {other} has {b}." for one, a, other, b in self.casts]
         if self.rounded:
             lines.append(

@@ -48,7 +48,7 @@ def sides(review: Review) -> list[str]:
             variables = _own_variables(review, side) if is_replay(review) else ""
             lines.append(f"{role}: {' '.join(filter(None, (*parts, variables)))}")
     if len(lines) == 1 and review.provenance.get("mode") == Mode.ACCURACY:
-        lines.append("baseline: the truth alone")
+        lines.append("baseline: none, so it is held to results in higher precision")
     return lines
 
 

@@ -28,8 +28,8 @@ REASONS = {
     "other bits": "{ours} on {shapes[0]} rounds otherwise than the other side's {theirs} on {shapes[1]}",
     "fused bits": "{who} gives other bits where {count} ops ({ops}) at {lines} are compiled together",
     "plain bits": "{who} gives other bits in a plain call than op by op, and no few ops show that",
-    "sees other rows": "it sees other rows: {name} for {part} alone differs {how_far}, in float64",
-    "sees later": "it sees later positions: {name} for {part} alone differs {how_far}, in float64",
+    "sees other rows": "it sees other rows{how}: {name} for {part} alone differs {how_far}, in float64",
+    "sees later": "it sees later positions{how}: {name} for {part} alone differs {how_far}, in float64",
     "bad input": "in {name}; not finite: {count} of its {size} values, and by them {reached} of the outputs'",
     "bad choice": "in {name}, and it decides the result of {choice}",
     "lost update": "rounding swallows the update of {share:.0%} of the elements, most of all in {name}",
@@ -112,7 +112,13 @@ def _reason(fault: Fault) -> str:
     far = how_far(fault.facts.get("norm", 0))
     if fault.reason not in REASONS:
         return fault.reason
-    return REASONS[fault.reason].format(**{**fault.facts, **lists}, how_far=far)
+    return REASONS[fault.reason].format(
+        **{**fault.facts, **lists}, how_far=far, how=_along(fault.facts.get("axes", []))
+    )
+
+
+def _along(axes: list[int]) -> str:
+    return f" along {'axes' if axes[1:] else 'axis'} {', '.join(map(str, axes))}" if axes else ""
 
 
 def how_far(norm: float) -> str:

@@ -16,7 +16,7 @@ from opdiff.names import is_shape
 from opdiff.store.record import Site
 
 FORMAT = "opdiff-dump"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """The newest. A file has the lowest version that can hold its cases."""
 BLOB = np.dtype([("offset", "<u8"), ("size", "<u8"), ("sha256", "V32")])
 LONGEST_CHAIN = 6
@@ -73,6 +73,8 @@ class Entry:
 
     @property
     def format_version(self) -> int:
+        if self.site.runner.startswith("torch:") and not self.trace:
+            return 4  # An older opdiff would take it for JAX's.
         return 3 if any(ref.is_packed for ref in self.arrays) else 2 if self.trace else 1
 
     @property

@@ -35,6 +35,12 @@ def first_failure(
     arguments = Arguments(args, torch.shared_weights(fn, reference) if (torch := pytorch()) else {})
     if grad and not arguments.differentiated:
         raise ValueError("grad=True needs a float tensor that requires a gradient, and none does.")
+    if grad and torch and (unshared := torch.unshared_weights(fn, reference)):
+        raise ValueError(
+            f"grad=True cannot check the gradient of fn.{unshared[0]}, since the reference is no module with "
+            "that parameter. Pass the weights as arguments with torch.func.functional_call, or freeze them "
+            "with requires_grad_(False)."
+        )
     casts: Sequence[DType | None] = [None] if dtypes is None else named_dtypes(dtypes)
     wide = reference_of(reference, arguments)
     for cast in casts:

@@ -8,7 +8,7 @@ import numpy as np
 
 from opdiff.cases import Array
 from opdiff.checks.port.constants import rounding_that_explains
-from opdiff.checks.port.culprits import is_their_mask
+from opdiff.checks.port.culprits import python_line
 from opdiff.checks.port.locate import Locator
 from opdiff.checks.port.mistake import Mistake, at_output
 from opdiff.checks.port.probes import Prober
@@ -124,7 +124,7 @@ def _locate(result: Comparison, repair: Repair, ends: set[int], noise: Sequence[
             result.rounded = rounded
         else:
             locator = Locator(frontier)
-            result.mistakes = [locator.edited() or locator.likeliest()]
+            result.mistakes = [locator.best() or locator.likeliest()]
         return
     before = [node.value for node in port.nodes]
     repair.run(ends, _their_outputs(port, original, result.outputs))
@@ -138,8 +138,11 @@ def _locate(result: Comparison, repair: Repair, ends: set[int], noise: Sequence[
         with _holding(port, before):
             if rounded := rounding_that_explains(frontier) if result.outputs.differ else []:
                 result.mistakes, repair.mistakes, result.rounded = [], [], rounded
-            elif better := _better(frontier, result.mistakes[0]):
+            elif better := _better(frontier, result.mistakes):
                 result.mistakes, repair.mistakes = [better], []
+    for mistake in repair.mistakes:
+        if frontier and mistake.reason == "number" and mistake.source == port.source(mistake.ours):
+            mistake.source = python_line(frontier, mistake.ours)
 
 
 @contextmanager
@@ -152,22 +155,41 @@ def _holding(trace: Trace, values: list[Array]) -> Iterator[None]:
         node.value = value
 
 
-def _better(frontier: Frontier, found: Mistake) -> Mistake | None:
-    """An edit that closes the gap says more than a range of lines, or than several findings."""
-    # A substitution may blame what the original has too, where the true mistake has no counterpart.
-    is_paired = found.reason in ("other values", "shuffled") and not frontier.matching.arguments.our_rest
-    if "argument" in found.facts and not is_paired:
+def _better(frontier: Frontier, mistakes: Sequence[Mistake]) -> Mistake | None:
+    """One change that closes the gap says more than a range of lines, or than several findings."""
+    found, locator = mistakes[0], Locator(frontier, mistakes[0].source)
+    is_innocent, is_vague = (
+        _blames_the_innocent(frontier, mistakes),
+        found.reason in ("unresolved", "differs"),
+    )
+    if "argument" in found.facts and not (is_innocent or _is_paired(frontier, found)):
         return None
-    locator = Locator(frontier, found.source)
-    edited, is_innocent = (
-        locator.edited(),
-        (is_paired and found.reason != "shuffled") or is_their_mask(frontier, found.ours),
+    best = locator.best() if is_innocent or is_vague or mistakes[1:] else locator.edited()
+    if best and (is_innocent or found.reason == "unresolved" or not best.is_last):
+        return best
+    if not (is_innocent or (is_vague and not mistakes[1:])):
+        return None
+    guess = locator.likeliest()
+    # A table or an index that differs is itself the likeliest, unless the original's own line builds it.
+    is_on_data = found.ours in frontier.data or found.source in frontier.their_lines
+    has_signs = frontier.has_parts or guess.reason != "parts" or (is_on_data and frontier.first_partly_right)
+    return guess if is_innocent or has_signs else None
+
+
+def _is_paired(frontier: Frontier, found: Mistake) -> bool:
+    """Whether it blames an argument, although the original has each of them."""
+    return found.reason in ("other values", "shuffled") and not frontier.matching.arguments.our_rest
+
+
+def _blames_the_innocent(frontier: Frontier, mistakes: Sequence[Mistake]) -> bool:
+    """A substitution may blame what the original has too, where the true mistake has no counterpart."""
+    found, lines = mistakes[0], frontier.their_lines
+    is_their_mask = frontier.port.nodes[found.ours].value.dtype == bool and frontier.is_their_choice(
+        found.ours
     )
-    if edited and (is_innocent or found.reason == "unresolved" or not edited.is_last):
-        return edited
-    return (
-        locator.likeliest() if is_innocent or (frontier.has_parts and found.reason == "unresolved") else None
-    )
+    is_their_argument = found.reason == "other values" and _is_paired(frontier, found)
+    has_their_line = any(one.reason == "differs" and one.source in lines for one in mistakes[1:])
+    return is_their_mask or is_their_argument or (has_their_line and found.source not in lines)
 
 
 def _ends_that_differ(port: Trace, outputs: Outputs) -> list[int]:

@@ -3,13 +3,24 @@
 import ast
 import linecache
 from contextlib import suppress
+from enum import IntEnum, auto
 
 import numpy as np
 
 from opdiff.graph import Role, Trace, is_float, source_of, users_frame
 from opdiff.graph.alignment.frontier import Frontier
-from opdiff.graph.values import MASKED
+from opdiff.graph.values import MASKED, is_distinctive
 from opdiff.loading import is_installed
+
+
+class _Kind(IntEnum):
+    """The ways to choose elements, with the likeliest to be wrong first."""
+
+    MASK_OR_INDEX = auto()
+    LOOKUP = auto()
+    SLICE = auto()
+    JOIN = auto()
+    OTHER = auto()
 
 
 def likeliest(frontier: Frontier) -> tuple[int, str]:
@@ -19,12 +30,14 @@ def likeliest(frontier: Frontier) -> tuple[int, str]:
     is_victim = port.source(first) in frontier.their_lines or "softmax" in port.nodes[first].place.call
     for behind in range(3 if is_victim else 1):
         if choosers := _choosers(frontier, first, behind):
-            at = _earliest_unlike(frontier, min(choosers, key=lambda one: (_kind(port, one), -one)))
-            at = _trimming(port, at) if _kind(port, at) == 3 else at
+            at = _earliest_unlike(
+                frontier, min(choosers, key=lambda one: (_kind(port, one), _is_plain(frontier, one), -one))
+            )
+            at = _trimming(port, at) if _kind(port, at) is _Kind.JOIN else at
             return at, {"b": "other mask", "i": "other indices"}.get(
                 port.nodes[at].value.dtype.kind, "other elements"
             )
-    return first, "parts"
+    return first if is_victim else frontier.first_partly_right or first, "parts"
 
 
 def _first_wrong(frontier: Frontier) -> int:
@@ -64,33 +77,66 @@ def _choosers(frontier: Frontier, first: int, behind: int) -> list[int]:
         if (further := steps[at] + (node.is_new and at in frontier.data and at != first)) <= behind:
             steps |= {one: min(steps.get(one, further), further) for one in node.inputs}
     own = (at for at in steps if port.nodes[at].place.stack and port.source(at) not in frontier.their_lines)
-    return [at for at in own if _kind(port, at) < 4 and (behind or at not in frontier.cleared)]
+    return [at for at in own if _kind(port, at) is not _Kind.OTHER and (behind or at not in frontier.cleared)]
 
 
-def _kind(port: Trace, at: int) -> int:
-    """0 for a mask or an index, then a lookup, a slice, a join, and last anything else."""
+def _kind(port: Trace, at: int) -> _Kind:
     node = port.nodes[at]
+    if node.role not in (Role.COMPUTE, Role.MOVE) or node.is_row:
+        return _Kind.OTHER
+    is_slice = (
+        node.role is Role.MOVE
+        and node.value.size < port.nodes[node.inputs[0]].value.size
+        and node.op.name != "split"
+    )
+    if not is_float(node.value) and (is_slice or node.role is Role.COMPUTE):
+        return _Kind.MASK_OR_INDEX
     if node.role is Role.COMPUTE:
-        return 0 if not is_float(node.value) else 1 if node.op.only_copies else 4
-    if node.role is not Role.MOVE or node.is_row:
-        return 4
+        return _Kind.LOOKUP if node.op.only_copies else _Kind.OTHER
     is_join = node.inputs[1:] and any(port.source(one) != node.place.line for one in node.inputs)
-    is_slice = node.value.size < port.nodes[node.inputs[0]].value.size and node.op.name != "split"
-    return (0 if not is_float(node.value) else 2) if is_slice else 3 if is_join else 4
+    return _Kind.SLICE if is_slice else _Kind.JOIN if is_join else _Kind.OTHER
+
+
+def _is_plain(frontier: Frontier, at: int) -> bool:
+    """Whether it is a mere range, or an index that the original has too."""
+    node = frontier.port.nodes[at]
+    return not node.inputs or (node.value.dtype != bool and frontier.is_their_choice(at))
+
+
+def maker_of(frontier: Frontier, operand: int, reader: int) -> int | None:
+    """The op of another line that made this operand for the reader alone, unless the original has it too.
+
+    With another operand in its place, that line would have no use.
+    """
+    port, line = frontier.port, frontier.port.source(reader)
+    while port.source(operand) == line and len(port.nodes[operand].inputs) == 1:
+        operand = port.nodes[operand].inputs[0]
+    node = port.nodes[operand]
+    is_own = node.inputs and node.place.line not in (line, "", *frontier.their_lines)
+    is_only_use = all(port.source(one) == line for one in port.consumers[operand])
+    is_theirs = is_distinctive(node.value) and frontier.matching.has_exact_match(node.value)
+    return operand if is_own and is_only_use and not is_theirs and not node.is_row else None
+
+
+def own_line(frontier: Frontier, at: int) -> int:
+    """The node, or the latest on the port's own lines that it is made from. The original runs the others."""
+    port = frontier.port
+    shared = port.ancestors(
+        [at], lambda one: port.source(one) in frontier.their_lines and not frontier.is_right(one)
+    )
+    own = (
+        one for one in shared if port.nodes[one].place.stack and port.source(one) not in frontier.their_lines
+    )
+    return max((one for one in own if not frontier.is_right(one)), default=at)
 
 
 def _trimming(port: Trace, join: int) -> int:
     """A cache that grows may be cut to its window in a later round. That slice chooses what it keeps."""
     rounds = {at for at, site in enumerate(port.sites) if site == port.sites[join]}
     read = (one for at in sorted(rounds) for one in port.nodes[at].inputs)
-    return next((one for one in read if _kind(port, one) == 2 and port.nodes[one].inputs[0] in rounds), join)
-
-
-def is_their_mask(frontier: Frontier, at: int) -> bool:
-    """Whether the original has this very mask, or its negation."""
-    ours = frontier.port.nodes[at].value
-    masks = (one.value for one in frontier.original.nodes if one.value.dtype == ours.dtype == bool)
-    return any(one.size == ours.size and len(set(ours.ravel() == one.ravel())) == 1 for one in masks)
+    return next(
+        (one for one in read if _kind(port, one) is _Kind.SLICE and port.nodes[one].inputs[0] in rounds), join
+    )
 
 
 def _earliest_unlike(frontier: Frontier, at: int) -> int:
@@ -100,7 +146,7 @@ def _earliest_unlike(frontier: Frontier, at: int) -> int:
         parts = [
             one for one in map(port.origin, port.nodes[at].inputs) if port.nodes[one].value.dtype == bool
         ]
-        unlike = [one for one in parts if not is_their_mask(frontier, one)]
+        unlike = [one for one in parts if not frontier.is_their_choice(one)]
         if (
             len(unlike) != 1
             or not port.nodes[unlike[0]].inputs
@@ -119,12 +165,11 @@ def python_line(frontier: Frontier, at: int) -> str:
     port, stack = frontier.port, frontier.port.nodes[at].place.stack
     frame = users_frame(stack)
     if port.source(at) in frontier.their_lines and not is_installed(frame):
-        theirs = {one for node in frontier.original.nodes for one in node.place.stack}
-        frame = next((one for one in stack if one not in theirs), frame)
+        frame = next((one for one in stack if one not in frontier.original.frames), frame)
     file, _, line = source_of([frame]).rpartition(":")
-    with_ops = {source_of([one]) for node in port.nodes for one in node.place.stack}
+    with_ops = {source_of([one]) for one in port.frames}
     plain = [one for one in _assignments_read(file, int(line or 0)) if f"{file}:{one}" not in with_ops]
-    return f"{file}:{plain[0]}" if len(plain) == 1 else source_of([frame])
+    return f"{file}:{max(plain)}" if plain else source_of([frame])
 
 
 def _assignments_read(file: str, line: int) -> list[int]:

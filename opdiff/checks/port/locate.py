@@ -8,29 +8,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opdiff.cases import Array
-from opdiff.checks.port.culprits import likeliest, python_line
+from opdiff.checks.port.culprits import likeliest, maker_of, own_line, python_line
 from opdiff.checks.port.edits import KINDS, Kind
-from opdiff.checks.port.edits.editor import Editor, Rule, fitted
+from opdiff.checks.port.edits.editor import Editor, Rule
 from opdiff.checks.port.edits.numbers import Number, name_of, numbers_of, others_for
+from opdiff.checks.port.fitting import Fitter
 from opdiff.checks.port.mistake import Mistake
 from opdiff.checks.port.remedies import root_of, shortest
+from opdiff.checks.port.trials import CLOSED, NO_FIT, Trials
 from opdiff.graph import Role, is_float
 from opdiff.graph.alignment.frontier import Frontier
 from opdiff.graph.alignment.outputs import gap
 from opdiff.graph.values import agree
 
-_BUDGET, _BYTES_OF_ONE = 40_000, 1 << 18
-"""How many ops all trials may run. One on large arrays counts once more for each of so many bytes."""
+_BUDGET = 40_000
 _SMALL = 3000
 """Up to this many nodes, a trial edits the earlier rounds too, which rules out most edits at once."""
 _CONVINCING = 8
 """So many values that come right are no accident."""
-_CLOSED = 1e-5
-"""An edit mends the port if it leaves this much of the gap, as a rounded table may."""
 _TELLING = ("function", "setting", "number")
 """Any other edit may make values right by just repeating some that the original has."""
 _MOST_NUMBERS = 24
-_NO_FIT = (ValueError, TypeError, IndexError, ArithmeticError)
 
 
 class Trial(NamedTuple):
@@ -41,6 +39,7 @@ class Trial(NamedTuple):
     rules: Mapping[int, Rule]
     """For each of the line's rounds."""
     is_by_round: bool = False
+    operand: int | None = None
 
 
 class Locator:
@@ -48,7 +47,7 @@ class Locator:
         """Among edits of one kind, those on the line `hint` come first."""
         self._hint = hint
         self._frontier, self._port, self._original = frontier, frontier.port, frontier.original
-        self._editor, self._spent = Editor(self._port, self._original), 0.0
+        self._editor, self._runs = Editor(self._port, self._original), Trials(frontier, _BUDGET)
         self._suspects = set(frontier.suspects)
         is_small = len(frontier.relevant) <= _SMALL
         nodes = frontier.relevant if is_small else frontier.suspects
@@ -64,7 +63,7 @@ class Locator:
         """The first edit that closes the gap, or else the one that does most for the first wrong values."""
         best, most = None, (False, _CONVINCING - 1)
         for trial in self._trials():
-            if self._spent > _BUDGET:
+            if self._runs.is_spent:
                 break
             forms = [trial.rules, *([self._last_round(trial.rules)] if trial.is_by_round else [])]
             for rules in (one for at, one in enumerate(forms) if one and (not at or one != forms[0])):
@@ -75,7 +74,7 @@ class Locator:
                     return self._mistake(trial, is_whole=True)
                 if (closes_first, gained) > most and (trial.is_by_round or trial.reason in _TELLING):
                     best, most = trial, (closes_first, gained)
-            if most[0] and best and trial.node != best.node and self._spent > _BUDGET / 4:
+            if most[0] and best and trial.node != best.node and self._runs.spent > _BUDGET / 4:
                 break
         return best and self._mistake(best, is_whole=False)
 
@@ -129,7 +128,7 @@ class Locator:
     def _with_number(self, number: Number, other: float) -> Iterator[Trial]:
         try:
             rules = number.rules(self._editor, other)
-        except _NO_FIT:
+        except NO_FIT:
             return
         name = name_of(number.value, [self._port.nodes[one.node].place.stack for one in number.uses])
         facts = {"ours": number.value, "theirs": other, "name": name or number.uses[0].setting}
@@ -145,10 +144,10 @@ class Locator:
 
         def miss(other: float) -> float:
             try:
-                value = dict(self._run(number.rules(self._editor, other), among)).get(
+                value = dict(self._runs.run(number.rules(self._editor, other), among)).get(
                     end, port.nodes[end].value
                 )
-            except _NO_FIT:
+            except NO_FIT:
                 return np.nan
             return float((value[pair.our_part].flat[place] - wanted.flat[place]).real)
 
@@ -160,48 +159,29 @@ class Locator:
         return self._port.source(at) in self._frontier.their_lines
 
     def _rank(self, at: int) -> tuple[bool, bool, int]:
-        """A value that is right comes last."""
+        """A value that is right, or has led to one, comes last."""
         return (
             self._port.source(at) != self._hint,
-            self._frontier.is_right(at) and at in self._frontier.data,
+            at in self._frontier.cleared and at in self._frontier.data,
             at,
         )
 
     # Trying it.
 
-    def _run(self, rules: Mapping[int, Rule], among: Sequence[int]) -> Iterator[tuple[int, Array]]:
-        """The values that the edit changes."""
-        nodes, changed = self._port.nodes, dict[int, Array]()
-
-        def values(at: int) -> Array:
-            return changed.get(at, nodes[at].value)
-
-        for at in among:
-            node = nodes[at]
-            if node.is_inner:
-                continue
-            if at in rules or not changed.keys().isdisjoint(node.inputs):
-                operands = list(map(values, node.inputs))
-                self._spent += 1 + sum(one.nbytes for one in operands) / _BYTES_OF_ONE
-                value = fitted(rules[at](at, values), node.value) if at in rules else node.wide(*operands)
-                if at not in rules or not np.array_equal(value, node.value):
-                    changed[at] = value
-                    yield at, value
-
     def _gained(self, rules: Mapping[int, Rule]) -> int:
         """How many values of the window come right. None count if one that was right no longer is."""
         frontier, gained = self._frontier, 0
         try:
-            for at, value in self._run(rules, self._near):
+            for at, value in self._runs.run(rules, self._near):
                 if not self._port.nodes[at].is_new and at != frontier.source:
                     continue
                 # Sorting and looking up a large value costs several ops on it.
-                self._spent += 16 * value.nbytes // _BYTES_OF_ONE
+                self._runs.charge(16 * value.nbytes)
                 if at in frontier.depths:
                     gained += frontier.would_be_right(at, value) * (2 if at == frontier.source else 1)
                 elif at in frontier.data and frontier.is_right(at) and not frontier.would_be_right(at, value):
                     return 0
-        except _NO_FIT:
+        except NO_FIT:
             return 0
         return gained
 
@@ -217,16 +197,15 @@ class Locator:
         """Whether the outputs then agree, and whether their first wrong elements do."""
         port, frontier, theirs = self._port, self._frontier, self._original.wide_outputs
         try:
-            changed = dict(self._run(rules, range(min(rules), len(port.nodes))))
-        except _NO_FIT:
+            outputs = self._runs.outputs(rules)
+        except NO_FIT:
             return False, False
-        outputs = [changed.get(at, port.nodes[at].value) for at in port.ends]
         others = set(range(len(outputs))) - {one.ours for one in frontier.pairs}
-        keeps_others = all(agree(outputs[at], port.wide_outputs[at], tolerance=_CLOSED) for at in others)
+        keeps_others = all(agree(outputs[at], port.wide_outputs[at], tolerance=CLOSED) for at in others)
         ours, wanted = (one[frontier.first_wrong] for one in frontier.pair.aligned(outputs, theirs))
         left = gap(frontier.pairs, outputs, theirs) or 0.0
-        return keeps_others and left <= _CLOSED * min(self._gap, 1), agree(
-            ours, wanted, tolerance=_CLOSED * min(self._gap, 1)
+        return keeps_others and left <= CLOSED * min(self._gap, 1), agree(
+            ours, wanted, tolerance=CLOSED * min(self._gap, 1)
         )
 
     # What to say.
@@ -237,6 +216,10 @@ class Locator:
             if trial.reason in ("element order", "operand arranged")
             else trial.node
         )
+        if trial.operand is not None:
+            at = (
+                maker_of(self._frontier, self._port.nodes[trial.node].inputs[trial.operand], trial.node) or at
+            )
         mistake = self._at(at, trial.reason, {**trial.facts, "is_partial": not is_whole})
         mistake.places, mistake.is_last, mistake.share = (
             len(trial.rules),
@@ -246,7 +229,7 @@ class Locator:
         is_python_s = (
             self._port.nodes[trial.node].role in (Role.LITERAL, Role.MOVE) or "number" in trial.reason
         )
-        if is_python_s and (trial.is_by_round or not is_whole):
+        if is_python_s and (trial.is_by_round or not is_whole or "number" in trial.reason):
             mistake.source = python_line(self._frontier, mistake.ours)
         return self._at_its_op(mistake)
 
@@ -269,10 +252,29 @@ class Locator:
                 return earlier
         return at
 
+    def fitted(self) -> Mistake | None:
+        """Where other numbers in one small value close the gap."""
+        if not (fit := Fitter(self._frontier).smallest()):
+            return None
+        worst, node = np.abs(fit.ours - fit.wanted).argmax(), fit.unknown.nodes[0]
+        count = int((~np.isclose(fit.ours, fit.wanted, 1e-4, 0)).sum())
+        facts = {"ours": fit.ours[worst].item(), "theirs": fit.wanted[worst].item(), "count": count}
+        facts |= {"op": self._port.nodes[node].op.name, "is_operand": fit.unknown.operand is not None}
+        mistake = self._at(own_line(self._frontier, node), "fitted", facts)
+        mistake.places, mistake.share = len(fit.unknown.nodes), 1.0
+        if self._port.nodes[node].role is Role.LITERAL:
+            mistake.source = python_line(self._frontier, mistake.ours)
+        return self._at_its_op(mistake)
+
+    def best(self) -> Mistake | None:
+        """What closes the gap comes before what mends only the first wrong values."""
+        edited = self.edited()
+        return edited if edited and not edited.is_last else self.fitted() or edited
+
     def likeliest(self) -> Mistake:
         """Where no edit helps."""
         at, reason = likeliest(self._frontier)
-        mistake = self._at(at, reason, {})
+        mistake = self._at(at, reason, {"is_guess": True})
         mistake.is_last = True
         if reason != "parts":
             mistake.source = python_line(self._frontier, mistake.ours)
@@ -308,9 +310,8 @@ def _of_kinds(
     for at, instances in groups:
         for edit in (edit for kind in kinds for edit in kind(editor, at)):
             rules = dict.fromkeys(instances, edit.rule)
-            yield Trial(
-                at if edit.blames is None else edit.blames, edit.reason, edit.facts, rules, edit.is_by_round
-            )
+            node = at if edit.blames is None else edit.blames
+            yield Trial(node, edit.reason, edit.facts, rules, edit.is_by_round, edit.operand)
 
 
 def _where_apart(wrong: Array) -> dict[str, Any]:

@@ -25,7 +25,6 @@ _VISIBLE = 64
 _MOST_FACTOR = 1024
 """A bound that only a larger change of an input reaches is a mere guard, such as an epsilon."""
 _MOST_THRESHOLDS = 4
-_CLAMPS = ("max", "min", "clamp", "clamp_min", "clamp_max", "hardtanh")
 _COMPARISONS = ("lt", "le", "gt", "ge")
 Changes = dict[int, Array]
 
@@ -279,7 +278,7 @@ def _unreached(trace: Trace) -> list[_Threshold]:
     for at in trace.ancestors(trace.ends):
         node = trace.nodes[at]
         data = [one for one in node.inputs if trace.nodes[trace.origin(one)].role is not Role.LITERAL]
-        if node.op.name not in (*_CLAMPS, *_COMPARISONS) or node.place.is_backward or len(data) != 1:
+        if not (node.op.is_clamp or node.op.name in _COMPARISONS) or node.place.is_backward or len(data) != 1:
             continue
         value = widened(trace.nodes[data[0]].value)
         if not (is_distinctive(value) and value.dtype.kind == "f"):

@@ -10,7 +10,6 @@ from opdiff.graph import Trace, is_float, widened
 from opdiff.graph.alignment.outputs import gap
 from opdiff.graph.alignment.pairing import Pair
 
-_KINKS = ("max", "min", "abs", "relu", "leaky_relu", "clamp", "clamp_min", "clamp_max", "hardtanh")
 _STEP, _CLOSED = 1e-13, 1e-8
 
 
@@ -43,7 +42,7 @@ def _ties(trace: Trace) -> dict[int, tuple[int, Array]]:
     """By each forward op that has some: its operand, and which elements of that lie on the kink."""
     found = {}
     for at, node in enumerate(trace.nodes):
-        if node.op.name in _KINKS and not node.place.is_backward and node.inputs and is_float(node.value):
+        if node.op.has_kinks and not node.place.is_backward and node.inputs and is_float(node.value):
             operand, *bounds = sorted(node.inputs, key=lambda one: not trace.nodes[one].counts)
             value = trace.nodes[operand].value
             kinks = [

@@ -68,6 +68,11 @@ class Elements:
         overlaps = self.overlaps(value, only_held=value.size > _LARGE)
         return False, [one.node for one in overlaps if one.is_all_of_it and one.ours.size >= _FEWEST]
 
+    def share_of(self, value: Array) -> float:
+        """The share of a sample of its numbers that the trace has."""
+        probes = ordinary(sample(value))[0]
+        return float(_found(self._keys, probes, _floor(value))[1].sum() / (probes.size or 1))
+
     def overlaps(self, value: Array, only_held: bool = False) -> Iterator[Overlap]:
         """Each node that shares numbers with it, or only those of which it holds a whole sample."""
         keys, places = ordinary(value)

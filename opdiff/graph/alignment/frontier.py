@@ -8,7 +8,7 @@ import numpy as np
 
 from opdiff.cases import Array
 from opdiff.graph import Role, Trace, is_float
-from opdiff.graph.alignment.elements import MOST_ELEMENTS, Elements
+from opdiff.graph.alignment.elements import MOST_ELEMENTS, Elements, ordinary
 from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.alignment.pairing import Pair
 from opdiff.graph.alignment.search import WINDOW
@@ -18,6 +18,8 @@ _BEHIND = 6
 """A wrong mask or position leaves right numbers for a while, so this many steps before are suspect too."""
 _MOST_IN_A_TRIAL = 1024
 """A trial looks up only so many of a value's numbers. One that seems to help is held to all outputs."""
+_GOOD_PART = 1 / 3
+"""A smaller share of a value's numbers may be the original's by an accident of algebra."""
 _IN_PARTS = 4
 """After a chain of this many values that only match as parts, no whole value can stand in for the port's."""
 
@@ -41,16 +43,16 @@ class Frontier:
         self._elements, self._is_right = Elements(original, theirs), dict[int, bool]({self.source: False})
         self._matched, self._depths = set(matching.matches), list(matching.depth)
         self.relevant = port.ancestors([self.source])
-        self._our_counts = Counter(_line_of(port, at) for at in self.relevant)
-        self._their_counts = Counter(_line_of(original, at) for at in theirs)
+        self._our_counts = Counter(port.site_of(at) for at in self.relevant)
+        self._their_counts = Counter(original.site_of(at) for at in theirs)
         stretch = port.ancestors([self.source], lambda at: not self.is_right(at))
         stretch = [at for at in stretch if not port.nodes[at].is_inner]
         self.last_right = [at for at in stretch if self.is_right(at)]
         self.depths: dict[int, int] = {}
         """For each node between those and the source, its longest chain of wrong values."""
         for at in (at for at in stretch if not self.is_right(at)):
-            node = port.nodes[at]
-            self.depths[at] = max((self.depths.get(one, 0) for one in node.inputs), default=0) + node.is_new
+            before = max((self.depths.get(one, 0) for one in port.nodes[at].inputs), default=0)
+            self.depths[at] = before + self._is_new(at)
         most = WINDOW if self.depths[self.source] > 3 * WINDOW else 3 * WINDOW
         self.window = [at for at, depth in self.depths.items() if depth <= most]
         """The first of those, in which two ways to write one thing would have met again."""
@@ -74,25 +76,61 @@ class Frontier:
 
     def is_right(self, at: int) -> bool:
         if at not in self._is_right:
-            node = self.port.nodes[at]
-            # A rotation by the angle 0, say, gives right numbers and proves nothing.
-            is_new = node.is_new and not any(
-                np.array_equal(node.value, one) for one in self.port.operands(at)
+            value = self.port.nodes[at].value
+            self._is_right[at] = self._is_new(at) and (
+                at in self._matched or (self._is_in_original(at, value) and not self._has_other_twin(value))
             )
-            self._is_right[at] = is_new and (at in self._matched or self._is_in_original(at, node.value))
         return self._is_right[at]
+
+    def _has_other_twin(self, value: Array) -> bool:
+        """Whether the value that shares most numbers with it has its size, and others in some places."""
+        overlaps = self._elements.overlaps(value) if value.size <= _MOST_IN_A_TRIAL else ()
+        if not (best := max(overlaps, key=lambda one: one.ours.size, default=None)):
+            return False
+        twin = self.original.nodes[best.node].value
+        return twin.size == value.size and best.ours.size < max(
+            ordinary(one)[0].size for one in (value, twin)
+        )
 
     def _is_in_original(self, at: int, value: Array, most: int = MOST_ELEMENTS) -> bool:
         """It must be a part of the original's values, or hold them for each row that the original runs."""
         is_part, held = self._elements.shared_with(value, most)
-        theirs = Counter(_line_of(self.original, one) for one in held)
-        rounds = self._our_counts[_line_of(self.port, at)]
+        theirs = Counter(self.original.site_of(one) for one in held)
+        rounds = self._our_counts[self.port.site_of(at)]
         return is_part or any(count >= self._their_counts[line] // rounds for line, count in theirs.items())
 
     def would_be_right(self, at: int, value: Array) -> bool:
         return self._is_in_original(at, value, _MOST_IN_A_TRIAL) or (
             (at in self._matched or not self._elements.is_complete) and bool(self.matching.find(value))
         )
+
+    def is_their_choice(self, at: int) -> bool:
+        """Whether the original has these very integers, or this mask or its negation."""
+        ours = self.port.nodes[at].value
+        forms = [] if is_float(ours) else [ours, ~ours] if ours.dtype == bool else [ours]
+        return any(one.astype(np.int64).tobytes() in self._their_choices for one in forms)
+
+    @cached_property
+    def _their_choices(self) -> set[bytes]:
+        return {
+            one.value.astype(np.int64).tobytes() for one in self.original.nodes if not is_float(one.value)
+        }
+
+    @cached_property
+    def first_partly_right(self) -> int | None:
+        """The first wrong value of which the original has a good part, as after a missing clamp or mask.
+
+        A value of which it has nothing may just be another way to the same result.
+        """
+        shares = (
+            (at, self._elements.share_of(self.port.nodes[at].value)) for at in self.window if self._is_new(at)
+        )
+        return next((at for at, share in shares if share >= _GOOD_PART), None)
+
+    def _is_new(self, at: int) -> bool:
+        """A rotation by the angle 0, say, only repeats an operand, and is neither right nor wrong."""
+        node = self.port.nodes[at]
+        return node.is_new and not any(np.array_equal(node.value, one) for one in self.port.operands(at))
 
     @property
     def has_parts(self) -> bool:
@@ -154,12 +192,6 @@ class Frontier:
             ),
             None,
         )
-
-
-def _line_of(trace: Trace, at: int) -> tuple[object, ...]:
-    """A key for the same op in each round and layer. One line of a comprehension makes several."""
-    stack, name, count = trace.sites[at]
-    return stack, name, 0 if stack and "comp>" in stack[0] else count
 
 
 def _sources(trace: Trace, end: int) -> Array:

@@ -50,13 +50,31 @@ def wanting_gradients(leaves: Sequence[Any]) -> list[bool]:
 
 
 def shared_weights(fn: Any, reference: Any) -> dict[str, Any]:
-    """The parameters that two modules have under one name and with the same values."""
-    theirs = _weights(reference)
-    return {
-        name: one
-        for name, one in _weights(fn).items()
-        if name in theirs and torch.equal(one, theirs[name].to(one))
+    """The parameters of one module that the other has too."""
+    ours = _weights(fn)
+    return {name: ours[name] for name in _partners(ours, _weights(reference))}
+
+
+def unshared_weights(fn: Any, reference: Any) -> list[str]:
+    """The names of the others that are trained."""
+    shared = shared_weights(fn, reference)
+    return [name for name, one in _weights(fn).items() if one.requires_grad and name not in shared]
+
+
+def _partners(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, str]:
+    """Their name for each of ours with the same values: the same name, or else the only one that fits."""
+    fitting = {
+        name: [
+            other for other, its in theirs.items() if one.shape == its.shape and torch.equal(one, its.to(one))
+        ]
+        for name, one in ours.items()
     }
+    same = {name: name for name, some in fitting.items() if name in some}
+    others = {
+        name: [one for one in some if one not in same] for name, some in fitting.items() if name not in same
+    }
+    wanted = [one for some in others.values() for one in some]
+    return same | {name: some[0] for name, some in others.items() if len(some) == 1 == wanted.count(some[0])}
 
 
 def _weights(function: Any) -> dict[str, Any]:
@@ -75,6 +93,7 @@ class TorchCall:
     def __init__(self, function: Any, tree: Any, given: Sequence[Any], cast: DType | None = None) -> None:
         self._function, self._tree, self._given, self._cast = function, tree, given, cast
         tensors = filter(is_tensor, (*given, *_weights(function).values()))
+        self._own_names = _partners(tree.unflatten(given)[1], _weights(function))
         self._device = next((one.device for one in tensors), torch.get_default_device())
 
     def result(self, leaves: Sequence[Any]) -> Any:
@@ -119,7 +138,8 @@ class TorchCall:
         if not isinstance(module := self._function, torch.nn.Module):
             return _as_tree(self._function(*args))
         new = {id(one): self._own_copy(one) for one in (*module.parameters(), *module.buffers())}
-        new |= {id(one): weights[name] for name, one in _weights(module).items() if name in weights}
+        own = _weights(module)
+        new |= {id(own[name]): weights[shared] for shared, name in self._own_names.items()}
         # Each layer once: given one under two names, `functional_call` does not put its weights back.
         state = {
             name: new[id(one)]

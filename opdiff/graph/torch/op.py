@@ -35,6 +35,7 @@ _FILLS = ("copy", "fill", "zero", "normal", "uniform", "bernoulli", "exponential
 """In place, these read only the shape of the tensor that they write."""
 _ADDS = ("addcdiv", "addcmul", "lerp", "index_add", "scatter_add", "add", "sub", "adam", "adamw", "sgd")
 _FLAGS = ("align_corners", "count_include_pad", "ceil_mode", "descending", "largest", "training", "upper")
+_FLAGS += ("accumulate", "include_self", "right")
 _FACTORS = ("alpha", "beta", "value", "exponent", "threshold", "delta", "min", "max", "min_val", "max_val")
 _OTHER_SETTINGS = {
     "approximate": ("none", "tanh"),
@@ -43,6 +44,30 @@ _OTHER_SETTINGS = {
     "reduction": (1, 2),
 }
 """With the two above, the arguments that are safe to change. A kernel may trust a size that it is given."""
+_ALONG_ANY_AXIS = (
+    "_softmax",
+    "_safe_softmax",
+    "_log_softmax",
+    "cumsum",
+    "cumprod",
+    "sort",
+    "topk",
+    "flip",
+    "roll",
+)
+_ALONG_ANY_AXIS += (
+    "cat",
+    "stack",
+    "gather",
+    "scatter",
+    "index_select",
+    "linalg_vector_norm",
+    "logsumexp",
+    "glu",
+)
+"""These and the reductions check a `dim`. Another kernel, such as an FFT's, may crash on a negative one."""
+_TRUSTING = ("max_pool", "ctc_loss", "embedding_bag")
+"""Even on a CPU, these write or read wherever their indices point."""
 _SUSPECT = 8
 """A fused op that is this many roundings from float64 may be so because its problem is ill-conditioned."""
 
@@ -115,6 +140,8 @@ class AtenOp(Op):
         self.results: Sequence[Geometry] = ()
         self.kept: list[Array] = []
         """The real results, where another run may not give them."""
+        self._ranges: dict[int, range] = {}
+        """By operand, the indices that are safe for a kernel which does not check them."""
         self._may_reshape, self._default_dtype = False, torch.get_default_dtype()
 
     def _with_slots(self, value: Any, is_written: bool, is_read: bool) -> Any:
@@ -132,6 +159,8 @@ class AtenOp(Op):
         self.results, self.is_random = list(map(Geometry.of, results)), has_drawn
         if has_drawn or torch.Tag.dynamic_output_shape in self.function.tags:
             self.kept = [to_numpy(one).copy() for one in results]
+        if any(name in self.aten for name in _TRUSTING):
+            self._ranges = _safe_indices(self.aten, operands, results[0])
         self.runs_kernel = not (has_drawn or "empty" in self.aten)
         if self.aten in _COPIES and len(self._dtypes) > 1:
             self.name = "convert_element_type"
@@ -166,11 +195,26 @@ class AtenOp(Op):
         return results and list(map(widened, results))
 
     def widest(self, operands: Sequence[Any]) -> list[Any]:
+        """A trial may give it an index out of range, or the like. Its results are then zeros."""
+        ends = (
+            (int(end), safe)
+            for at, safe in self._ranges.items()
+            for end in (operands[at].min(), operands[at].max())
+        )
         try:
-            return super().widest(operands)
-        except (RuntimeError, IndexError) as error:  # A trial gave it an index out of range, or the like.
+            if all(end in safe for end, safe in ends):
+                results = self.wide(operands) if self._indexes_on_a_card else super().widest(operands)
+                if results := results or self.kept:
+                    return results
+        except (RuntimeError, IndexError) as error:
             raise_if_out_of_memory(error)
-            return [np.zeros(one.shape, wide_dtype(DTYPES[one.dtype].numpy)) for one in self.results]
+        return [np.zeros(one.shape, wide_dtype(DTYPES[one.dtype].numpy)) for one in self.results]
+
+    @cached_property
+    def _indexes_on_a_card(self) -> bool:
+        """There a bad index would end the user's CUDA context, so its float64 form runs on the CPU."""
+        is_indexing = self.only_copies or self.aten.startswith(("index", "scatter", "nll_loss", "embedding"))
+        return is_indexing and any(one.device != "cpu" for one in self._slots)
 
     def _only_holds(self, operand: Array) -> bool:
         """Whether a copy keeps the operand's numbers, once no dtype rounds them."""
@@ -192,7 +236,9 @@ class AtenOp(Op):
             array = np.asarray(
                 array, None if is_wide and is_float(array) else DTYPES[slot.geometry.dtype].numpy
             )
-            given = slot.geometry.tensor(array).to(slot.device)
+            given = slot.geometry.tensor(array).to(
+                "cpu" if is_wide and self._indexes_on_a_card else slot.device
+            )
             return given.to(_wide_dtype(given.dtype)) if is_wide and self.aten not in _LOOKUPS else given
 
         return list(map(tensor, self._slots[first:], operands[first:]))
@@ -259,11 +305,14 @@ class AtenOp(Op):
 
     @property
     def settings(self) -> Mapping[str, Sequence[Any]]:
-        others: dict[str, Any] = {**_OTHER_SETTINGS, "dim": range(-max(self._ranks, default=0), 0)}
+        others: dict[str, Any] = dict(_OTHER_SETTINGS)
+        if self.aten in _ALONG_ANY_AXIS or torch.Tag.reduction in self.function.tags:
+            others["dim"] = range(-max(self._ranks, default=0), 0)
         found: dict[str, list[Any]] = {}
         for name, value in self._settings.items():
-            if isinstance(value, list) and name == "dim":
-                found[name] = [value, *([one] for one in others[name])]
+            if isinstance(value, list):
+                choices = _other_lists(name, value) or [[one] for one in others.get(name, ())]
+                found[name] = [value, *choices] if choices else []
             elif isinstance(value, bool):
                 found[name] = [value, not value] if name in _FLAGS else []
             elif name in others or isinstance(value, float) or (name in _FACTORS and value is not None):
@@ -369,6 +418,25 @@ class AtenOp(Op):
             return None if identical(to_numpy(self.on_tensors(operands)[0]), to_numpy(result)) else cut
         finally:
             setting.fp32_precision = chosen
+
+
+def _safe_indices(aten: str, operands: Sequence[Any], result: Any) -> dict[int, range]:
+    """Those up to the real run's largest, or for the gradient of a pooling all of one plane."""
+    plane = result.shape[-3 if "3d" in aten else -2 :].numel() if "pool" in aten else 0
+    return {
+        at: range(min(int(one.min()), 0), max(int(one.max()) + 1, plane))
+        for at, one in enumerate(operands)
+        if one.numel() and not one.is_floating_point()
+    }
+
+
+def _other_lists(name: str, value: list[int]) -> list[list[int]]:
+    """A roll in the other direction, and padding that is on the other side or on both."""
+    if name == "pad":
+        sides = list(zip(value[::2], value[1::2], strict=True))
+        halves = [((left + right) // 2, (left + right + 1) // 2) for left, right in sides]
+        return [[one for pair in form for one in pair] for form in ([one[::-1] for one in sides], halves)]
+    return [[-one for one in value]] if name == "shifts" else []
 
 
 def results_of(aten: str, written: Sequence[Any], returned: Any) -> list[Any]:

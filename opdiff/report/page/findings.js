@@ -42,6 +42,9 @@ const exampleIn = (finding) => (finding.spans ? `In ${finding.case_id}: ` : find
 const summaryOf = (finding) => [finding.change && element("div", element("b", finding.change)), element("span.mono", exampleIn(finding), finding.summary)];
 const nextStep = (finding) => (finding.remedy ? ["Remedy", finding.remedy] : ["What to do", finding.action]);
 
+// The example has the tamest input, and the map the largest error.
+const hasLargerError = (finding) => finding.cause === "accuracy" && finding.largest && !finding.verdict && !finding.change && parseFloat(finding.summary) < parseFloat(finding.largest);
+
 function storyRow([lead, ...rest], columns) {
   const labels = distinct(rest.map((one) => one.label)).filter((label) => label !== lead.label);
   const also = labels.length ? ` (${labels.join("; ")})` : "";
@@ -54,7 +57,7 @@ function storyRow([lead, ...rest], columns) {
     blameTag(lead),
     ...columns.map((name) => lead[name]),
     dtypeOf(lead),
-    [summaryOf(lead), note(lead.details), isTold && element("div", nextStep(lead).join(": ")), note([lead.reason && `Known: ${lead.reason}`, more].filter(Boolean).join(" · "))],
+    [summaryOf(lead), note(hasLargerError(lead) && `Largest error: ${lead.largest}`), note(lead.details), isTold && element("div", nextStep(lead).join(": ")), note([lead.reason && `Known: ${lead.reason}`, more].filter(Boolean).join(" · "))],
   ]);
 }
 

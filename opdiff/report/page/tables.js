@@ -1,6 +1,8 @@
 // The tables of the overview: the map, the jobs side by side, TPUs and provenance.
 const MAP_ROWS_A_PAGE = 150;
 const STATUS_WORDS = { exact: "passes", close: "passes", recorded: "not judged", unsupported: "not judged", diff: "differs" };
+// A bare "nan" would read as the result, although that may just as well lack a NaN.
+const CAUSE_WORDS = { nan: "wrong about NaN", inf: "wrong about inf" };
 const FAILING = ["diff", "error", "crash", "timeout"];
 // Errors that are this many times apart are another outcome. Any error under 1 ULP is rounding.
 const JOBS_APART = 2;
@@ -13,7 +15,7 @@ const cellAddress = (cell, view) => address({ op: cell.op, chart: chartName(cell
 function faultText(cell, same) {
   const lead = same.reduce((a, b) => (b.ulp > a.ulp ? b : a));
   const who = lead.trend ?? lead.verdict ?? lead.who ?? (lead.blame === "both" ? "both" : "differ");
-  const what = lead.change ?? (lead.cause === "accuracy" && lead.ulp && !lead.verdict ? figure(lead.ulp) : lead.cause);
+  const what = lead.change ?? (lead.cause === "accuracy" && lead.ulp && !lead.verdict ? figure(lead.ulp) : CAUSE_WORDS[lead.cause] ?? lead.cause);
   return [toneOf(lead), cellAddress(cell, { finding: lead.id }), `${SIGNS[lead.kind]} ${who}: ${what}`];
 }
 
@@ -52,10 +54,13 @@ function grid(rows, labelOf, columns, columnOf) {
 
 function mapKey(hasUlp) {
   const { names, replay } = shownJobs()[0] ?? data.jobs[0];
+  const ofOps = [tag("subject", `✗ ${names.subject} or both wrong`), names.baseline !== "the truth" && tag("baseline", `✗ ${names.baseline} wrong`), tag("other", "✗ they differ, with no blame")];
+  // A line's formula or leak is no fault of the framework's.
+  const ofLines = [tag("subject", "✗ a finding in your code")];
   const blames = replay
     ? [tag("subject", "✗ got worse"), tag("pass", "✓ got better"), tag("other", "✗ only changed")]
-    : [tag("subject", `✗ ${names.subject} or both wrong`), names.baseline !== "the truth" && tag("baseline", `✗ ${names.baseline} wrong`), tag("other", "✗ they differ, with no blame")];
-  const tags = [...blames, tag("pass", replay ? "0.5 as in the dump" : "0.5 passes"), tag("none", "known, or not judged")];
+    : [...(data.findings.some((one) => !one.verdict) ? ofOps : []), ...(data.findings.some((one) => one.verdict && one.kind === "finding") ? ofLines : [])];
+  const tags = [...blames, tag("pass", replay ? "unchanged since the dump" : "passes"), tag("none", "known (an accepted difference), or not judged")];
   return [
     element("p.key", tags.filter(Boolean).map((one) => [one, " "])),
     hasUlp && muted(`A figure is the largest error in ULP, of the side that is named or else of the subject (${names.subject}). A sum may pass with a large one, since its tolerance grows with its terms.`),

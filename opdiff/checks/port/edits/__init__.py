@@ -16,8 +16,14 @@ KINDS: Sequence[Sequence[Kind]] = (
         *(ops.other_op, ops.other_function, ops.other_setting, ops.mean, ops.added_mask),
         *(conventions.maximum_first, conventions.unbiased, positions.off_by_one, ops.dropped),
     ),
-    (operands.overwritten, positions.other_integer, positions.shifted, orders.other_transpose),
-    (positions.other_offset,),
+    (
+        operands.overwritten,
+        operands.inverted,
+        positions.other_integer,
+        positions.shifted,
+        orders.other_transpose,
+    ),
+    (positions.other_offset, ops.exclusive_sum),
     (orders.other_grouping, operands.other_operand, operands.other_total),
     (
         orders.rearranged_operand,

@@ -29,6 +29,8 @@ class Edit(NamedTuple):
     """Whether it may hold for one round alone, as an offset does that grows with the position."""
     blames: int | None = None
     """The node whose line is at fault, if that is not the edited one."""
+    operand: int | None = None
+    """Which operand it replaces. A line that made that for nothing else is the one at fault."""
 
 
 class Editor:

@@ -15,6 +15,7 @@ from opdiff.graph import Role, Trace, is_float, source_of
 from opdiff.graph.program import is_computed
 
 _MOST_STEPS = _MOST_OTHERS = 12
+_MOST_EPSILON = 1e-2
 _FORMS: list[Callable[[float], float]] = [
     lambda x: x,
     lambda x: -x,
@@ -90,7 +91,8 @@ def others_for(value: float, theirs: Collection[float]) -> list[float]:
     nearest = sorted(
         sizes, key=lambda one: (is_computed(one), abs(math.log(one) - math.log(abs(value) or 1)))
     )
-    return [math.copysign(one, value) for one in nearest[:_MOST_OTHERS]]
+    # A mask may fill in 0 where it should hide.
+    return [*(math.copysign(one, value) for one in nearest[:_MOST_OTHERS]), *([] if value else [-math.inf])]
 
 
 def _held(port: Trace) -> Iterator[tuple[int, str, float]]:
@@ -124,6 +126,8 @@ def name_of(value: float, stacks: Sequence[Sequence[str]]) -> str:
                 return str(name)
     lines = (linecache.getline(file, int(line)) for file, _, line in sources)
     names = [found[0] for found in map(_HYPERPARAMETERS.findall, lines) if len(set(found)) == 1]
+    # A line with an epsilon has other numbers too.
+    names = [name for name in names if abs(value) < _MOST_EPSILON or not name.startswith("eps")]
     return names[0] if len(set(names)) == 1 else ""
 
 

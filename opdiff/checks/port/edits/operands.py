@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
+
 from opdiff.cases import Array
 from opdiff.checks.port.edits.editor import Edit, Editor, Rule, Values
 from opdiff.checks.port.wiring import made_from
@@ -43,7 +45,17 @@ def other_operand(editor: Editor, at: int) -> Iterator[Edit]:
         for one, find in list(fitting)[:_MOST_TRIED]:
             facts = {"first": made_from(editor.port, old), "second": made_from(editor.port, one)}
             rule = editor.of_operand(which, partial(_found, find))
-            yield Edit("wrong operand", facts, rule)
+            yield Edit("wrong operand", facts, rule, operand=which)
+
+
+def inverted(editor: Editor, at: int) -> Iterator[Edit]:
+    """A permutation where its inverse belongs, as when sorted values are put back."""
+    node = editor.nodes[at]
+    for which, one in enumerate(node.inputs) if node.op.only_copies else ():
+        order = editor.nodes[one].value.squeeze()
+        if order.dtype.kind == "i" and order.ndim and (np.sort(order) == np.arange(order.shape[-1])).all():
+            rule = editor.of_operand(which, lambda x, *_: np.argsort(x.squeeze()).reshape(x.shape))
+            yield Edit("inverse", {}, rule)
 
 
 def other_total(editor: Editor, at: int) -> Iterator[Edit]:
@@ -93,6 +105,7 @@ def shared_operand(editor: Editor, at: int) -> Iterator[Edit]:
     node, count = editor.nodes[at], len(editor.instances[editor.port.sites[at]])
     for which, old in enumerate(node.inputs) if node.op.name in ("add", "dot_general") else ():
         if editor.port.is_argument(old) and (node.op.name == "add" or which == 2):
+            # Shards are rounds of a loop, rows of a stack, or written out for two or four devices.
             for parts in sorted({count, 2, 4, len(node.value) if node.value.ndim else 1} - {1}):
                 facts = {"operand": made_from(editor.port, old), "count": parts}
                 yield Edit("added again", facts, editor.of_operand(which, lambda x, *_, n=parts: x / n))

@@ -23,24 +23,43 @@ _OTHER_OPS: dict[str, dict[str, Any]] = {
     "eq": {"!=": np.not_equal},
     "ne": {"==": np.equal},
     "max": {"a minimum": np.minimum},
-    "min": {"a maximum": np.maximum},
+    "min": {"a maximum": np.maximum, "a remainder": lambda x, last: x % (last + 1)},
     **{name: {"|": np.bitwise_or} for name in ("and", "bitwise_and")},
     **{name: {"&": np.bitwise_and} for name in ("or", "bitwise_or")},
 }
-_ORDERED = ("sub", "div", "concatenate", "select_n")
+_MISTAKEN = (
+    {"log": np.log, "log2": np.log2, "log10": np.log10, "log1p": np.log1p},
+    {"exp": np.exp, "exp2": np.exp2, "expm1": np.expm1},
+    {"floor": np.floor, "ceil": np.ceil, "round": np.rint, "trunc": np.trunc},
+    {"sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5},
+    {"sin": np.sin, "cos": np.cos},
+)
+"""Functions of one operand that are taken for one another."""
+_ORDERED = {"sub": np.subtract, "div": np.divide, "concatenate": None, "select_n": None}
+"""An op takes operands only of the shapes that it had, so NumPy stands in for those that broadcast."""
 
 
 def other_op(editor: Editor, at: int) -> Iterator[Edit]:
     node = editor.nodes[at]
     facts = {"op": node.op.name}
     if node.op.name in _ORDERED and len(node.inputs) == 2 + (node.op.name == "select_n"):
-        yield Edit(
-            "operand order",
-            facts,
-            lambda at, values: editor.nodes[at].wide(*_swapped(editor.operands(at, values))),
-        )
+        yield Edit("operand order", facts, partial(_swapped, editor))
     for name, function in _OTHER_OPS.get(node.op.name, {}).items() if len(node.inputs) == 2 else ():
         yield Edit("other op", {**facts, "theirs": name}, editor.of_operands(function))
+    is_to_integer = node.op.is_cast and node.value.dtype.kind == "i" and is_float(editor.port.operands(at)[0])
+    own = "trunc" if is_to_integer else node.op.name
+    for name, function in next((one for one in _MISTAKEN if own in one), {}).items():
+        if name != own:
+            yield Edit("other op", {"op": own, "theirs": name}, editor.of_operands(function))
+
+
+def exclusive_sum(editor: Editor, at: int) -> Iterator[Edit]:
+    def rule(at: int, values: Values) -> Array:
+        (terms,) = editor.operands(at, values)
+        return editor.nodes[at].wide(terms) - terms
+
+    if editor.nodes[at].op.name == "cumsum":
+        yield Edit("inclusive sum", {}, rule)
 
 
 def dropped(editor: Editor, at: int) -> Iterator[Edit]:
@@ -60,7 +79,7 @@ def dropped(editor: Editor, at: int) -> Iterator[Edit]:
             blames = next((one for one in small if editor.port.source(one) != node.place.line), None)
             facts = {"op": node.op.name, "reader": node.place.line}
             rule = editor.of_operands(partial(_nth, which))
-            yield Edit("spare factor" if blames else "step too many", facts, rule, blames=blames)
+            yield Edit("step too many" if blames is None else "spare factor", facts, rule, blames=blames)
 
 
 def other_function(editor: Editor, at: int) -> Iterator[Edit]:
@@ -115,7 +134,15 @@ def mean(editor: Editor, at: int) -> Iterator[Edit]:
 def added_mask(editor: Editor, at: int) -> Iterator[Edit]:
     node = editor.nodes[at]
     if node.op.is_cast and is_float(node.value) and editor.nodes[node.inputs[0]].value.dtype == bool:
-        yield Edit("added mask", {}, editor.of_result(lambda x: np.where(x, 0.0, -np.inf)))
+        yield Edit("added mask", {}, editor.of_result(_hiding))
+    for which, one in enumerate(node.inputs) if node.op.name == "add" else ():
+        mask = editor.nodes[one].value
+        if is_float(mask) and 1 < mask.size < node.value.size and np.isin(mask, (0, 1)).all():
+            yield Edit("added mask", {}, editor.of_operand(which, _hiding), operand=which)
+
+
+def _hiding(mask: Array, *_: object) -> Array:
+    return np.where(mask, 0.0, -np.inf)
 
 
 def negated(editor: Editor, at: int) -> Iterator[Edit]:
@@ -139,5 +166,6 @@ def _nth(which: int, *operands: Array) -> Array:
     return operands[which]
 
 
-def _swapped(operands: list[Array]) -> list[Array]:
-    return [*operands[:-2], operands[-1], operands[-2]]
+def _swapped(editor: Editor, at: int, values: Values) -> Array:
+    *others, first, second = editor.operands(at, values)
+    return (_ORDERED[editor.nodes[at].op.name] or editor.nodes[at].wide)(*others, second, first)

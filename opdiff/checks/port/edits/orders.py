@@ -43,7 +43,8 @@ def rearranged_operand(editor: Editor, at: int) -> Iterator[Edit]:
     for which, one in enumerate(node.inputs[:3]) if is_reader else ():
         for facts, function in _orders(editor.nodes[one].value.shape, ("flipping", "transposing", "rolling")):
             facts = {**facts, "operand": made_from(editor.port, one)}
-            yield Edit("operand arranged", facts, editor.of_operand(which, lambda x, *_, f=function: f(x)))
+            rule = editor.of_operand(which, lambda x, *_, f=function: f(x))
+            yield Edit("operand arranged", facts, rule)
 
 
 def _in_other_orders(editor: Editor, at: int, kinds: Sequence[str]) -> Iterator[Edit]:
