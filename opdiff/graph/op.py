@@ -51,6 +51,8 @@ class Op:
     """Whether it copies elements from places that other operands give, as a lookup or a mask does."""
     is_in_place: bool = False
     """Whether the program lets it overwrite its first operand."""
+    alias_line: str = ""
+    """If it overwrites one operand with the help of an alias of that, the line that made the alias."""
     adds: bool = False
     """Whether it adds something to an operand as one of several steps, as a fused optimiser does."""
 

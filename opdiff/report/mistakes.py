@@ -132,6 +132,7 @@ SENTENCES = {
         "{argument}, a table that was built before the run, differs from the one that the original builds",
         _REPLACED,
     ),
+    "alias": Sentence("it detaches a tensor with no copy, so {writer} reads what it has overwritten"),
     "inverse": Sentence("it indexes with a permutation where its inverse belongs", "Its argsort agrees"),
     "inclusive sum": Sentence("its cumulative sum includes each element itself", "Subtracting that agrees"),
     "fitted": Sentence(

@@ -438,8 +438,8 @@ TORCH_KERNELS = {
     "modules": (torch_mlp(torch.nn.SiLU()), torch_mlp(torch.nn.SiLU()), torch_mlp(torch.nn.Mish()), ROWS),
     "a module's own weights": (
         torch_mlp(torch.nn.SiLU()).forward,
-        torch_mlp(torch.nn.SiLU()),
-        torch_mlp(torch.nn.Mish()),
+        torch_mlp(torch.nn.SiLU()).requires_grad_(False),
+        torch_mlp(torch.nn.Mish()).requires_grad_(False),
         ROWS,
     ),
 }
@@ -464,16 +464,27 @@ def test_a_right_pytorch_kernel_passes_and_a_wrong_one_fails(name, dtype):
         assert_matches(wrong, reference, *tensors(*shapes), dtypes=dtype, grad=True)
 
 
-@pytest.mark.parametrize(
-    "width",
-    [
-        16,
-        pytest.param(8, marks=pytest.mark.xfail(strict=True, reason="its backward pass rounds other scores")),
-    ],
-)
-def test_pytorchs_fused_attention_passes(width):
-    fused = partial(F.scaled_dot_product_attention, is_causal=True)
-    assert_matches(fused, torch_attention, *tensors(*[(1, 2, 16, width)] * 3), grad=True)
+FUSED = partial(F.scaled_dot_product_attention, is_causal=True)
+
+
+def test_pytorchs_fused_attention_passes_where_its_scale_is_a_power_of_two():
+    assert_matches(FUSED, torch_attention, *tensors(*[(1, 2, 16, 16)] * 3), grad=True)
+
+
+def test_with_another_scale_its_gradient_is_really_wrong_for_offset_keys():
+    query, key, value = tensors(*[(1, 2, 16, 8)] * 3)
+    with pytest.raises(AssertionError, match="the gradient of"):
+        assert_matches(FUSED, torch_attention, query, key, value, grad=True)
+
+    def gradient(attention, dtype):
+        args = [one.detach().to(dtype).requires_grad_() for one in (query, key + 4096, value)]
+        return torch.autograd.grad(attention(*args).square().sum(), args[0])[0]
+
+    true = gradient(torch_attention, torch.float64)
+    plain, fused = (
+        (gradient(one, torch.float32) - true).norm() / true.norm() for one in (torch_attention, FUSED)
+    )
+    assert plain < 0.01 and fused > 0.1
 
 
 def test_inductors_kernel_is_checked():

@@ -200,7 +200,7 @@ def test_modules_are_cast_and_stay_as_they_were():
     module = nn.Sequential(linear(), nn.BatchNorm1d(4))
     before = copy.deepcopy(module.state_dict())
     assert_matches(module, module, normal(16, 8), dtypes=torch.float64)
-    assert_matches(module[0], lambda x: module[0](x), normal(4, 8), dtypes=[*DTYPES, "float64"], grad=True)
+    assert_matches(module[0], module[0], normal(4, 8), dtypes=[*DTYPES, "float64"], grad=True)
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
     assert all(one.grad is None for one in module.parameters())
 
@@ -233,6 +233,15 @@ def test_the_weights_that_two_modules_share_vary_and_have_gradients():
         assert_matches(Scale(product(of_w=1.01)), Scale(torch.mul), normal(8), grad=True)
     with pytest.raises(AssertionError, match="the result does not match"):
         assert_matches(Scale(torch.div), Scale(torch.mul), normal(8))
+
+
+def test_a_weight_s_gradient_is_checked_under_another_name_or_refused():
+    with pytest.raises(AssertionError, match=r"the gradient of fn\.weight"):
+        assert_matches(Scale(product(of_w=1.01)), nn.Sequential(Scale(torch.mul)), normal(8), grad=True)
+    assert_matches(Scale(product()), nn.Sequential(Scale(torch.mul)), normal(8), grad=True)
+    with pytest.raises(ValueError, match=r"cannot check the gradient of fn\.weight"):
+        assert_matches(Scale(product(of_w=1.01)), lambda x: x * 1, normal(8), grad=True)
+    assert_matches(Scale(torch.mul).requires_grad_(False), lambda x: x * 1, normal(8), grad=True)
 
 
 def test_modules_with_other_weights_fail():

@@ -8,10 +8,10 @@ import numpy as np
 
 from opdiff.cases import Array
 from opdiff.checks.port.constants import rounding_that_explains
-from opdiff.checks.port.culprits import python_line
 from opdiff.checks.port.locate import Locator
 from opdiff.checks.port.mistake import Mistake, at_output
 from opdiff.checks.port.probes import Prober
+from opdiff.checks.port.python_lines import python_line
 from opdiff.checks.port.repair import Repair
 from opdiff.checks.port.rounding import Rounding, judge_rounding
 from opdiff.checks.port.shares import share_out
@@ -141,7 +141,11 @@ def _locate(result: Comparison, repair: Repair, ends: set[int], noise: Sequence[
             elif better := _better(frontier, result.mistakes):
                 result.mistakes, repair.mistakes = [better], []
     for mistake in repair.mistakes:
-        if frontier and mistake.reason == "number" and mistake.source == port.source(mistake.ours):
+        if (
+            frontier
+            and mistake.reason in ("number", "divisor", "counts")
+            and mistake.source == port.source(mistake.ours)
+        ):
             mistake.source = python_line(frontier, mistake.ours)
 
 

@@ -1,16 +1,15 @@
 """The likeliest line at a frontier, where no edit has confirmed one."""
 
-import ast
-import linecache
-from contextlib import suppress
 from enum import IntEnum, auto
 
 import numpy as np
 
-from opdiff.graph import Role, Trace, is_float, source_of, users_frame
+from opdiff.graph import Role, Trace, is_float
 from opdiff.graph.alignment.frontier import Frontier
 from opdiff.graph.values import MASKED, is_distinctive
-from opdiff.loading import is_installed
+
+_BEHIND = 4
+"""How many computed steps may lie between a choice of elements and the first value that it makes wrong."""
 
 
 class _Kind(IntEnum):
@@ -20,6 +19,7 @@ class _Kind(IntEnum):
     LOOKUP = auto()
     SLICE = auto()
     JOIN = auto()
+    REORDERING = auto()
     OTHER = auto()
 
 
@@ -28,7 +28,7 @@ def likeliest(frontier: Frontier) -> tuple[int, str]:
     port, first = frontier.port, _first_wrong(frontier)
     # A softmax cannot be wrong in itself, and nor can a line that the original runs too.
     is_victim = port.source(first) in frontier.their_lines or "softmax" in port.nodes[first].place.call
-    for behind in range(3 if is_victim else 1):
+    for behind in range(_BEHIND if is_victim or _has_wrong_partners(frontier, first) else 1):
         if choosers := _choosers(frontier, first, behind):
             at = _earliest_unlike(
                 frontier, min(choosers, key=lambda one: (_kind(port, one), _is_plain(frontier, one), -one))
@@ -38,6 +38,15 @@ def likeliest(frontier: Frontier) -> tuple[int, str]:
                 port.nodes[at].value.dtype.kind, "other elements"
             )
     return first if is_victim else frontier.first_partly_right or first, "parts"
+
+
+def _has_wrong_partners(frontier: Frontier, at: int) -> bool:
+    """Whether it multiplies parts of the original's values, which must then not belong together."""
+    port = frontier.port
+    factors = list(map(port.origin, port.nodes[at].inputs))
+    return port.nodes[at].op.name in ("mul", "dot_general") and all(
+        frontier.is_right(one) and one not in frontier.matching.matches for one in factors
+    )
 
 
 def _first_wrong(frontier: Frontier) -> int:
@@ -77,24 +86,38 @@ def _choosers(frontier: Frontier, first: int, behind: int) -> list[int]:
         if (further := steps[at] + (node.is_new and at in frontier.data and at != first)) <= behind:
             steps |= {one: min(steps.get(one, further), further) for one in node.inputs}
     own = (at for at in steps if port.nodes[at].place.stack and port.source(at) not in frontier.their_lines)
-    return [at for at in own if _kind(port, at) is not _Kind.OTHER and (behind or at not in frontier.cleared)]
+    # Only a product has so little of a formula that the order of its operands' elements is the likelier.
+    is_product = port.nodes[first].op.name in ("dot_general", "conv_general_dilated") and not behind
+    last = _Kind.REORDERING if is_product else _Kind.JOIN
+    return [at for at in own if _kind(port, at) <= last and (behind or at not in frontier.cleared)]
 
 
 def _kind(port: Trace, at: int) -> _Kind:
     node = port.nodes[at]
-    if node.role not in (Role.COMPUTE, Role.MOVE) or node.is_row:
-        return _Kind.OTHER
-    is_slice = (
-        node.role is Role.MOVE
-        and node.value.size < port.nodes[node.inputs[0]].value.size
-        and node.op.name != "split"
-    )
-    if not is_float(node.value) and (is_slice or node.role is Role.COMPUTE):
-        return _Kind.MASK_OR_INDEX
     if node.role is Role.COMPUTE:
-        return _Kind.LOOKUP if node.op.only_copies else _Kind.OTHER
-    is_join = node.inputs[1:] and any(port.source(one) != node.place.line for one in node.inputs)
-    return _Kind.SLICE if is_slice else _Kind.JOIN if is_join else _Kind.OTHER
+        return (
+            _Kind.MASK_OR_INDEX
+            if not is_float(node.value)
+            else _Kind.LOOKUP
+            if node.op.only_copies
+            else _Kind.OTHER
+        )
+    if node.role is not Role.MOVE or node.is_row:
+        return _Kind.OTHER
+    # All pieces of a split are used, so only those of a weight can go to the wrong shard.
+    if node.value.size < port.nodes[node.inputs[0]].value.size and (
+        node.op.name != "split" or _is_of_weights(port, at)
+    ):
+        return _Kind.SLICE if is_float(node.value) else _Kind.MASK_OR_INDEX
+    if node.inputs[1:] and any(port.source(one) != node.place.line for one in node.inputs):
+        return _Kind.JOIN
+    is_reordering = node.op.name in ("transpose", "rev", "roll") and node.value.squeeze().ndim > 3
+    return _Kind.REORDERING if is_reordering else _Kind.OTHER
+
+
+def _is_of_weights(port: Trace, at: int) -> bool:
+    sources = port.ancestors([at], lambda one: port.nodes[one].role is Role.MOVE)
+    return all(port.nodes[one].role is not Role.COMPUTE for one in sources)
 
 
 def _is_plain(frontier: Frontier, at: int) -> bool:
@@ -155,44 +178,3 @@ def _earliest_unlike(frontier: Frontier, at: int) -> int:
             break
         at = unlike[0]
     return at
-
-
-def python_line(frontier: Frontier, at: int) -> str:
-    """The line that works out a number which this node gets from Python, or else the node's own.
-
-    In a helper that the original calls too, that number was passed by the caller.
-    """
-    port, stack = frontier.port, frontier.port.nodes[at].place.stack
-    frame = users_frame(stack)
-    if port.source(at) in frontier.their_lines and not is_installed(frame):
-        frame = next((one for one in stack if one not in frontier.original.frames), frame)
-    file, _, line = source_of([frame]).rpartition(":")
-    with_ops = {source_of([one]) for one in port.frames}
-    plain = [one for one in _assignments_read(file, int(line or 0)) if f"{file}:{one}" not in with_ops]
-    return f"{file}:{max(plain)}" if plain else source_of([frame])
-
-
-def _assignments_read(file: str, line: int) -> list[int]:
-    """The earlier lines of its function that do arithmetic for a variable which this line reads."""
-    with suppress(SyntaxError, ValueError):
-        tree = ast.parse("".join(linecache.getlines(file)))
-        functions = (one for one in ast.walk(tree) if isinstance(one, ast.FunctionDef))
-        inside = max(
-            (one for one in functions if one.lineno < line <= (one.end_lineno or 0)),
-            key=lambda one: one.lineno,
-        )
-        names = [one for one in ast.walk(inside) if isinstance(one, ast.Name)]
-        read = {one.id for one in names if one.lineno == line and isinstance(one.ctx, ast.Load)}
-        return [
-            one.lineno
-            for one in ast.walk(inside)
-            if isinstance(one, ast.Assign | ast.AugAssign)
-            and one.lineno < line
-            and any(isinstance(part, ast.BinOp | ast.IfExp) for part in ast.walk(one.value))
-            and any(
-                name.id in read
-                for name in names
-                if name.lineno == one.lineno and isinstance(name.ctx, ast.Store)
-            )
-        ]
-    return []

@@ -74,6 +74,8 @@ class Fitter:
                 continue
             if self._is_free(nodes[0]) and not all(map(frontier.is_right, nodes)):
                 yield Unknown(nodes, None)
+                # The last term of a running sum can make up for all the others.
+                yield from [Unknown(nodes[-1:], None)] if nodes[1:] and node.op.name == "add" else []
             count = min(len(port.nodes[at].inputs) for at in nodes)
             for which, one in (
                 enumerate(node.inputs[:count]) if node.role is Role.COMPUTE and not is_shared else ()

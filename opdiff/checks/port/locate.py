@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opdiff.cases import Array
-from opdiff.checks.port.culprits import likeliest, maker_of, own_line, python_line
+from opdiff.checks.port.culprits import likeliest, maker_of, own_line
 from opdiff.checks.port.edits import KINDS, Kind
 from opdiff.checks.port.edits.editor import Editor, Rule
 from opdiff.checks.port.edits.numbers import Number, name_of, numbers_of, others_for
 from opdiff.checks.port.fitting import Fitter
 from opdiff.checks.port.mistake import Mistake
+from opdiff.checks.port.python_lines import python_line
 from opdiff.checks.port.remedies import root_of, shortest
 from opdiff.checks.port.trials import CLOSED, NO_FIT, Trials
 from opdiff.graph import Role, is_float
@@ -226,10 +227,9 @@ class Locator:
             not is_whole,
             1.0 if is_whole else None,
         )
-        is_python_s = (
-            self._port.nodes[trial.node].role in (Role.LITERAL, Role.MOVE) or "number" in trial.reason
-        )
-        if is_python_s and (trial.is_by_round or not is_whole or "number" in trial.reason):
+        node = self._port.nodes[trial.node]
+        is_from_python = node.role is Role.MOVE or not node.inputs
+        if "number" in trial.reason or (is_from_python and (trial.is_by_round or not is_whole)):
             mistake.source = python_line(self._frontier, mistake.ours)
         return self._at_its_op(mistake)
 

@@ -95,7 +95,7 @@ def _line_of(node: TracedNode, found: Explanation) -> str:
             and np.isclose(list(map(float, _NUMBER.findall(code))), abs(found.facts["ours"]), 1e-6, 0).any()
         ):
             return source
-    return node.place.line
+    return node.op.alias_line if found.reason == "alias" else node.place.line
 
 
 def blame_the_caller(port: Trace, mistake: Mistake) -> None:
@@ -145,6 +145,7 @@ def _unexplained(segment: Segment) -> Explanation:
 _EXPLANATIONS = (
     _random,
     wiring.wrong_argument,
+    wiring.aliased,
     wiring.exchanged,
     wiring.rearranged,
     wiring.missing_step,

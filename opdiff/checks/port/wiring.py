@@ -57,6 +57,12 @@ def _how_shuffled(ours: Array, theirs: Array) -> str:
     return "flipped" if any(agree(np.flip(ours, axes), theirs) for axes in choices) else "shuffled"
 
 
+def aliased(segment: Segment) -> Explanation | None:
+    """A state that shares its memory with what is added to it, as a momentum may with a gradient."""
+    at = next((at for at, node in segment.unmatched.items() if node.op.alias_line), None)
+    return None if at is None else Explanation(at, "alias", {"writer": segment.matching.port.source(at)})
+
+
 def exchanged(segment: Segment) -> Explanation | None:
     """Two values that are each right, used in each other's place, such as a query and a key."""
     port, matches = segment.matching.port, segment.matching.matches

@@ -29,6 +29,7 @@ _MOVES = (*_COPIES, "cat", "stack", "flip", "roll", "repeat")
 _LOOKUPS = ("embedding", "index_select", "index", "gather")
 """These read a few rows of what may be a large table, which is therefore not widened."""
 _PLACINGS = ("where", "masked_fill", "index_put", "index_copy", "scatter", "constant_pad_nd", "tril", "triu")
+_PADDINGS = ("reflection_pad", "replication_pad")
 _BINARY = ("add", "sub", "rsub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge")
 """A Python number that one of these takes as `other` is an operand, as a literal is in JAX."""
 _FILLS = ("copy", "fill", "zero", "normal", "uniform", "bernoulli", "exponential", "random")
@@ -134,7 +135,7 @@ class AtenOp(Op):
         if function.namespace != "aten":  # A custom op may take float64 and still compute in float32.
             self.roundoff = DTYPES["float32"].roundoff
         self.adds = self.aten.removeprefix("_foreach_").removeprefix("_fused_") in _ADDS
-        self.only_copies = self.aten in (*_LOOKUPS, *_PLACINGS)
+        self.only_copies = self.aten in (*_LOOKUPS, *_PLACINGS) or self.aten[:-2] in _PADDINGS
         self.is_in_place = any(one.is_written for one in self._slots[:1])
         self._cut: Cut | None = None
         self.results: Sequence[Geometry] = ()

@@ -59,6 +59,8 @@ class Tape(TorchDispatchMode):
         self._just_exposed: list[int] = []
         """The nodes of those that left since the last op, which a foreign kernel may read."""
         self._taken: list[int] = []
+        self._aliases: dict[int, str] = {}
+        """By the address of a storage, the first line that detached a tensor in it."""
         self._is_busy = False
 
     def name(self, path: str, value: Any) -> None:
@@ -141,6 +143,10 @@ class Tape(TorchDispatchMode):
         geometries = list(map(Geometry.of, tensors[:1]))
         if op.aten == "lift_fresh" and not self.graph.nodes[inputs[0]].inputs:  # As `torch.tensor` makes one.
             self.graph.nodes[inputs[0]].place = place
+        if op.aten == "detach":
+            self._aliases.setdefault(_storage_of(tensors[0]), place.line)
+        if written and inputs[1:] and inputs[0] == inputs[1] and operands[0] is not operands[1]:
+            op.alias_line = self._aliases.get(_storage_of(written[0]), "")
         for tensor in written:
             memory.before_write(tensor)
         # The tag only says that an op may draw. Dropout and attention have it at a rate of 0 too.

@@ -117,5 +117,7 @@ def test_a_leak_between_rows_has_its_line_and_an_action(report_of, show):
     page = show(report_of(["mode=accuracy", "model=net.py:make", "batch_axes=[0]"], files={"net.py": [text]}))
     expect(page.locator(".source .line.subject")).to_contain_text("x.mean(0)")
     expect(page.locator("table.grid")).to_contain_text("see the findings")
+    expect(page.locator(".key")).to_have_text(re.compile("^✗ a finding in your code passes known"))
+    expect(page.locator(STORIES)).to_contain_text("sees other rows along axis 0")
     expect(open_first(page, "leak")).to_contain_text("depends on other rows")
     expect(page.locator("body")).not_to_contain_text("error goes away")

@@ -77,7 +77,7 @@ def test_no_filter_changes_a_cell(sweep, show):
     before = sorted(cells.all_inner_texts())
     for filters in ("cause=nan", "q=by_dtype+accuracy", "culprit=JAX+is+wrong"):
         go(page, filters)
-        assert sorted(cells.all_inner_texts()) == before and "nan" in "".join(before)
+        assert sorted(cells.all_inner_texts()) == before and "JAX: wrong about NaN" in "".join(before)
 
 
 def test_a_search_works_from_the_page_of_an_op(sweep, show):
@@ -91,7 +91,7 @@ def test_a_search_works_from_the_page_of_an_op(sweep, show):
 
 def test_a_cell_opens_what_was_clicked(sweep, show):
     page = show(sweep)
-    for words, cause in (("nan", "nan:"), (re.compile(r"JAX: \d"), "accuracy:")):
+    for words, cause in (("NaN", "nan:"), (re.compile(r"JAX: \d"), "accuracy:")):
         cell(page, "by_dtype", "float32").get_by_text(words).click()
         expect(page.locator("#lead dl")).to_contain_text(cause)
         page.go_back()
@@ -129,6 +129,7 @@ def test_every_finding_ends_in_an_action(sweep, show):
 def test_the_largest_error_has_its_own_input(report_of, show, monkeypatch):
     monkeypatch.setenv("PLANTED_ULP", "20")
     page = show(report_of([PLUGIN, "ops=by_size,one_nan", "inputs=wide"]))
+    expect(page.locator("#findings tbody tr", has_text="by_size")).to_contain_text("Largest error: ")
     go(page, "op=by_size")
     tame = re.search(r"ULP at (\S+)", page.locator("#lead summary").first.inner_text())
     largest = re.search(r"(\S+) ULP at (\S+), in by_size/", page.locator("#lead dl").inner_text())

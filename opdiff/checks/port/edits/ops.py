@@ -24,6 +24,7 @@ _OTHER_OPS: dict[str, dict[str, Any]] = {
     "ne": {"==": np.equal},
     "max": {"a minimum": np.minimum},
     "min": {"a maximum": np.maximum, "a remainder": lambda x, last: x % (last + 1)},
+    **{name: {"a remainder with the divisor's sign": np.mod} for name in ("rem", "fmod")},
     **{name: {"|": np.bitwise_or} for name in ("and", "bitwise_and")},
     **{name: {"&": np.bitwise_and} for name in ("or", "bitwise_or")},
 }
