@@ -1,7 +1,7 @@
 """What the outputs would be if one line were right, found by running the graph again."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -56,18 +56,17 @@ def effect_of(run: Run, line: str, is_kernel: bool = False, only: int | None = N
     ]
     groups = run.groups() if only is None else [[only]]
     counts = any(_not_finite([run.outputs[at] for at in group]) for group in groups)
-    before, after = (
-        np.array(
-            [
-                (_not_finite if counts else _error)([_news(run, at, values[at]) for at in group])
-                for group in groups
-            ]
-        )
-        for values in (run.outputs, right)
-    )
+
+    def measured(measure: Callable[[Sequence[Value]], float]) -> Iterator[Array]:
+        for values in (run.outputs, right):
+            yield np.array([measure([_news(run, at, values[at]) for at in group]) for group in groups])
+
+    before, after = measured(_not_finite if counts else _error)
     whole, left = (
         float(np.linalg.norm(one, 1 if counts else 2)) if groups else 0.0 for one in (before, after)
     )
+    if counts and left >= whole:  # The NaN is another line's, and this one may harm a finite output.
+        before, after = measured(_error)
     gaining = groups[np.argmax(np.where(before > 0, before - after, -np.inf))] if whole else []
     output = max(gaining, key=lambda at: _size_of_error(run.outputs[at]), default=None)
     pairs = (

@@ -13,11 +13,13 @@ from opdiff.cases import DTYPES, Array
 from opdiff.errors import Refusal
 from opdiff.graph.graph import Graph, Node, Output
 from opdiff.graph.interpreter import Change, Interpreter, changed
-from opdiff.graph.op import Function, Given, Op, Role
+from opdiff.graph.op import Function, Given, Op, Role, widened
 from opdiff.graph.values import MASKED, CornerIndex, is_distinctive, is_same, sample
 from opdiff.settings import Limits
 
 _LEAST_SHARED = 1 << 16
+_READS_OF_A_LOOP = 3
+"""A tied weight or a backward pass makes two."""
 
 
 @dataclass(eq=False)
@@ -203,6 +205,21 @@ class Trace(Graph):
             self.nodes[at].value = value
 
 
+class _Weights:
+    """Widening a weight takes longer than a token's product with it, so a loop's are kept wide."""
+
+    def __init__(self, room: int) -> None:
+        self._room, self._reads, self._wide = room, Counter[Any](), dict[Any, Array]()
+
+    def wide(self, array: Array) -> Array:
+        if array.nbytes < _LEAST_SHARED or 0 in array.strides:
+            return array
+        self._reads[key := (array.ctypes.data, array.shape, array.strides, array.dtype)] += 1
+        if self._reads[key] == _READS_OF_A_LOOP and 8 * array.size <= self._room:
+            self._wide[key], self._room = widened(array), self._room - 8 * array.size
+        return self._wide.get(key, array)
+
+
 class _Unrolling(Interpreter[int]):
     """Its values are positions in the trace."""
 
@@ -215,6 +232,7 @@ class _Unrolling(Interpreter[int]):
         self.places: dict[Node, int] = {}
         """Where each node of the graph came to lie."""
         self._index = CornerIndex(self._shared)
+        self._weights = _Weights(limits.model_bytes // 4)
 
     def array(self, value: int) -> Array:
         self._trace.looked_at.append(value)
@@ -235,6 +253,11 @@ class _Unrolling(Interpreter[int]):
             )
         if not node.dtype:  # Such as a print.
             return []
+        if op.role is Role.COMPUTE and not op.only_copies:
+            arrays = [
+                self._weights.wide(one) if self._trace.is_argument(at) else one
+                for at, one in zip(operands, arrays, strict=True)
+            ]
         wide, cut = op.wide(arrays), op.cut_on(self._chip)
         values = op.widest(arrays) if wide is None else wide
         inputs = (

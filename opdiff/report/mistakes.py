@@ -154,6 +154,7 @@ SENTENCES = {
 }
 _ADDITIONS = {
     "others": "The same goes for {}",
+    "worked_out": "That number is worked out at {}",
     "calls": "The original has {}",
     "tables": "It indexes {}",
     "lacking": "The port has no copy of the original's {}",

@@ -25,6 +25,8 @@ class Agreement:
     mistakes: int
     stops_early: bool
     """After the last mistake nothing matched again."""
+    is_patched: bool
+    """The original's value was put in at each mistake."""
     coverage: Sequence[tuple[int, int]]
     """For the port and the original: how many computed values match, of how many."""
     arguments: tuple[int, int]
@@ -53,13 +55,13 @@ class Agreement:
     def lines(self) -> list[str]:
         """The last one is the conclusion."""
         (ours, our_total), (theirs, their_total) = self.coverage
-        is_mended = self.mistakes and not (self.errors or self.stops_early)
+        is_mended = self.is_patched and not self.stops_early
         mended = "With the original's value put in at each finding, " if is_mended else ""
         lines = [
             f"{mended}{ours} of the port's {our_total} computed values match, and {theirs} of the original's "
             f"{their_total}. So do {self.arguments[0]} of the port's {self.arguments[1]} arguments."
         ]
-        if not self.stops_early and (ours < our_total or theirs < their_total):
+        if (is_mended or self.errors) and (ours < our_total or theirs < their_total):
             lines[0] += " Any other value is only a different way to one that matches."
         lines += [f"Rounding differs: {one} has {a}, and {other} has {b}." for one, a, other, b in self.casts]
         if self.rounded:
@@ -179,6 +181,7 @@ class PortFinding(Finding):
         place = [row["module"], "" if inner.startswith(f"{row['baseline_source']} ") else inner]
         parts = [f"In {' at '.join(filter(None, place))}"] if any(place) else []
         frames = [one.rpartition(" (")[0] for one in row["stack"].split(" < ") if "site-packages" not in one]
+        frames = list(dict.fromkeys(frames))
         parts += [f"The calls are {' < '.join(frames[:_MOST_FRAMES])}"] if frames[1:] else []
         parts += [f"It occurs {facts['places']} times"] if facts["places"] > 1 else []
         if self.fault.subject_value is not None:

@@ -10,7 +10,7 @@ from opdiff.errors import Poisoned, Unchecked, first_line
 from opdiff.judge import Status
 from opdiff.runners.device_errors import raise_if_out_of_memory, raise_if_poisoned
 from opdiff.runners.missing_kernels import REFUSAL
-from opdiff.runners.program import Program
+from opdiff.runners.program import Runnable
 from opdiff.settings import RunnerSpec
 from opdiff.store import Outcome
 
@@ -20,7 +20,7 @@ class Runner(ABC):
     device: str
     """The kind of chip, as the framework names it."""
 
-    def run(self, program: Program, inputs: Sequence[Array]) -> Outcome:
+    def run(self, program: Runnable, inputs: Sequence[Array]) -> Outcome:
         try:
             return Outcome(Status.RECORDED, self._outputs(program, inputs))
         except Exception as error:
@@ -40,10 +40,10 @@ class Runner(ABC):
     def provenance(self) -> dict[str, str]:
         """The versions and flags that can change a number."""
 
-    def compile_ahead(self, programs: Sequence[Program], threads: int) -> None:  # noqa: B027
+    def compile_ahead(self, programs: Sequence[Runnable], threads: int) -> None:  # noqa: B027
         """Only for speed: `run` gives the same bits without it, and reports what does not compile."""
 
-    def stablehlo(self, program: Program, target: str) -> str:
+    def stablehlo(self, program: Runnable, target: str) -> str:
         """The case's program for a platform, with its source locations."""
         raise NotImplementedError("this runner has no StableHLO")
 
@@ -52,7 +52,7 @@ class Runner(ABC):
         """Free the compiled programs. Later batches have others, and thousands would fill the worker."""
 
     @abstractmethod
-    def _outputs(self, program: Program, inputs: Sequence[Array]) -> tuple[Array, ...]: ...
+    def _outputs(self, program: Runnable, inputs: Sequence[Array]) -> tuple[Array, ...]: ...
 
     @abstractmethod
     def _lacks_kernel(self, error: Exception) -> bool: ...

@@ -23,7 +23,7 @@ from opdiff.runners.jax_device import open_device
 from opdiff.runners.jit_cache import jit_cache
 from opdiff.runners.missing_kernels import jax_lacks_kernel
 from opdiff.runners.preview import previewed
-from opdiff.runners.program import Program, configured
+from opdiff.runners.program import Runnable, configured
 from opdiff.runners.variables import HOST_DEVICES, environment
 from opdiff.settings import RunnerSpec
 
@@ -70,7 +70,7 @@ class JaxRunner(Runner):
         finally:
             self._executables = own
 
-    def _call(self, program: Program, operands: Sequence[Array]) -> Any:
+    def _call(self, program: Runnable, operands: Sequence[Array]) -> Any:
         if program.stages_itself and self._path == "jit":
             return program.function()(*operands)
         program.require_traceable()
@@ -78,7 +78,7 @@ class JaxRunner(Runner):
             return program.function()(*map(jnp.asarray, operands))
         return self._compiled(program, operands)(*(() if self._path == "constant" else operands))
 
-    def _compiled(self, program: Program, operands: Sequence[Array]) -> Any:
+    def _compiled(self, program: Runnable, operands: Sequence[Array]) -> Any:
         lower = partial(self._lower, program, operands)
         if self._path == "constant":
             return self._executables.compiled(lower)
@@ -89,7 +89,7 @@ class JaxRunner(Runner):
             )
         return self._programs[key]
 
-    def _lower(self, program: Program, operands: Sequence[Array]) -> Any:
+    def _lower(self, program: Runnable, operands: Sequence[Array]) -> Any:
         function = program.function()
         if self._path == "constant":
             with configured(options.for_path(self._path)):
@@ -100,8 +100,8 @@ class JaxRunner(Runner):
             return jax_export.load(jax_export.serialise(function, operands)).lower(*operands)
         return jax.jit(function).lower(*operands)
 
-    def compile_ahead(self, programs: Sequence[Program], threads: int) -> None:
-        def compile_one(program: Program) -> None:
+    def compile_ahead(self, programs: Sequence[Runnable], threads: int) -> None:
+        def compile_one(program: Runnable) -> None:
             # Other options than x64 can only be set for all threads at once.
             if len(program.options) == 1 and not program.stages_itself:
                 with jax.enable_x64(program.options["jax_enable_x64"]):
@@ -112,7 +112,7 @@ class JaxRunner(Runner):
             for program in programs if self._path in ("jit", "export") else ():
                 pool.submit(compile_one, program)
 
-    def program_text(self, program: Program, inputs: Sequence[Array], optimised: bool) -> str:
+    def program_text(self, program: Runnable, inputs: Sequence[Array], optimised: bool) -> str:
         """The StableHLO or optimised HLO of the first call. For `eager`, of all its steps together."""
         program.require_traceable()
         rows = program.rows_per_call
@@ -120,14 +120,14 @@ class JaxRunner(Runner):
         with configured(program.options):
             return str((self._compiled if optimised else self._lower)(program, operands).as_text())
 
-    def stablehlo(self, program: Program, target: str) -> str:
+    def stablehlo(self, program: Runnable, target: str) -> str:
         program.require_traceable()
         with configured(program.options):
             traced = jax.jit(program.function()).trace(*program.placeholders())
             platforms = None if target == jax_export.own_target() else (target,)
             return str(traced.lower(lowering_platforms=platforms).as_text(debug_info=True))
 
-    def _outputs(self, program: Program, inputs: Sequence[Array]) -> tuple[Array, ...]:
+    def _outputs(self, program: Runnable, inputs: Sequence[Array]) -> tuple[Array, ...]:
         key = (program.key, *(array.shape[1:] for array in inputs))
         if key in self._no_kernel:
             raise self._no_kernel[key]

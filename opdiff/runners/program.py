@@ -40,7 +40,7 @@ class _JaxCalculus(Calculus):
         return [leaf for leaf in jax.tree.leaves(outputs) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
 
 
-class Program(ABC):
+class Runnable(ABC):
     key: tuple[str, ...]
     """Programs with the same key share one compilation."""
     options: Mapping[str, Any]
@@ -67,11 +67,11 @@ class Program(ABC):
         """Arrays with the shapes and dtypes of one call's operands."""
 
     @abstractmethod
-    def amended(self, name: str, function: Function, options: Mapping[str, Any]) -> "Program | None":
+    def amended(self, name: str, function: Function, options: Mapping[str, Any]) -> "Runnable | None":
         """A copy that calls `function`, under the same transform and with more options."""
 
     @property
-    def plain(self) -> "Program":
+    def plain(self) -> "Runnable":
         """Itself before any transform."""
         return self
 
@@ -84,7 +84,7 @@ class Program(ABC):
     def twin(self, torch: Any) -> Function:
         raise Unchecked(f"PyTorch has no twin of {self.key[0]}")
 
-    def with_twin(self, name: str, change: Callable[[Any, Function], Function]) -> "Program":
+    def with_twin(self, name: str, change: Callable[[Any, Function], Function]) -> "Runnable":
         """A copy whose twin is `change(torch, twin)`."""
         other = copy(self)
         other.key = (*self.key, name)
@@ -101,7 +101,7 @@ class Program(ABC):
 
 
 @dataclass(eq=False)
-class FunctionProgram(Program):
+class FunctionProgram(Runnable):
     key: tuple[str, ...]
     jax: Function
     operands: Sequence[Array]
@@ -120,14 +120,14 @@ class FunctionProgram(Program):
     def placeholders(self) -> Sequence[Array]:
         return self.operands
 
-    def amended(self, name: str, function: Function, options: Mapping[str, Any]) -> Program:
+    def amended(self, name: str, function: Function, options: Mapping[str, Any]) -> Runnable:
         return replace(self, key=(*self.key, name), jax=function, options={**self.options, **options})
 
     def as_written(self) -> tuple[Function | None, Mapping[str, Any]]:
         return self.jax, {}
 
 
-class OpProgram(Program):
+class OpProgram(Runnable):
     def __init__(self, op: Op, case: Case) -> None:
         self._op, self._case, self._variant = op, case, op.variant(case.variant)
         self._plain_op = op.plain if isinstance(op, Transformed) else op
@@ -151,7 +151,7 @@ class OpProgram(Program):
         return not is_fixed and all(isinstance(one, Values | Items | Terms | Factors) for one in sources)
 
     @property
-    def plain(self) -> Program:
+    def plain(self) -> Runnable:
         return OpProgram(self._plain_op, replace(self._case, transform=NO_TRANSFORM))
 
     def undifferentiated(self) -> Function:
@@ -169,7 +169,7 @@ class OpProgram(Program):
         operands = self._op.operands_of(self._case)
         return [np.broadcast_to(np.zeros((), one.dtype.numpy), rows + one.dims) for one in operands]
 
-    def amended(self, name: str, function: Function, options: Mapping[str, Any]) -> Program | None:
+    def amended(self, name: str, function: Function, options: Mapping[str, Any]) -> Runnable | None:
         variant = self._plain_op.variant(self._case.variant)
         variant = replace(
             variant, name=f"{variant.name}_{name}", jax_config={**variant.jax_config, **options}

@@ -17,7 +17,7 @@ from opdiff.ops.record import Function
 from opdiff.ops.transforms.calculus import Calculus
 from opdiff.runners.base import Runner, each_draw
 from opdiff.runners.missing_kernels import jax_lacks_kernel, xla_lacks_kernel
-from opdiff.runners.program import Program, configured
+from opdiff.runners.program import Runnable, configured
 from opdiff.scratch import scratch_folder
 from opdiff.settings import RunnerSpec
 
@@ -74,7 +74,7 @@ class TfRunner(Runner):
     def forget_programs(self) -> None:
         self._functions.clear()
 
-    def _staged(self, program: Program) -> Function:
+    def _staged(self, program: Runnable) -> Function:
         """TensorFlow's own tape takes a gradient, so that the bridge's rule for it is what runs."""
         program.require_traceable()
         signature = _signature(program)
@@ -98,7 +98,7 @@ class TfRunner(Runner):
             tf.saved_model.save(module, str(folder))
             return tf.saved_model.load(str(folder)).function
 
-    def _outputs(self, program: Program, inputs: Sequence[Array]) -> tuple[Array, ...]:
+    def _outputs(self, program: Runnable, inputs: Sequence[Array]) -> tuple[Array, ...]:
         def call(*operands: Array) -> list[Array]:
             return [
                 np.asarray(one.numpy()) for one in self._functions[program.key](*map(tf.constant, operands))
@@ -116,7 +116,7 @@ class TfRunner(Runner):
             return True
         return jax_lacks_kernel(error) or _NO_KERNEL.search(str(error)) is not None
 
-    def stablehlo(self, program: Program, target: str) -> str:
+    def stablehlo(self, program: Runnable, target: str) -> str:
         """The module that the converted graph wraps, with its source locations."""
         program.require_traceable()
         with configured(program.options):
@@ -138,7 +138,7 @@ def _converted(function: Function, target: str, with_gradient: bool) -> Function
     return converted
 
 
-def _signature(program: Program) -> list[Any]:
+def _signature(program: Runnable) -> list[Any]:
     try:
         return [tf.TensorSpec(array.shape, tf.as_dtype(array.dtype)) for array in program.placeholders()]
     except TypeError as error:

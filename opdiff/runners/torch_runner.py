@@ -20,7 +20,7 @@ from opdiff.runners.base import Runner, each_draw
 from opdiff.runners.device_errors import raise_if_out_of_memory
 from opdiff.runners.missing_kernels import torch_lacks_kernel
 from opdiff.runners.options import torch_variables
-from opdiff.runners.program import Program
+from opdiff.runners.program import Runnable
 from opdiff.settings import RunnerSpec
 
 _PRECISIONS = {"tf32": "high", "bf16": "medium"}
@@ -86,10 +86,10 @@ class TorchRunner(Runner):
             **torch_variables(),
         }
 
-    def twin(self, program: Program) -> Function:
+    def twin(self, program: Runnable) -> Function:
         return program.twin(torch)
 
-    def function(self, program: Program) -> Function:
+    def function(self, program: Runnable) -> Function:
         if self._last is None or self._last[0] != program.key:
             twin = torch.vmap(self.twin(program)) if program.rows_per_call else self.twin(program)
             if self._compiles:
@@ -99,7 +99,7 @@ class TorchRunner(Runner):
             self._last = program.key, program.differentiated(_TorchCalculus(), twin)
         return self._last[1]
 
-    def _outputs(self, program: Program, inputs: Sequence[Array]) -> tuple[Array, ...]:
+    def _outputs(self, program: Runnable, inputs: Sequence[Array]) -> tuple[Array, ...]:
         derivative = program.derivative
         if self._compiles and derivative and not (derivative.reverse and derivative.order == 1):
             self.twin(program)  # Having no twin is the better reason.
@@ -115,7 +115,7 @@ class TorchRunner(Runner):
             self._call_each(program.differentiated(_TorchCalculus(), self.twin(program)), inputs)
             raise Unchecked(f"{refuser} does not take it: {first_line(error)}") from error
 
-    def _refuser(self, program: Program, error: Exception) -> str:
+    def _refuser(self, program: Runnable, error: Exception) -> str:
         """What raised this error, if that was not the op itself."""
         if self._compiles and type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
             return "torch.compile"

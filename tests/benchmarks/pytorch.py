@@ -62,6 +62,9 @@ def decoding():
     pair = cached_and_whole(32)
     plain, (short, _) = plain_seconds(*pair), explained(*pair)
     yield against_plain("GPT-2, 32 tokens from its cache against a whole pass", short, plain, 30)
+    long, size = explained(*cached_and_whole(320))
+    figures = f"{long:.0f} s and {gigabytes(size)}, against {short:.1f} s for 32"
+    yield Line("GPT-2, 320 tokens from its cache", figures, long / short, at_most=15)
 
 
 def probes():

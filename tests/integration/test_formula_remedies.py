@@ -15,6 +15,7 @@ from opdiff.checks import model, widening
 from opdiff.engine.models.encoding import facts_as_json, facts_from_json
 from opdiff.engine.models.records import step_record
 from opdiff.judge.apart import norm_apart
+from tests.explaining import normal, rows
 from tests.graphs import jax_graph, torch_graph
 
 NORMAL = np.random.default_rng(0).standard_normal((8, 64))
@@ -214,3 +215,15 @@ def test_the_console_tells_what_was_tried_from_advice(opdiff, tmp_path):
 def test_explain_gives_the_remedy_of_a_pytorch_function():
     (finding,) = explain(lambda x: 1 - torch.cos(x), torch.tensor(SMALL)).to_pylist()
     assert TRIED.match(finding["remedy"])[1] == finding["source"]
+
+
+def test_a_finding_names_the_output_that_it_harms_beside_another_line_s_nan():
+    def two_faults(x, y):
+        variance = (x * x).mean(-1) - x.mean(-1) ** 2
+        powers = jnp.exp(y)
+        return variance, powers / powers.sum(-1, keepdims=True)
+
+    found = {
+        one["op_name"]: one["summary"] for one in rows(two_faults, normal(8, 64) + 1000, 100 * normal(4, 8))
+    }
+    assert "harms output[1]" in found["exp"] and "harms output[0]" in found["sub"]

@@ -1,11 +1,13 @@
 """Each way to name the line of a mistake that no value of the original's replaces."""
 
+import re
 import subprocess
 import sys
 
 import torch
 import torch.nn.functional as F
 
+from opdiff import explain
 from opdiff.graph import Trace
 from tests.explaining import at, in_torch, normal, places, rows
 from tests.graphs import LIMITS, torch_graph
@@ -26,7 +28,11 @@ def test_a_norm_is_fitted_to_the_outputs():
         total = norms.sum()  # here
         return (x / (total + 1e-6)) @ w
 
-    found = only_finding(port, lambda x, w: x @ w / (x.square().sum().sqrt() + 1e-6), X, W)
+    def original(x, w):
+        return x @ w / (x.square().sum().sqrt() + 1e-6)
+
+    found = only_finding(port, original, X, W)
+    assert b"put in" not in explain(port, X, W, baseline=(original, (X, W))).schema.metadata[b"notes"]
     assert f"need {X.double().norm():.6g}" in found["summary"] and found["share"] == 1
 
 
@@ -108,12 +114,13 @@ def test_a_momentum_that_is_an_alias_of_the_gradient():
     assert "no copy" in only_finding(port, lambda x: (0.9 * x[0] + x[1].sin()).tanh(), X)["summary"]
 
 
-def test_a_number_is_named_where_python_works_it_out():
+def test_a_number_comes_with_the_line_where_python_works_it_out():
     def port(x, w):
-        scale = 8 ** (3 / 4)  # here
-        return (x @ w / scale).softmax(-1)
+        scale = 8 ** (3 / 4)  # worked out
+        return (x @ w / scale).softmax(-1)  # here
 
-    only_finding(port, lambda x, w: (x @ w / 8**0.5).softmax(-1), X, W)
+    found = only_finding(port, lambda x, w: (x @ w / 8**0.5).softmax(-1), X, W)
+    assert re.search(rf"worked out at \S*{at(port, 'worked out')}", found["summary"])
 
 
 FFT = """

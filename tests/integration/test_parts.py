@@ -1,5 +1,7 @@
 """Programs that work on other parts of the data than their originals, hidden mistakes, leaks and bits."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -233,3 +235,16 @@ def test_the_axes_are_keys_of_the_command_line(opdiff):
     assert (run.code, [one["verdict"] for one in run.findings]) == (1, ["leak"])
     assert opdiff(f"{model}:clean", "batch_axes=[ 0 ]", "causal_axes=1", "fail_on=diff").code == 0
     opdiff("batch_axes=[0]", "ops=exp").refused("model=")
+
+
+def test_large_weights_that_are_widened_in_blocks_or_once_give_the_same_numbers():
+    x, table, w = in_torch(normal(4, 256), normal(70_000, 256), normal(256, 256) / 16)
+
+    def steps(x, table, w):
+        return torch.cat([row @ w.T for row in x.split(1)]) @ table.T
+
+    (wide,) = Trace.of(
+        torch_graph(steps, x, table, w), replace(LIMITS, given_model_bytes=1 << 30)
+    ).wide_outputs
+    true = steps(x.double(), table.double(), w.double())
+    torch.testing.assert_close(torch.tensor(wide), true, rtol=0, atol=1e-12)

@@ -8,6 +8,7 @@ import hashlib
 import shutil
 import sys
 
+import h5py
 import numpy as np
 import pytest
 
@@ -122,3 +123,12 @@ def test_the_first_dump_with_packed_arrays_gives_their_bits():
         assert transposed.inputs[0].tobytes() == weights.tobytes()
         assert transposed.outputs[0].tobytes() == weights.T.tobytes()
         assert doubled.outputs[0].tobytes() == whole.outputs[0].tobytes() == (weights.T * 2).tobytes()
+
+
+def test_the_first_dump_of_a_pytorch_model_runs_its_stored_programs(opdiff):
+    with h5py.File(DATA / "format_4/dump.h5") as file:
+        assert file.attrs["format_version"] == 4
+    rows = opdiff("mode=replay", f"from_dumps={DATA}/format_4", "trust_programs=true").rows
+    assert [(row["op_name"], row["status"]) for row in rows] == [
+        (op, "exact") for op in ("cumsum", "mul", "relu", "model")
+    ]

@@ -11,7 +11,7 @@ from opdiff.checks.port.constants import rounding_that_explains
 from opdiff.checks.port.locate import Locator
 from opdiff.checks.port.mistake import Mistake, at_output
 from opdiff.checks.port.probes import Prober
-from opdiff.checks.port.python_lines import python_line
+from opdiff.checks.port.python_lines import trace_number
 from opdiff.checks.port.repair import Repair
 from opdiff.checks.port.rounding import Rounding, judge_rounding
 from opdiff.checks.port.shares import share_out
@@ -53,6 +53,8 @@ class Comparison:
     """The port's nodes that differ only by the rounding of a constant."""
     rounding: Rounding | None = None
     """None unless the mathematics agree."""
+    is_patched: bool = False
+    """Whether the original's value was put in at each mistake."""
     unprobed: list[str] = field(default_factory=list)
     """The constant weights, masks and bounds that could not be moved."""
 
@@ -101,7 +103,7 @@ def compare_mathematics(port: Trace, original: Trace, noise: Sequence[list[float
         result.mistakes = [mistake]
     elif ends := _ends_to_search(port, result.outputs):
         _locate(result, repair, ends, noise)
-    outputs = result.outputs
+    outputs, result.is_patched = result.outputs, bool(repair.mistakes)
     result.pairs = [*outputs.pairs, *likeliest_pairs(port.wide_outputs, original.wide_outputs, outputs)]
     if repair.mistakes and not outputs.differ:
         share_out(matching, repair.mistakes, repair.patches, result.pairs)
@@ -146,7 +148,7 @@ def _locate(result: Comparison, repair: Repair, ends: set[int], noise: Sequence[
             and mistake.reason in ("number", "divisor", "counts")
             and mistake.source == port.source(mistake.ours)
         ):
-            mistake.source = python_line(frontier, mistake.ours)
+            trace_number(frontier, mistake)
 
 
 @contextmanager

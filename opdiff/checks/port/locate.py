@@ -9,12 +9,12 @@ import numpy as np
 
 from opdiff.cases import Array
 from opdiff.checks.port.culprits import likeliest, maker_of, own_line
-from opdiff.checks.port.edits import KINDS, Kind
+from opdiff.checks.port.edits import EDITS, Kind
 from opdiff.checks.port.edits.editor import Editor, Rule
 from opdiff.checks.port.edits.numbers import Number, name_of, numbers_of, others_for
 from opdiff.checks.port.fitting import Fitter
 from opdiff.checks.port.mistake import Mistake
-from opdiff.checks.port.python_lines import python_line
+from opdiff.checks.port.python_lines import passing_line, python_line, trace_number
 from opdiff.checks.port.remedies import root_of, shortest
 from opdiff.checks.port.trials import CLOSED, NO_FIT, Trials
 from opdiff.graph import Role, is_float
@@ -91,7 +91,7 @@ class Locator:
             numbers = [one for one in every if self._is_shared(self._first_use(one)) == is_shared][
                 :_MOST_NUMBERS
             ]
-            first, *others = KINDS
+            first, *others = EDITS
             yield from _of_kinds(self._editor, groups, first)
             for number in numbers:
                 for other in others_for(number.value, self._original.scalars):
@@ -229,7 +229,13 @@ class Locator:
         )
         node = self._port.nodes[trial.node]
         is_from_python = node.role is Role.MOVE or not node.inputs
-        if "number" in trial.reason or (is_from_python and (trial.is_by_round or not is_whole)):
+        # A bound that is off by one is more often a `<` for a `<=`.
+        is_bound = abs(trial.facts.get("offset", 0)) == 1 and all(
+            self._port.nodes[one].value.dtype == bool for one in self._port.consumers[trial.node]
+        )
+        if is_whole and ("number" in trial.reason or (is_from_python and is_bound)):
+            trace_number(self._frontier, mistake)
+        elif (is_from_python or "number" in trial.reason) and (trial.is_by_round or not is_whole):
             mistake.source = python_line(self._frontier, mistake.ours)
         return self._at_its_op(mistake)
 
@@ -263,7 +269,7 @@ class Locator:
         mistake = self._at(own_line(self._frontier, node), "fitted", facts)
         mistake.places, mistake.share = len(fit.unknown.nodes), 1.0
         if self._port.nodes[node].role is Role.LITERAL:
-            mistake.source = python_line(self._frontier, mistake.ours)
+            trace_number(self._frontier, mistake)
         return self._at_its_op(mistake)
 
     def best(self) -> Mistake | None:
@@ -277,7 +283,9 @@ class Locator:
         mistake = self._at(at, reason, {"is_guess": True})
         mistake.is_last = True
         if reason != "parts":
-            mistake.source = python_line(self._frontier, mistake.ours)
+            node = self._port.nodes[at]
+            takes_positions = node.role is Role.MOVE or node.value.dtype.kind == "i"
+            mistake.source = (python_line if takes_positions else passing_line)(self._frontier, mistake.ours)
         return self._at_its_op(mistake)
 
     def _at(self, at: int, reason: str, facts: Mapping[str, Any]) -> Mistake:

@@ -4,25 +4,36 @@ import ast
 import linecache
 from contextlib import suppress
 
+from opdiff.checks.port.mistake import Mistake
 from opdiff.graph import source_of, users_frame
 from opdiff.graph.alignment.frontier import Frontier
 from opdiff.loading import is_installed
 
 
 def python_line(frontier: Frontier, at: int) -> str:
-    """The line that works out a number which this node gets from Python, or else the node's own.
-
-    In a helper that the original calls too, that number was passed by the caller.
-    """
-    port, node = frontier.port, frontier.port.nodes[at]
-    frame = users_frame(node.place.stack)
-    if port.source(at) in frontier.their_lines and not is_installed(frame):
-        frame = next((one for one in node.place.stack if one not in frontier.original.frames), frame)
-    file, _, line = source_of([frame]).rpartition(":")
-    with_ops = {source_of([one]) for one in port.frames}
-    earlier = _assignments_read(file, int(line or 0), node.op.name)
+    """The line that works out a number which this node gets from Python, or else the one that passes it."""
+    node, passing = frontier.port.nodes[at], passing_line(frontier, at)
+    file, _, line = passing.rpartition(":")
+    with_ops = {source_of([one]) for one in frontier.port.frames}
+    earlier = _assignments_read(file, int(line or 0), node.place.call.partition("(")[0].rpartition(".")[2])
     plain = [one for one in earlier if f"{file}:{one}" not in with_ops]
-    return f"{file}:{max(plain)}" if plain else source_of([frame])
+    return f"{file}:{max(plain)}" if plain else passing
+
+
+def passing_line(frontier: Frontier, at: int) -> str:
+    """The node's own line. In a helper that the original calls too, its numbers come from the caller."""
+    stack = frontier.port.nodes[at].place.stack
+    frame = users_frame(stack)
+    if frontier.port.source(at) in frontier.their_lines and not is_installed(frame):
+        frame = next((one for one in stack if one not in frontier.original.frames), frame)
+    return source_of([frame])
+
+
+def trace_number(frontier: Frontier, mistake: Mistake) -> None:
+    """A number that was confirmed at its use is named there, with the line that works it out."""
+    mistake.source = passing_line(frontier, mistake.ours)
+    if (line := python_line(frontier, mistake.ours)) != mistake.source:
+        mistake.facts["worked_out"] = [line]
 
 
 def _assignments_read(file: str, line: int, op: str) -> list[int]:
@@ -46,7 +57,7 @@ def _assignments_read(file: str, line: int, op: str) -> list[int]:
 
 def _names_passed(parts: list[ast.AST], op: str) -> set[str]:
     """Where a line does arithmetic of its own on a variable, as in `n - 1`, that is the likelier mistake."""
-    parts = next((list(ast.walk(one)) for one in parts if _called(one) == op), parts)
+    parts = next((list(ast.walk(one)) for one in parts if op and _called(one) == op), parts)
     pairs = ((one.left, one.right) for one in parts if isinstance(one, ast.BinOp))
     changed = [one for pair in pairs if any(isinstance(one, ast.Constant) for one in pair) for one in pair]
     return _names(parts, ast.Load) - _names(list(changed), ast.Load)

@@ -20,7 +20,8 @@ def tie_of(port: Trace, original: Trace, pairs: Sequence[Pair]) -> Mistake | Non
     theirs = _ties(original) if original.can_run else {}
     for sign in (-1, 1):
         moved = _outputs(port, ours, sign)
-        for wanted in (original.wide_outputs, *([_outputs(original, theirs, sign)] if theirs else [])):
+        for their_ties in ({}, theirs)[: 1 + bool(theirs)]:
+            wanted = _outputs(original, their_ties, sign) if their_ties else original.wide_outputs
             if (gap(pairs, moved, wanted) or 0.0) < _CLOSED:
                 at, (_, tied) = next(iter(ours.items()))
                 facts = {"op": port.nodes[at].op.name, "count": int(tied.sum())}

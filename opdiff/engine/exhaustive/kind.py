@@ -25,7 +25,7 @@ from opdiff.ops.catalogue import catalogue
 from opdiff.ops.record import Op
 from opdiff.report.rows import verdict_cells
 from opdiff.report.schema import Row, faults_of, rows_of, to_table
-from opdiff.runners.program import OpProgram, Program
+from opdiff.runners.program import OpProgram, Runnable
 from opdiff.settings import Mode, Screen, Selection, Settings
 from opdiff.store import Entry, Outcome, Record
 
@@ -61,10 +61,10 @@ class RangeCase(CatalogueCase):
         return False
 
     @cached_property
-    def program(self) -> Program:
+    def program(self) -> Runnable:
         return OpProgram(self.op, self.case.whole)
 
-    def program_ahead(self) -> Program | None:
+    def program_ahead(self) -> Runnable | None:
         return None
 
     def inputs(self) -> Arrays:
@@ -105,7 +105,7 @@ class RangeCase(CatalogueCase):
     def row_id(cls, case: Case) -> str:
         return case.id.rpartition("@")[0]
 
-    def example(self, fault: Fault) -> tuple[Program, Arrays, Fault] | None:
+    def example(self, fault: Fault) -> tuple[Runnable, Arrays, Fault] | None:
         """A range keeps no arrays, but its fault has the input."""
         return (
             self.program,

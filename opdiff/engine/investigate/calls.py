@@ -9,7 +9,7 @@ from opdiff.engine.investigate.jax_code import exported_call, public_call, trace
 from opdiff.graph.jax.transcript import parameters
 from opdiff.report.script import option_lines
 from opdiff.runners import options
-from opdiff.runners.program import Program
+from opdiff.runners.program import Runnable
 from opdiff.settings import PREVIEWS
 
 _SLOPES = {
@@ -28,12 +28,12 @@ _PATHS = {
 _PATHS |= dict.fromkeys(PREVIEWS, _PATHS["jit"])
 
 
-def _plain(program: Program) -> Program | None:
+def _plain(program: Runnable) -> Runnable | None:
     """The program before its transform, if a script can spell that transform out."""
     return program.plain if program.pointwise or not program.derivative else None
 
 
-def _transform(program: Program, framework: str, output: int) -> tuple[list[str], str, int]:
+def _transform(program: Runnable, framework: str, output: int) -> tuple[list[str], str, int]:
     """More lines, the expression for the function to call, and which of its outputs to look at."""
     function = f"{framework}.vmap(f)" if program.rows_per_call else "f"
     if not program.derivative:
@@ -49,7 +49,7 @@ def _transform(program: Program, framework: str, output: int) -> tuple[list[str]
 
 
 def jax_calls(
-    program: Program, path: str, operands: Sequence[Array], output: int, name: str
+    program: Runnable, path: str, operands: Sequence[Array], output: int, name: str
 ) -> Iterator[list[str]]:
     """Ways to write the call, the most readable first. Any of them may fail to show the fault."""
     arguments = parameters(len(operands))
@@ -71,7 +71,7 @@ def jax_calls(
 
 
 def torch_calls(
-    runner: Any, program: Program, path: str, operands: Sequence[Array], output: int, name: str
+    runner: Any, program: Runnable, path: str, operands: Sequence[Array], output: int, name: str
 ) -> Iterator[list[str]]:
     from opdiff.runners.torch_code import recorded_calls
 

@@ -11,10 +11,10 @@ from opdiff.ops.library.table import as_source
 from opdiff.ops.record import Function
 from opdiff.runners.jax_export import export_or_reason
 from opdiff.runners.literals import bytes_code
-from opdiff.runners.program import Program
+from opdiff.runners.program import Runnable
 
 
-def public_call(program: Program, count: int) -> Iterator[list[str]]:
+def public_call(program: Runnable, count: int) -> Iterator[list[str]]:
     function, keywords = program.as_written()
     if source := as_source(function, keywords, count):
         yield [f"def f({parameters(count)}):", f"    return {source}"]

@@ -12,7 +12,7 @@ from opdiff.engine.investigate.trial import Trial
 from opdiff.judge import Cause, Status
 from opdiff.judge.truth import as_outputs
 from opdiff.ops.record import Function
-from opdiff.runners.program import Program
+from opdiff.runners.program import Runnable
 
 
 def _upcast(function: Function, dtype: DType, wider: DType) -> Function:
@@ -49,7 +49,7 @@ def _wider_than(dtype: DType) -> Iterator[tuple[str, DType]]:
             yield f"compute in {(wider.complex if dtype.is_complex else wider).name}", wider
 
 
-def _candidates(program: Program, dtype: DType) -> Iterator[tuple[str, Function, dict[str, Any]]]:
+def _candidates(program: Runnable, dtype: DType) -> Iterator[tuple[str, Function, dict[str, Any]]]:
     """Cheapest first: the advice, the function with it followed, and the options that it needs."""
     plain = program.plain.function()
     if program.takes_accuracy:
@@ -60,7 +60,7 @@ def _candidates(program: Program, dtype: DType) -> Iterator[tuple[str, Function,
         yield advice, _upcast(plain, dtype, wider), {"jax_enable_x64": True} if wider.bits == 64 else {}
 
 
-def _mended(trial: Trial, dtype: DType) -> Iterator[tuple[str, Program | None]]:
+def _mended(trial: Trial, dtype: DType) -> Iterator[tuple[str, Runnable | None]]:
     """Each advice, and the subject's program with it followed."""
     program = trial.program
     if trial.sides[0].runner.spec.framework == "torch":

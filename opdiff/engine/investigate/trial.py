@@ -7,7 +7,7 @@ from opdiff.cases import Array
 from opdiff.engine.kinds.outcomes import Judge
 from opdiff.engine.kinds.sides import Side
 from opdiff.judge import Blame, Fault, Status
-from opdiff.runners.program import Program
+from opdiff.runners.program import Runnable
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Trial:
     fault: Fault
 
     @property
-    def program(self) -> Program:
+    def program(self) -> Runnable:
         return self.sides[0].program
 
     def fault_on(self, inputs: Sequence[Array]) -> Fault | None:

@@ -20,7 +20,7 @@ from opdiff.ops.jax_op_diff import UNDESCRIBED
 from opdiff.ops.record import Difference, Op
 from opdiff.ops.transforms.transformed import op_of, row_by_row, rows_per_call
 from opdiff.report.schema import Row
-from opdiff.runners.program import OpProgram, Program
+from opdiff.runners.program import OpProgram, Runnable
 from opdiff.settings import Mode, Selection, Settings
 from opdiff.store import Entry, Outcome, Record
 
@@ -83,10 +83,10 @@ class CatalogueCase(ProgramCase):
         return replace(own, site=site, runner=eager, note="the baseline runs step by step")
 
     @cached_property
-    def program(self) -> Program:
+    def program(self) -> Runnable:
         return OpProgram(self.op, self.case)
 
-    def program_ahead(self) -> Program | None:
+    def program_ahead(self) -> Runnable | None:
         return None if self._not_comparable else self.program
 
     @property

@@ -14,7 +14,7 @@ from opdiff.engine.worker.task import Task
 from opdiff.judge import Question
 from opdiff.report.findings import Finding
 from opdiff.report.schema import Row
-from opdiff.runners.program import Program
+from opdiff.runners.program import Runnable
 from opdiff.settings import Limits, Mode, Selection, Settings
 from opdiff.store import Entry, Excerpt
 
@@ -99,7 +99,7 @@ class CaseKind(ABC):
         sites = [*context.worker.sites, *([self.stored.site] if self.stored else [])]
         self.question = request.question.between(*(site.runner for site in sites[:2]))
 
-    def program_ahead(self) -> Program | None:
+    def program_ahead(self) -> Runnable | None:
         """A program to compile before the batch runs, beside those of its other cases."""
         return None
 

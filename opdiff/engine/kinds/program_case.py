@@ -16,7 +16,7 @@ from opdiff.judge import Blame, Fault, Status, Verdict
 from opdiff.report import words
 from opdiff.report.rows import result_row
 from opdiff.report.schema import Row
-from opdiff.runners.program import Program
+from opdiff.runners.program import Runnable
 from opdiff.store import NOWHERE, Outcome, Record, Site
 
 Arrays = Sequence[Array]
@@ -32,7 +32,7 @@ class ProgramCase(CaseKind):
 
     @property
     @abstractmethod
-    def program(self) -> Program: ...
+    def program(self) -> Runnable: ...
 
     @abstractmethod
     def inputs(self) -> Arrays: ...
@@ -122,6 +122,6 @@ class ProgramCase(CaseKind):
             self.case, self.category, verdict, self.subject_site, baseline.site if baseline else None
         )
 
-    def example(self, fault: Fault) -> tuple[Program, Arrays, Fault] | None:
+    def example(self, fault: Fault) -> tuple[Runnable, Arrays, Fault] | None:
         """A program and inputs that show the fault, and the fault in them. None if it cannot run again."""
         return self.program, self.inputs(), fault

@@ -7,7 +7,7 @@ from opdiff.cases import Array
 from opdiff.judge import Blame, Cause, Fault, Status
 from opdiff.judge.stability import instability
 from opdiff.runners.base import Runner
-from opdiff.runners.program import Program
+from opdiff.runners.program import Runnable
 from opdiff.store import Outcome, Site
 
 _SMALLER_BATCHES = (1, 3)
@@ -19,7 +19,7 @@ class Side:
     """Subject or baseline."""
     site: Site
     runner: Runner
-    program: Program
+    program: Runnable
     note: str = ""
 
     def run(self, inputs: Sequence[Array]) -> Outcome:

@@ -12,7 +12,7 @@ from jax.experimental import topologies
 from opdiff.engine.lowering.cards import CARDS
 from opdiff.engine.lowering.ptx import inexact_steps
 from opdiff.runners.jax_export import load, replicated, serialise
-from opdiff.runners.program import Program, configured
+from opdiff.runners.program import Runnable, configured
 from opdiff.scratch import scratch_folder
 from opdiff.settings import PRETENDED_TPU, TPU_CHIPS, Lowering
 
@@ -29,7 +29,7 @@ class Compiler(ABC):
     @abstractmethod
     def _remarks(self, lowered: Any) -> str: ...
 
-    def compile(self, program: Program) -> str:
+    def compile(self, program: Runnable) -> str:
         """What deserves a remark in the result, if anything does."""
         program.require_traceable()
         devices, operands = self.devices(), program.placeholders()

@@ -29,7 +29,7 @@ from opdiff.report.schema import Row
 from opdiff.runners import jax_export
 from opdiff.runners.base import failure
 from opdiff.runners.device_errors import raise_if_out_of_memory, raise_if_poisoned
-from opdiff.runners.program import FunctionProgram, Program, configured
+from opdiff.runners.program import FunctionProgram, Runnable, configured
 from opdiff.settings import Mode, RunnerSpec, Settings
 from opdiff.store import Entry, Excerpt, Outcome, Record, Site
 
@@ -162,7 +162,7 @@ class EquationCase(ProgramCase):
             "lacks_program": self.equation.export is None and self.equation.facts.is_equation,
         }
 
-    def example(self, fault: Fault) -> tuple[Program, Arrays, Fault] | None:
+    def example(self, fault: Fault) -> tuple[Runnable, Arrays, Fault] | None:
         if fault.diagnosis is not Diagnosis.KERNEL and fault.cause not in FAILURES:
             return None
         return (
@@ -171,7 +171,7 @@ class EquationCase(ProgramCase):
             fault,
         )
 
-    def _as_lax_call(self) -> Program | None:
+    def _as_lax_call(self) -> Runnable | None:
         """Unlike a stored program, a call to `lax` can be shrunk, amended and read."""
         facts, op = self.equation.facts, BUILT_IN.get(self.equation.facts.primitive)
         program = replace(self.program, key=(*self.program.key, "lax"))

@@ -79,6 +79,7 @@ def _agreement(result: Comparison, pairs: list[tuple[Array, Array]]) -> Agreemen
     return Agreement(
         mistakes=len(result.mistakes),
         stops_early=any(mistake.is_last for mistake in result.mistakes),
+        is_patched=result.is_patched,
         coverage=matching.coverage(),
         arguments=(len(set(given) - set(arguments.our_rest)), len(given)),
         gap=max((norm_apart(*pair) for pair in pairs), default=None),

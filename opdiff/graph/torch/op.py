@@ -10,15 +10,17 @@ import numpy as np
 import torch
 
 from opdiff.cases import DTYPES, Array, dtype_of, identical, widen
+from opdiff.cases.memory import aligned_empty
 from opdiff.graph import Op, Role, is_float, wide_dtype, widened
 from opdiff.graph.op import Export
 from opdiff.graph.primitives import truths
 from opdiff.graph.primitives.sums import sum_of
 from opdiff.graph.torch import catalogue
 from opdiff.graph.torch.attention import attention_results, is_attention
-from opdiff.graph.torch.geometry import Geometry, to_numpy
+from opdiff.graph.torch.geometry import Geometry, dtype_name, to_numpy
 from opdiff.graph.torch.inner import steps_of
 from opdiff.graph.torch.leaves import tensors_in
+from opdiff.graph.torch.trials import safe_indices, settings_of
 from opdiff.judge.apart import norm_apart
 from opdiff.judge.expectation import Expectation
 from opdiff.runners.cutting import Cut
@@ -35,40 +37,8 @@ _BINARY = ("add", "sub", "rsub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge
 _FILLS = ("copy", "fill", "zero", "normal", "uniform", "bernoulli", "exponential", "random")
 """In place, these read only the shape of the tensor that they write."""
 _ADDS = ("addcdiv", "addcmul", "lerp", "index_add", "scatter_add", "add", "sub", "adam", "adamw", "sgd")
-_FLAGS = ("align_corners", "count_include_pad", "ceil_mode", "descending", "largest", "training", "upper")
-_FLAGS += ("accumulate", "include_self", "right")
-_FACTORS = ("alpha", "beta", "value", "exponent", "threshold", "delta", "min", "max", "min_val", "max_val")
-_OTHER_SETTINGS = {
-    "approximate": ("none", "tanh"),
-    "correction": (0, 1),
-    "diagonal": (0, 1, -1),
-    "reduction": (1, 2),
-}
-"""With the two above, the arguments that are safe to change. A kernel may trust a size that it is given."""
-_ALONG_ANY_AXIS = (
-    "_softmax",
-    "_safe_softmax",
-    "_log_softmax",
-    "cumsum",
-    "cumprod",
-    "sort",
-    "topk",
-    "flip",
-    "roll",
-)
-_ALONG_ANY_AXIS += (
-    "cat",
-    "stack",
-    "gather",
-    "scatter",
-    "index_select",
-    "linalg_vector_norm",
-    "logsumexp",
-    "glu",
-)
-"""These and the reductions check a `dim`. Another kernel, such as an FFT's, may crash on a negative one."""
-_TRUSTING = ("max_pool", "ctc_loss", "embedding_bag")
-"""Even on a CPU, these write or read wherever their indices point."""
+_LARGE, _HUGE = 1 << 16, 1 << 24
+"""In elements."""
 _SUSPECT = 8
 """A fused op that is this many roundings from float64 may be so because its problem is ill-conditioned."""
 
@@ -160,8 +130,7 @@ class AtenOp(Op):
         self.results, self.is_random = list(map(Geometry.of, results)), has_drawn
         if has_drawn or torch.Tag.dynamic_output_shape in self.function.tags:
             self.kept = [to_numpy(one).copy() for one in results]
-        if any(name in self.aten for name in _TRUSTING):
-            self._ranges = _safe_indices(self.aten, operands, results[0])
+        self._ranges = safe_indices(self.aten, operands, results[0])
         self.runs_kernel = not (has_drawn or "empty" in self.aten)
         if self.aten in _COPIES and len(self._dtypes) > 1:
             self.name = "convert_element_type"
@@ -187,6 +156,13 @@ class AtenOp(Op):
             return None if operands else list(map(widened, self.kept))
         if self.aten in _COPIES and self._only_holds(operands[0]):
             return [np.broadcast_to(operands[0], self.results[0].shape)]
+        if (
+            self.aten == "mm"
+            and operands[1].size > _HUGE
+            and operands[1].itemsize < 8
+            and is_float(operands[1])
+        ):
+            return [self._product_in_blocks(*operands)]
         try:
             with default_dtype(torch.float64):
                 results = self._arrays(self._in_float64(self._tensors(operands, is_wide=True)))
@@ -217,6 +193,19 @@ class AtenOp(Op):
         is_indexing = self.only_copies or self.aten.startswith(("index", "scatter", "nll_loss", "embedding"))
         return is_indexing and any(one.device != "cpu" for one in self._slots)
 
+    def _product_in_blocks(self, *operands: Array) -> Array:
+        """A vocabulary's matrix is the largest weight by far, and is not widened whole."""
+        left, right = (
+            slot.geometry.tensor(one)
+            for slot, one in zip(self._slots, operands, strict=True)
+            if slot.geometry
+        )
+        result = np.empty(self.results[0].shape, wide_dtype(operands[1].dtype))
+        left, step = _in_wide_memory(left), max(_HUGE // 4 // len(right), 1)
+        for start in range(0, right.shape[1], step):
+            result[:, start : start + step] = to_numpy(left @ _in_wide_memory(right[:, start : start + step]))
+        return result
+
     def _only_holds(self, operand: Array) -> bool:
         """Whether a copy keeps the operand's numbers, once no dtype rounds them."""
         kinds = {(one.is_inexact, one.is_complex) for one in map(DTYPES.__getitem__, self._dtypes)}
@@ -240,7 +229,7 @@ class AtenOp(Op):
             given = slot.geometry.tensor(array).to(
                 "cpu" if is_wide and self._indexes_on_a_card else slot.device
             )
-            return given.to(_wide_dtype(given.dtype)) if is_wide and self.aten not in _LOOKUPS else given
+            return _in_wide_memory(given) if is_wide and self.aten not in _LOOKUPS else given
 
         return list(map(tensor, self._slots[first:], operands[first:]))
 
@@ -306,19 +295,7 @@ class AtenOp(Op):
 
     @property
     def settings(self) -> Mapping[str, Sequence[Any]]:
-        others: dict[str, Any] = dict(_OTHER_SETTINGS)
-        if self.aten in _ALONG_ANY_AXIS or torch.Tag.reduction in self.function.tags:
-            others["dim"] = range(-max(self._ranks, default=0), 0)
-        found: dict[str, list[Any]] = {}
-        for name, value in self._settings.items():
-            if isinstance(value, list):
-                choices = _other_lists(name, value) or [[one] for one in others.get(name, ())]
-                found[name] = [value, *choices] if choices else []
-            elif isinstance(value, bool):
-                found[name] = [value, not value] if name in _FLAGS else []
-            elif name in others or isinstance(value, float) or (name in _FACTORS and value is not None):
-                found[name] = [value, *others.get(name, ())]
-        return {name: some for name, some in found.items() if some}
+        return settings_of(self.function, self.aten, self._settings, max(self._ranks, default=0))
 
     def with_params(self, /, **params: Any) -> Op:
         other = copy.copy(self)
@@ -421,29 +398,24 @@ class AtenOp(Op):
             setting.fp32_precision = chosen
 
 
-def _safe_indices(aten: str, operands: Sequence[Any], result: Any) -> dict[int, range]:
-    """Those up to the real run's largest, or for the gradient of a pooling all of one plane."""
-    plane = result.shape[-3 if "3d" in aten else -2 :].numel() if "pool" in aten else 0
-    return {
-        at: range(min(int(one.min()), 0), max(int(one.max()) + 1, plane))
-        for at, one in enumerate(operands)
-        if one.numel() and not one.is_floating_point()
-    }
-
-
-def _other_lists(name: str, value: list[int]) -> list[list[int]]:
-    """A roll in the other direction, and padding that is on the other side or on both."""
-    if name == "pad":
-        sides = list(zip(value[::2], value[1::2], strict=True))
-        halves = [((left + right) // 2, (left + right + 1) // 2) for left, right in sides]
-        return [[one for pair in form for one in pair] for form in ([one[::-1] for one in sides], halves)]
-    return [[-one for one in value]] if name == "shifts" else []
-
-
 def results_of(aten: str, written: Sequence[Any], returned: Any) -> list[Any]:
     """The tensors that a call has returned or written, each once."""
     results = list({id(one): one for one in (*tensors_in(returned), *written)}.values())
     return [results[at] for at in catalogue.RESULT_ORDERS.get(aten, range(len(results)))]
+
+
+def _in_wide_memory(tensor: Any) -> Any:
+    """glibc does not reuse PyTorch's aligned blocks, so each use of a weight would take new memory."""
+    dtype, geometry = _wide_dtype(tensor.dtype), Geometry.of(tensor)
+    if (
+        dtype == tensor.dtype
+        or not tensor.is_cpu
+        or tensor.numel() < _LARGE
+        or geometry.span != tensor.numel()
+    ):
+        return tensor.to(dtype)
+    memory = aligned_empty((geometry.span,), DTYPES[dtype_name(dtype)].numpy)
+    return torch.from_numpy(memory).as_strided(geometry.shape, geometry.strides).copy_(tensor)
 
 
 def _wide_dtype(dtype: Any) -> Any:

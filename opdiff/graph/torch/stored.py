@@ -19,7 +19,7 @@ from opdiff.graph.torch.op import AtenOp, Outside, Slot
 _TORCH_S_OWN = (torch.dtype, torch.layout, torch.memory_format)
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """One op as data. `call` has an ATen op's name, its arguments by name and how many are positional."""
 
     inputs: Sequence[int]
@@ -36,7 +36,7 @@ class Step(NamedTuple):
 class Listing(NamedTuple):
     """The results of its steps are numbered in their order, as a graph's nodes are."""
 
-    steps: Sequence[Step]
+    steps: Sequence[Instruction]
     parameters: Sequence[int]
     outputs: Sequence[int]
     is_compiled: bool = False
@@ -45,7 +45,7 @@ class Listing(NamedTuple):
 def listing_of(graph: Graph, is_compiled: bool = False) -> Listing:
     steps = []
     for at, node in enumerate(graph.nodes):
-        op, step = node.op, Step(node.inputs, len(node.results))
+        op, step = node.op, Instruction(node.inputs, len(node.results))
         if node.result:
             continue
         if isinstance(op, Given):
@@ -93,7 +93,7 @@ def loaded(artifact: bytes) -> Listing:
     return listing
 
 
-_RECORDS: dict[str, Any] = {one.__name__: one for one in (Step, Listing, Slot, Geometry)}
+_RECORDS: dict[str, Any] = {one.__name__: one for one in (Instruction, Listing, Slot, Geometry)}
 
 
 def _encoded(value: Any) -> Any:

@@ -11,7 +11,7 @@ from opdiff.graph import Graph, Node
 from opdiff.graph.torch import catalogue
 from opdiff.graph.torch.geometry import Geometry
 from opdiff.graph.torch.op import Slot
-from opdiff.graph.torch.stored import Listing, Step, listing_of, loaded
+from opdiff.graph.torch.stored import Instruction, Listing, listing_of, loaded
 from opdiff.runners.literals import number
 
 
@@ -68,7 +68,7 @@ class _Writer:
         """The values that have no device or strides of their own yet."""
         self._numbers: dict[int, Array] = {}
 
-    def lines(self, step: Step, at: int) -> Iterator[str]:
+    def lines(self, step: Instruction, at: int) -> Iterator[str]:
         for offset, value in enumerate(step.values):
             self._given.add(at + offset)
             self._numbers |= {} if value.ndim else {at + offset: value}
@@ -78,7 +78,7 @@ class _Writer:
         elif step.call:
             yield from self._call(step, at)
 
-    def _view(self, step: Step, at: int) -> Iterator[str]:
+    def _view(self, step: Instruction, at: int) -> Iterator[str]:
         *sources, result = step.view
         size, first = max(one.bytes.stop for one in step.view), f"v{step.inputs[0]}"
         yield f"memory = torch.zeros({-(-size // 16) * 16}, dtype=torch.uint8, device={first}.device)"
@@ -86,7 +86,7 @@ class _Writer:
             yield f"{_within('memory', geometry)}.copy_({_signed(f'v{one}', geometry)})"
         yield f"v{at} = {_signed(_within('memory', result), result)}"
 
-    def _call(self, step: Step, at: int) -> Iterator[str]:
+    def _call(self, step: Instruction, at: int) -> Iterator[str]:
         assert step.call is not None
         (name, arguments, positional), before, written = step.call, list[str](), list[str]()
 
@@ -120,7 +120,7 @@ class _Writer:
         )
         yield from (f"v{at + offset} = results[{place}]" for offset, place in enumerate(order))
 
-    def _operand(self, slot: Slot, step: Step, before: list[str]) -> str:
+    def _operand(self, slot: Slot, step: Instruction, before: list[str]) -> str:
         geometry, device = slot.geometry, self._device or slot.device
         if slot.operand is None:
             assert geometry is not None

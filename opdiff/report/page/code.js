@@ -69,7 +69,6 @@ function portCode(job, findings) {
   return element(
     "div",
     element("p", tag("subject", "✗ they differ here"), " ", tag("pass", "✓ a value that the other has too"), " ", tag("none", "· no value in common")),
-    findings.some((one) => one.verdict === "port") && muted("After each ✗ the comparison goes on with the original's value put in."),
     element(
       "div.columns",
       side(`The port (${job.names.subject})`, "subject", "source", (one) => `${differs(one, one.baseline_source, "the original")}: ${one.summary}`),

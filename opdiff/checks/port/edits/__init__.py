@@ -11,7 +11,7 @@ from opdiff.checks.port.edits.editor import Edit, Editor
 Kind = Callable[[Editor, int], Iterator[Edit]]
 """It yields its edits that fit a node."""
 
-KINDS: Sequence[Sequence[Kind]] = (
+EDITS: Sequence[Sequence[Kind]] = (
     (
         *(ops.other_op, ops.other_function, ops.other_setting, ops.mean, ops.added_mask),
         *(conventions.maximum_first, conventions.unbiased, positions.off_by_one, ops.dropped),

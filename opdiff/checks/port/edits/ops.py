@@ -28,7 +28,7 @@ _OTHER_OPS: dict[str, dict[str, Any]] = {
     **{name: {"|": np.bitwise_or} for name in ("and", "bitwise_and")},
     **{name: {"&": np.bitwise_and} for name in ("or", "bitwise_or")},
 }
-_MISTAKEN = (
+_MISTAKEN: tuple[dict[str, Any], ...] = (
     {"log": np.log, "log2": np.log2, "log10": np.log10, "log1p": np.log1p},
     {"exp": np.exp, "exp2": np.exp2, "expm1": np.expm1},
     {"floor": np.floor, "ceil": np.ceil, "round": np.rint, "trunc": np.trunc},
@@ -36,7 +36,7 @@ _MISTAKEN = (
     {"sin": np.sin, "cos": np.cos},
 )
 """Functions of one operand that are taken for one another."""
-_ORDERED = {"sub": np.subtract, "div": np.divide, "concatenate": None, "select_n": None}
+_ORDERED: dict[str, Any] = {"sub": np.subtract, "div": np.divide, "concatenate": None, "select_n": None}
 """An op takes operands only of the shapes that it had, so NumPy stands in for those that broadcast."""
 
 
