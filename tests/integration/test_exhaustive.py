@@ -271,7 +271,7 @@ APART = {
 
 
 def worst_bfloat16(name):
-    """The input with the largest error that no flush explains, found without the judge."""
+    """The largest error that no flush explains, found without the judge."""
     op, dtype = BUILT_IN[name], DTYPES["bfloat16"]
     case = Case(name, "default", dtype.name, "64", "normal")
     kernel, truth = jax.jit(op.bind(op.jax, case)), op.bind(op.truth, case)
@@ -281,7 +281,9 @@ def worst_bfloat16(name):
         right, at_zero = (as_truths(truth(one))[0].value for one in (x, dtype.flush(x)))
         errors = np.abs(got - right) / dtype.spacing(right)
         is_flushed = (dtype.is_subnormal(x) & (got == at_zero)) | (dtype.is_subnormal(right) & (got == 0))
-    return x[np.where(np.isfinite(errors) & ~(is_flushed & (errors > 0.5)), errors, 0).argmax()]
+    order = np.where(np.isfinite(errors) & ~(is_flushed & (errors > 0.5)), errors, 0).argsort()
+    # Some libms put cbrt(2^-132) just under 2^-44, where the spacing is half, so MPFR decides.
+    return max(on_mpfr(name, dtype.name, one) for one in x[order[-16:]])
 
 
 def test_bfloat16_figures_equal_the_published_ones(opdiff):
@@ -298,7 +300,7 @@ def test_bfloat16_figures_equal_the_published_ones(opdiff):
     # In any version, a figure that is not the published one is JAX's doing.
     for row in run.rows:
         if measured[op := row["op_name"]] != expected[op]:
-            assert float(row["subject_ulp"]) == pytest.approx(on_mpfr(op, "bfloat16", worst_bfloat16(op)))
+            assert float(row["subject_ulp"]) == pytest.approx(worst_bfloat16(op))
 
 
 def test_only_a_preview_s_console_warns_of_tpus(opdiff):
