@@ -291,7 +291,7 @@ class _Unrolling(Interpreter[int]):
         others = (self._shared[at] for at in self._index.find(node.value)) if _is_worth_sharing(node) else ()
         same = (one for one in others if one.shape == node.value.shape and is_same(node.value, one))
         node.value = next(same, node.value)
-        self._bytes += 0 if node.role is Role.MOVE else node.value.nbytes
+        self._bytes += 0 if _is_view(node) else node.value.nbytes
         if len(nodes) >= limits.cases:
             raise Refusal(
                 f"it has more than {limits.cases} values. Use smaller inputs, or raise limits.cases."
@@ -303,6 +303,11 @@ class _Unrolling(Interpreter[int]):
             )
         nodes.append(node)
         return len(nodes) - 1
+
+
+def _is_view(node: TracedNode) -> bool:
+    """A move of several operands, such as a cache that grows, takes memory of its own."""
+    return node.role is Role.MOVE and not node.inputs[1:]
 
 
 def _is_worth_sharing(node: TracedNode) -> bool:

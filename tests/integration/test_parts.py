@@ -1,5 +1,6 @@
 """Programs that work on other parts of the data than their originals, hidden mistakes, leaks and bits."""
 
+import functools
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -248,3 +249,17 @@ def test_large_weights_that_are_widened_in_blocks_or_once_give_the_same_numbers(
     ).wide_outputs
     true = steps(x.double(), table.double(), w.double())
     torch.testing.assert_close(torch.tensor(wide), true, rtol=0, atol=1e-12)
+
+
+def test_a_cache_that_grows_counts_towards_the_limit_and_its_views_do_not():
+    (x,) = in_torch(normal(64, 256))
+
+    def grown(x):
+        return functools.reduce(lambda cache, row: torch.cat([cache, row]), x.split(1))
+
+    def viewed(x):
+        return [x[:end] for end in range(1, 65)]
+
+    assert len(Trace.of(torch_graph(viewed, x), LIMITS).outputs) == 64
+    with pytest.raises(Refusal, match=r"limits\.model_bytes"):
+        Trace.of(torch_graph(grown, x), LIMITS)
