@@ -15,7 +15,7 @@ class Sentence(NamedTuple):
 _REPLACED = "With the original's {theirs} in its place, what follows agrees"
 SENTENCES = {
     "meaning": Sentence("{name}: {what}", "{cure} agrees"),
-    "function": Sentence("it is {ours}, and the original computes {theirs}", "{theirs} agrees"),
+    "function": Sentence("it computes {ours}, and the original does not", "{theirs} agrees"),
     "setting": Sentence("{call} has {name}={ours!r}, and the original does not", "{name}={theirs!r} agrees"),
     "ddof": Sentence("the variance divides by {ours}, and the original's by {theirs}", "ddof={ddof} agrees"),
     "divisor": Sentence("it divides by {ours}, and the original by {theirs}", "Dividing by {theirs} agrees"),
