@@ -10,7 +10,7 @@ import opdiff
 from tests.runs import ROOT
 
 # Nothing matches around these slips, so another line is named, or one slip of two.
-MISSED = {"online_softmax", "folded_batch_norm", "upsampling_decoder", "distillation_losses"}
+MISSED = {"folded_batch_norm", "upsampling_decoder", "distillation_losses"}
 
 
 class AnotherLineError(AssertionError):

@@ -150,3 +150,25 @@ def test_no_trial_gives_a_kernel_indices_that_it_would_follow_out_of_its_memory(
     *others, indices = trace.operands(at)
     assert trace.nodes[at].wide(*others, 95 - indices).sum() == 24
     assert not trace.nodes[at].wide(*others, indices + 2**40).any()
+
+
+def test_a_wrong_pool_is_named_although_the_original_has_all_its_numbers():
+    def port(x, w):
+        pooled = (x @ w).tanh().view(4, 3, 8).amax(1)  # here
+        return (pooled @ w).sin()
+
+    def original(x, w):
+        return ((x @ w).tanh().view(4, 3, 8).mean(1) @ w).sin()
+
+    assert "likeliest" not in only_finding(port, original, X, W)["summary"]
+
+
+def test_a_one_that_is_added_to_weights_is_not_called_a_position():
+    def port(x, w):
+        scaled = x.tanh() * (1 + w[0])  # here
+        return scaled @ w
+
+    def original(x, w):
+        return (x.tanh() * w[0]) @ w
+
+    assert "position" not in only_finding(port, original, X, W)["summary"]

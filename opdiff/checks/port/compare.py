@@ -26,7 +26,7 @@ from opdiff.graph.alignment.names import drop_lone_effects
 from opdiff.graph.alignment.outputs import Outputs, likeliest_pairs, noise_of, pair_outputs
 from opdiff.graph.alignment.pairing import Pair
 from opdiff.graph.alignment.search import WINDOW, Search
-from opdiff.graph.values import Index, is_distinctive
+from opdiff.graph.values import Index, is_distinctive, sample
 
 _MOST_WRONG_ARGUMENTS = 8
 _UNSURE: tuple[str, ...] = (
@@ -173,13 +173,21 @@ def _better(frontier: Frontier, mistakes: Sequence[Mistake]) -> Mistake | None:
     best = locator.best() if is_innocent or is_vague or mistakes[1:] else locator.edited()
     if best and (is_innocent or found.reason == "unresolved" or not best.is_last):
         return best
-    if not (is_innocent or (is_vague and not mistakes[1:])):
+    if not (is_innocent or (is_vague and not mistakes[1:] and not _pools(frontier, found))):
         return None
     guess = locator.likeliest()
     # A table or an index that differs is itself the likeliest, unless the original's own line builds it.
     is_on_data = found.ours in frontier.data or found.source in frontier.their_lines
     has_signs = frontier.has_parts or guess.reason != "parts" or (is_on_data and frontier.first_partly_right)
     return guess if is_innocent or has_signs else None
+
+
+def _pools(frontier: Frontier, found: Mistake) -> bool:
+    """A wrong maximum has only its operand's numbers, which are right, so the frontier lies past it."""
+    port, at = frontier.port, found.ours
+    return at in frontier.last_right and any(
+        np.isin(sample(port.nodes[at].value), one).all() for one in port.operands(at)
+    )
 
 
 def _is_paired(frontier: Frontier, found: Mistake) -> bool:

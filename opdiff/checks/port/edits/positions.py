@@ -8,6 +8,7 @@ import numpy as np
 from opdiff.cases import Array
 from opdiff.checks.port.edits.editor import Edit, Editor, Values
 from opdiff.graph import Role, is_float, widened
+from opdiff.graph.values import sample
 
 _OFFSETS = (1, -1, 2, -2, 3, -3, 4, -4, 5, -5, 6, -6, 7, -7, 8, -8)
 
@@ -24,7 +25,7 @@ def other_offset(editor: Editor, at: int) -> Iterator[Edit]:
 def _offsets(editor: Editor, at: int, offsets: Sequence[int]) -> Iterator[Edit]:
     for offset in offsets if _is_whole(editor, at) else ():
         reason, facts = "offset", {"offset": offset}
-        if _is_factor(editor, at):
+        if _is_coefficient(editor, at):
             ours = editor.nodes[at].value.item()
             reason, facts = "number", {"ours": ours, "theirs": ours + offset}
         yield Edit(reason, facts, editor.of_result(partial(_moved_by, offset)), is_by_round=True)
@@ -37,11 +38,13 @@ def _offsets(editor: Editor, at: int, offsets: Sequence[int]) -> Iterator[Edit]:
             yield Edit("offset", {"offset": offset}, rule, is_by_round=True, blames=blames)
 
 
-def _is_factor(editor: Editor, at: int) -> bool:
-    """A whole number by which floats are scaled is not called a position."""
+def _is_coefficient(editor: Editor, at: int) -> bool:
+    """A whole number that scales floats, or that is added to fractions, is not called a position."""
     node, readers = editor.nodes[at], (editor.nodes[one] for one in editor.port.consumers[at])
-    scales = any(one.op.name in ("mul", "div") and is_float(one.value) for one in readers)
-    return scales and node.role is Role.LITERAL and node.value.size == 1
+    if node.role is not Role.LITERAL or node.value.size != 1:
+        return False
+    floats = (one for one in readers if is_float(one.value))
+    return any(one.op.name in ("mul", "div") or (sample(one.value).real % 1 > 0).any() for one in floats)
 
 
 def _is_whole(editor: Editor, at: int) -> bool:
@@ -78,7 +81,7 @@ def shifted(editor: Editor, at: int) -> Iterator[Edit]:
 def _places_taken(editor: Editor, at: int) -> tuple[Array, ...]:
     whole = editor.nodes[editor.nodes[at].inputs[0]].value
     flat = np.arange(whole.size, dtype=float if is_float(whole) or whole.dtype == bool else whole.dtype)
-    return np.unravel_index(editor.nodes[at].wide(flat.reshape(whole.shape)).astype(int), whole.shape)
+    return np.unravel_index(editor.nodes[at].wide(flat.reshape(whole.shape)).real.astype(int), whole.shape)
 
 
 def _slice(editor: Editor, axis: int, offset: float, at: int, values: Values) -> Array:
