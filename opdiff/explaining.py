@@ -108,7 +108,7 @@ def _port_rows(
     ):
         raise Refusal("baseline takes (fn, args), where args is a tuple.")
     theirs = program_of(replace(source, title="the original"), baseline[0], tuple(baseline[1]), ())
-    original = trace_of(theirs.unfused(), settings.limits)
+    original = trace_of(theirs, settings.limits)
     ours = program_of(source, fn, args, original.scalars)
     verdict = PortCheck(settings.limits, settings.tolerance, bits).verdict(ours, original, theirs)
     return rows_of_mistakes(result_row(WHOLE_PORT, CATEGORY, verdict, _site(ours), _site(theirs)))

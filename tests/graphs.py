@@ -22,7 +22,7 @@ def jax_graph(fn, *args):
 def torch_graph(fn, *args):
     """NumPy arrays among the arguments become tensors."""
     tensors = tuple(as_tensor(one) if isinstance(one, np.ndarray) else one for one in args)
-    return Taped(SOURCE, fn, tensors, is_compared=True, compiles=False).graph()
+    return Taped(SOURCE, fn, tensors, others=(), compiles=False).graph()
 
 
 def as_tensor(array):

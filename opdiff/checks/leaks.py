@@ -31,12 +31,12 @@ _ROUNDED = 1e-5
 def leaks(program: Program, axes: Axes, limits: Limits, wants_bits: bool) -> Iterator[CheckResult]:
     """The function runs again on each part of its arguments, which must give that part of its outputs."""
     length, variant = axes.length(program.arguments), axes.key.removesuffix("_axes")
-    whole = Trace.of(program.unfused(), limits)
+    whole = Trace.of_mathematics(program, limits)
     compared, bits = set[int](), list[CheckResult]()
     for part in (parts := axes.parts(length)):
         try:
             other = program.on(axes.cut(program.arguments, part))
-            cut = Trace.of(other.unfused(), limits)
+            cut = Trace.of_mathematics(other, limits)
         except Refusal as refusal:
             yield CheckResult.not_checked(variant, WHOLE, f"on {_words(axes, part)} alone, {refusal}")
             return

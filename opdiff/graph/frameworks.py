@@ -30,7 +30,7 @@ def program_of(
         return Traced.of(source, function, arguments, scalars)
     from opdiff.graph.torch.program import Taped
 
-    return Taped(source, function, arguments, is_compared=scalars is not None, compiles=compiles)
+    return Taped(source, function, arguments, scalars, compiles)
 
 
 def framework_of(function: Any, arguments: Sequence[Any]) -> str:

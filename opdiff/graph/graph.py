@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from opdiff.cases import Array
 from opdiff.graph.control import Control, Flags
 from opdiff.graph.interpreter import Change, Evaluation
 from opdiff.graph.op import Op, Role
@@ -60,6 +61,8 @@ class Graph:
     """All of it as one compiled op on the parameters, if its front end can make that."""
     looked_at: list[int] = field(default_factory=list)
     """The nodes whose values decided what Python did next. With other values it would be another graph."""
+    seen: dict[int, Array] = field(default_factory=dict)
+    """The real values of the indices and booleans among those, if its front end can steer them."""
     program: "Program | None" = None
     """What it was traced from. The body of a loop or a call has none."""
 

@@ -82,8 +82,11 @@ class Program(ABC):
     def graph(self) -> Graph:
         """The kernels that it runs."""
 
-    def unfused(self) -> Graph:
-        """Its mathematics, with the values that a fused kernel such as attention keeps to itself."""
+    def unfused(self, is_steered: bool = False) -> Graph:
+        """Its mathematics, with the values that a fused kernel such as attention keeps to itself.
+
+        If `is_steered`, its Python code sees the indices and booleans of float64 in place of `Graph.seen`.
+        """
         return self.graph()
 
     @abstractmethod

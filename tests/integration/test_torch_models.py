@@ -353,3 +353,12 @@ def test_a_norm_that_is_further_off_than_a_sum_may_be_is_named_without_all_its_o
     is_off = abs(many[0].norm() / many[0].double().norm() - 1) > 2**12 * 2**-24
     found = rows(torch._foreach_norm, many)
     assert [(one["verdict"], "; 15 more" in one["summary"]) for one in found] == [("kernel", True)] * is_off
+
+
+def test_a_bias_s_gradient_may_be_as_far_off_as_a_plain_sum_whose_terms_cancel():
+    def gradient(x, weight, bias):
+        pooled = torch.nn.functional.layer_norm(x, (16,), weight, bias).mean(1)
+        return torch.autograd.grad(pooled, bias, torch.stack([weight, -0.999 * weight]).detach())
+
+    x, weight, bias = in_torch(normal(2, 256, 16), normal(16), normal(16, seed=1))
+    assert "kernel" not in {one["verdict"] for one in rows(gradient, x, weight, bias.requires_grad_())}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import median_low
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from opdiff.graph.alignment.pairing import Pair
 from opdiff.graph.values import is_distinctive, numbers, scale_of
 from opdiff.judge.apart import norm_apart
 from opdiff.judge.summation import keep_bits
+from opdiff.runners.cutting import PRODUCTS
 
 _FACTOR = 16
 """A port may be this many times as far from float64 as its original, or as one rounding of the outputs."""
@@ -45,9 +47,10 @@ def judge_rounding(matching: Matching, pairs: Sequence[Pair]) -> Rounding:
     port, original = matching.port, matching.original
     real, wide = (port.returned, original.returned), (port.wide_outputs, original.wide_outputs)
     ours = theirs = allowed = 0.0
-    # A port that is given narrow arguments and returns narrow outputs is meant to be narrow.
+    # A port with narrow arguments is meant to be narrow if its outputs or most of its products are.
     given = [DTYPES[port.nodes[at].format] for at in matching.arguments.ours]
     chosen = max((dtype.roundoff for dtype in given if dtype.is_inexact), default=0.0)
+    usual = median_low([roundoff_of(one.dtype) for one in port.nodes if one.op.name in PRODUCTS] or [0.0])
     for pair in (pair for pair in pairs if is_float(real[0][pair.ours])):
         (mine, other), true = pair.aligned(*real), pair.aligned(*wide)[1]
         errors = norm_apart(mine, true), norm_apart(other, true)
@@ -57,7 +60,7 @@ def judge_rounding(matching: Matching, pairs: Sequence[Pair]) -> Rounding:
         else:
             allowed = max(allowed, errors[1])
         allowed = max(allowed, dtype_of(other if is_float(other) else mine).roundoff)
-        allowed = max(allowed, min(dtype_of(mine).roundoff, chosen))
+        allowed = max(allowed, min(max(dtype_of(mine).roundoff, usual), chosen))
         ours, theirs = max(ours, errors[0]), max(theirs, errors[1])
     result = Rounding((ours, theirs), casts_of(matching))
     if ours <= _FACTOR * allowed:

@@ -12,7 +12,7 @@ from opdiff.checks.port.compare import Comparison, compare
 from opdiff.checks.result import WHOLE, CheckResult
 from opdiff.checks.run import Run
 from opdiff.engine.ports.verdict import verdict_of
-from opdiff.graph import Graph, Program, Trace
+from opdiff.graph import Program, Trace
 from opdiff.graph.alignment.arguments import pair_arguments
 from opdiff.graph.alignment.names import drop_lone_effects
 from opdiff.graph.alignment.outputs import likeliest_pairs, noise_of, pair_outputs
@@ -20,10 +20,9 @@ from opdiff.judge import Verdict
 from opdiff.settings import Limits, Tolerance
 
 
-def trace_of(graph: Graph, limits: Limits, **options: Any) -> Trace:
-    assert graph.program is not None
-    with graph.program.source.blamed("cannot be run"), np.errstate(all="ignore"):
-        return Trace.of(graph, limits, **options)
+def trace_of(program: Program, limits: Limits, **options: Any) -> Trace:
+    with program.source.blamed("cannot be run"), np.errstate(all="ignore"):
+        return Trace.of_mathematics(program, limits, **options)
 
 
 @dataclass(frozen=True)
@@ -38,9 +37,7 @@ class PortCheck:
     def verdict(self, program: Program, original: Trace, theirs: Program | None) -> Verdict:
         """`theirs` is what the original was traced from, unless it comes from a dump."""
         with np.errstate(all="ignore"):
-            result = compare(
-                trace_of(program.unfused(), self.limits, chip=self.chip, beside=original), original
-            )
+            result = compare(trace_of(program, self.limits, chip=self.chip, beside=original), original)
             others = self._fusion(program, result)
             if self.wants_bits and not (result.mistakes or others or self.chip):
                 others = self._bits(program, theirs)
@@ -64,7 +61,7 @@ class PortCheck:
             why = "a dump holds the original's values in float64, so its ops' bits cannot be compared"
             return [CheckResult.not_checked("bits", WHOLE, why)]
         graphs = program.graph(), theirs.graph()
-        port, original = (trace_of(one, self.limits, opens_ops=False) for one in graphs)
+        port, original = (Trace.of(one, self.limits, opens_ops=False) for one in graphs)
         drop_lone_effects(port, original)
         outputs = pair_outputs(
             port, original, pair_arguments(port, original), (noise_of(port), noise_of(original))

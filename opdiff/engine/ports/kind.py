@@ -88,7 +88,7 @@ class PortCase(CaseKind):
 
         def traced() -> tuple[Program, Trace]:
             program = program_of(source, *source.load(), (), compiles)
-            return program, trace_of(program.unfused(), self.request.limits)
+            return program, trace_of(program, self.request.limits)
 
         return self._guarded(source, traced)
 

@@ -348,6 +348,7 @@ class AtenOp(Op):
         """Each operand is moved by one rounding of the kernel's arithmetic, to see what follows.
 
         A reduction of n terms may also be as far off as a plain sum of them, whose error grows as √n.
+        So may a weight's gradient, which sums n rows. A sum's bound is n times what moving its terms does.
         """
         floats = [one for one in results if is_float(one)]
         roundoffs = [dtype_of(one).roundoff if is_float(one) else 0.0 for one in results]
@@ -368,8 +369,13 @@ class AtenOp(Op):
         moved = self.references(list(map(nudged, self._slots, operands)))
         is_reduction = torch.Tag.reduction in self.function.tags or self.aten == "_foreach_norm"
         largest = max(one.size for one in operands) if is_reduction else 0
+        summed = operands[0].size if "backward" in self.aten else 0
         return [
-            max(norm_apart(new, old), unit, (largest / (old.size or 1)) ** 0.5 * min(unit, single) / 4)
+            max(
+                norm_apart(new, old) * max(summed / (old.size or 1) / 4, 1),
+                unit,
+                (largest / (old.size or 1)) ** 0.5 * min(unit, single) / 4,
+            )
             for new, old, unit in zip(moved, references, roundoffs, strict=False)
         ]
 

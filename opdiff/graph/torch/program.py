@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from opdiff.cases import Array, identical
-from opdiff.graph import Graph, Node, Op, Output, Point, Program, Slopes
+from opdiff.cases import Array, dtype_of, identical, widen
+from opdiff.graph import Given, Graph, Node, Op, Output, Point, Program, Role, Slopes, is_float
 from opdiff.graph.op import Export
 from opdiff.graph.program import CHANGED, TAKEN_OUT, TRAINED, recorded_for
 from opdiff.graph.reach import reachable
@@ -22,6 +22,7 @@ from opdiff.graph.torch.memory import Originals
 from opdiff.graph.torch.op import default_dtype
 from opdiff.graph.torch.slopes import GradientTape, TorchSlopes, call_of
 from opdiff.graph.torch.state import finish_lazy_modules, left_as_found
+from opdiff.graph.torch.steered import SteeredTape
 from opdiff.graph.torch.stored import exported_graph
 from opdiff.graph.torch.tape import Tape
 from opdiff.graph.torch.transcript import function_of, tensor_of
@@ -52,11 +53,12 @@ class Taped(Program):
         source: ModelSource,
         function: Any,
         arguments: tuple[Any, ...],
-        is_compared: bool,
+        others: Collection[float] | None,
         compiles: bool,
     ) -> None:
+        """If it will be compared with another program, `others` are the scalars known of that."""
         self.source, self._function, self.arguments = source, function, arguments
-        self._is_compared, self.compiles, self._originals = is_compared, compiles, Originals()
+        self._others, self.compiles, self._originals = others, compiles, Originals()
         self._default_dtype, self._has_gradients = torch.get_default_dtype(), torch.is_grad_enabled()
         self._plain = torch.compile(function) if compiles else function
         self._reached = list(reachable(function, arguments))
@@ -110,9 +112,9 @@ class Taped(Program):
     def _graph(self) -> Graph:
         return self._taped(Tape(self.source, self._originals))
 
-    def unfused(self) -> Graph:
+    def unfused(self, is_steered: bool = False) -> Graph:
         with unfused_attention():
-            return self._taped(Tape(self.source, self._originals))
+            return self._taped((SteeredTape if is_steered else Tape)(self.source, self._originals))
 
     def _taped(self, tape: Tape, moving: Sequence[Any] = ()) -> Graph:
         for name, value in named_values(self._function, self.arguments):
@@ -135,7 +137,7 @@ class Taped(Program):
 
     def _finished(self, tape: Tape, moving: Sequence[Any]) -> Graph:
         graph, tensors = tape.graph, tape.memory.tensors
-        if tape.uses_items and not self._is_compared:
+        if tape.uses_items and self._others is None:
             self._items = [value for _, value in tape.items.values()]
             graph.outputs += [
                 Output(node, f"{TAKEN_OUT}[{at}]") for at, (node, _) in enumerate(tape.items.values())
@@ -145,7 +147,8 @@ class Taped(Program):
         graph.parameters.sort(key=lambda at: (moves[at], graph.nodes[at].name))
         graph.held = sum(not (moves[at] if moving else graph.nodes[at].name) for at in graph.parameters)
         self._tensors[graph] = [tensors[at] for at in graph.parameters]
-        self.scalars, self.is_compiled = tape.scalars, self.compiles or tape.places.has_compiled
+        self.scalars = tape.scalars | _written_numbers(graph, tensors, self._others or ())
+        self.is_compiled = self.compiles or tape.places.has_compiled
         self.platform = "gpu" if any(one.is_cuda for one in tensors.values()) else "cpu"
         self._draws = any(one.op.is_random for one in graph.nodes)
         self.notes = list(
@@ -219,7 +222,7 @@ class Taped(Program):
         return self.on(self.arguments), changed
 
     def on(self, arguments: tuple[Any, ...]) -> Program:
-        return Taped(self.source, self._function, arguments, self._is_compared, self.compiles)
+        return Taped(self.source, self._function, arguments, self._others, self.compiles)
 
     def exported(self, graph: Graph) -> Export:
         return exported_graph(graph, self.is_compiled)
@@ -288,3 +291,21 @@ class Taped(Program):
             finally:
                 torch.compiler.reset()
             yield f"torch.compile(..., options={options})", outputs
+
+
+def _written_numbers(graph: Graph, leaves: Collection[int], others: Collection[float]) -> set[float]:
+    """The numbers in its tensors of one element.
+
+    `torch.tensor` rounds before any op runs, so one in 16 bits gets that of `others` which rounds to it.
+    """
+    found, candidates = set(), np.array(sorted(others), float)
+    for op in (graph.nodes[at].op for at in leaves if graph.nodes[at].role is Role.LITERAL):
+        assert isinstance(op, Given)
+        if not (is_float(op.value) and op.value.size) or np.iscomplexobj(op.value):
+            continue
+        number, dtype = widen(op.value).item(), dtype_of(op.value)
+        fitting = candidates[dtype.round(candidates) == number] if dtype.bits <= 16 else candidates[:0]
+        if fitting.size and number not in fitting:
+            op.exact = np.full(op.value.shape, number := fitting[0].item())
+        found.add(number)
+    return set(filter(np.isfinite, found))

@@ -161,7 +161,7 @@ class Tape(TorchDispatchMode):
         for at, tensor in zip(inputs, operands, strict=True):
             is_mask = op.aten == "index" and tensor.dtype == torch.bool
             if is_dynamic or is_mask or op.aten in ("_local_scalar_dense", "equal", "allclose"):
-                self.graph.looked_at.append(at)
+                self._look_at(at, tensor)
         if not (results := results_of(op.aten, written, returned)):
             return returned
         if not written and all(map(memory.knows, results)):
@@ -184,6 +184,11 @@ class Tape(TorchDispatchMode):
         for tensor, at in zip(results, nodes, strict=True):
             self.memory.write(tensor, at)
 
+    def _look_at(self, at: int, tensor: Any) -> None:
+        self.graph.looked_at.append(at)
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            self.graph.seen[at] = to_numpy(tensor).copy()
+
     def _literal(self, number: Any, place: Place) -> int:
         value = np.asarray(number)
         return self.graph.add(Given(Role.LITERAL, Role.LITERAL, value=value), (), [value.dtype.name], place)[
@@ -194,9 +199,10 @@ class Tape(TorchDispatchMode):
         """Python's arithmetic is not taped, so any computed number may come from a rounded `item`."""
         scalars = [one for one in op.plain.values() if isinstance(one, float) and np.isfinite(one)]
         # Some of PyTorch's functions round an epsilon to float32 before their ops see it.
-        self.scalars.update(
-            float(str(np.float32(one))) if np.float32(one).item() == one else one for one in scalars
-        )
+        with np.errstate(over="ignore"):
+            self.scalars.update(
+                float(str(np.float32(one))) if np.float32(one).item() == one else one for one in scalars
+            )
         if self._item_roundoff and any(is_computed(one) or one in self.items for one in scalars):
             op.roundoff, self.uses_items = max(op.roundoff, self._item_roundoff), True
 
@@ -240,7 +246,8 @@ class Tape(TorchDispatchMode):
     def _note_exposed(self, tensor: Any, way: str) -> None:
         self._note_foreign_writes([one for one in [_storage_of(tensor)] if one in self._exposed])
         self._just_exposed.append(at := self.memory.node_of(tensor))
-        self.graph.looked_at += [at] if way != "data_ptr" else []
+        if way != "data_ptr":
+            self._look_at(at, tensor)
         if way != "tolist":
             exposed = _Exposed(tensor, to_numpy(tensor).copy(), self._just_exposed, self.places.here())
             self._exposed[_storage_of(tensor)] = exposed
