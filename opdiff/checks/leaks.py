@@ -18,6 +18,7 @@ from opdiff.graph.alignment.layouts import layouts
 from opdiff.graph.alignment.matching import Matching
 from opdiff.graph.alignment.outputs import noise_of
 from opdiff.graph.alignment.pairing import Pair
+from opdiff.graph.alignment.steering import steered_trace
 from opdiff.graph.axes import Axes
 from opdiff.graph.values import TOLERANCE, agree
 from opdiff.judge import Blame, Cause, Diagnosis, Fault
@@ -31,12 +32,12 @@ _ROUNDED = 1e-5
 def leaks(program: Program, axes: Axes, limits: Limits, wants_bits: bool) -> Iterator[CheckResult]:
     """The function runs again on each part of its arguments, which must give that part of its outputs."""
     length, variant = axes.length(program.arguments), axes.key.removesuffix("_axes")
-    whole = Trace.of_mathematics(program, limits)
+    whole = steered_trace(program, limits)
     compared, bits = set[int](), list[CheckResult]()
     for part in (parts := axes.parts(length)):
         try:
             other = program.on(axes.cut(program.arguments, part))
-            cut = Trace.of_mathematics(other, limits)
+            cut = steered_trace(other, limits)
         except Refusal as refusal:
             yield CheckResult.not_checked(variant, WHOLE, f"on {_words(axes, part)} alone, {refusal}")
             return

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -82,12 +82,16 @@ class Program(ABC):
     def graph(self) -> Graph:
         """The kernels that it runs."""
 
-    def unfused(self, is_steered: bool = False) -> Graph:
-        """Its mathematics, with the values that a fused kernel such as attention keeps to itself.
-
-        If `is_steered`, its Python code sees the indices and booleans of float64 in place of `Graph.seen`.
-        """
+    def unfused(self) -> Graph:
+        """Its mathematics, with the values that a fused kernel such as attention keeps to itself."""
         return self.graph()
+
+    def steered(self, exact: Callable[[Array], Array | None]) -> Graph:
+        """The same, if its Python code sees float64's values in place of `Graph.seen`.
+
+        `exact` may give an argument another value for that run.
+        """
+        return self.unfused()
 
     @abstractmethod
     def outputs(self, chip: str | None = None) -> list[Array]:

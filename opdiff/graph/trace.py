@@ -14,7 +14,6 @@ from opdiff.errors import Refusal
 from opdiff.graph.graph import Graph, Node, Output
 from opdiff.graph.interpreter import Change, Interpreter, changed
 from opdiff.graph.op import Function, Given, Op, Role, widened
-from opdiff.graph.program import Program
 from opdiff.graph.values import MASKED, CornerIndex, is_distinctive, is_same, sample
 from opdiff.settings import Limits
 
@@ -79,19 +78,6 @@ class Trace(Graph):
     is_eager: bool = False
     can_run: bool = True
     """False for one from a dump, whose ops have only their names."""
-    fits_its_graph: bool = True
-    """False if float64 has another index or boolean than one that the program's Python code saw."""
-
-    @classmethod
-    def of_mathematics(cls, program: Program, limits: Limits, **options: Any) -> "Trace":
-        """Of its unfused graph. That takes float64's branches, unless they give outputs of other shapes."""
-        trace = cls.of(program.unfused(), limits, **options)
-        for is_steered in () if trace.fits_its_graph else (True, False):
-            del trace
-            trace = cls.of(program.unfused(is_steered), limits, **options)
-            if [one.shape for one in trace.returned] == [one.shape for one in trace.wide_outputs]:
-                break
-        return trace
 
     @classmethod
     def of(
@@ -114,8 +100,7 @@ class Trace(Graph):
         unrolling = _Unrolling(trace, limits, chip or program.platform, opens_ops, beside)
         ends = unrolling.run(graph)
         trace.looked_at += [unrolling.places[graph.nodes[at]] for at in graph.looked_at]
-        seen = ((trace.nodes[unrolling.places[graph.nodes[at]]], real) for at, real in graph.seen.items())
-        trace.fits_its_graph = all(np.array_equal(node.value, real) for node, real in seen)
+        trace.seen = {unrolling.places[graph.nodes[at]]: real for at, real in graph.seen.items()}
         trace.outputs = [Output(at, one.name) for at, one in zip(ends, graph.outputs, strict=True)]
         return trace
 

@@ -49,11 +49,12 @@ def by_counts(x, w, gate):
 
 
 def near_ties():
-    """Some tokens lie so near two experts that bfloat16 sends them to the other."""
+    """Some tokens lie so near two experts that bfloat16 sends them to the other, as its weights alone do."""
     gate = GATE.clone()
-    gate[:, 1] = gate[:, 0] + gate[:, 1] / 16
-    narrow = (X.bfloat16() @ gate.bfloat16()).argmax(-1)
-    assert not torch.equal(narrow.bincount(), (X @ gate).argmax(-1).bincount())
+    gate[:, 1] = gate[:, 0] + gate[:, 1] / 64
+    x, rounded = X.bfloat16(), gate.bfloat16()
+    scores = x @ rounded, x.double() @ rounded.double(), X @ gate
+    assert len({tuple(one.argmax(-1).bincount().tolist()) for one in scores}) == 3
     return X, W, gate
 
 
@@ -72,3 +73,15 @@ def test_a_mistake_after_such_a_token_has_its_line():
         return torch.nn.functional.gelu(by_masks(x, w, gate))
 
     assert places(narrow_against_wide(port, original, *near_ties())) == [at(port)]
+
+
+@pytest.mark.parametrize(("scale", "is_right"), [(1, True), (1.25, False)])
+def test_an_adapter_that_was_merged_in_bfloat16_is_held_to_that_rounding(scale, is_right):
+    x, w, down, up = (one.bfloat16() for one in (X, W[0], GATE / 4, W[1, :4]))
+
+    def apart(x, w, down, up):
+        return (x @ w + x @ down @ up).tanh()
+
+    merged = w + scale * down @ up
+    found = rows(lambda x, w: (x @ w).tanh(), x, merged, baseline=(apart, (x, w, down, up)))
+    assert (found == []) == is_right

@@ -151,6 +151,6 @@ def _fitted_literals(segment: Segment, changes: dict[int, Array]) -> dict[int, A
 
 
 def _may_be_rounded(value: Array) -> bool:
-    """A whole number was never rounded, and nor was one that eight bits hold."""
-    real = numbers(value).real
-    return is_float(value) and bool((np.frexp(real)[0] * 256 % 1).any() and (real != np.round(real)).any())
+    """A whole number was never rounded, nor one that eight bits hold, or four in an array of 16 bits."""
+    real, steps = numbers(value).real, 16 if value.size > 1 and value.itemsize == 2 else 256
+    return is_float(value) and bool((np.frexp(real)[0] * steps % 1).any() and (real != np.round(real)).any())

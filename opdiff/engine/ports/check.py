@@ -16,13 +16,14 @@ from opdiff.graph import Program, Trace
 from opdiff.graph.alignment.arguments import pair_arguments
 from opdiff.graph.alignment.names import drop_lone_effects
 from opdiff.graph.alignment.outputs import likeliest_pairs, noise_of, pair_outputs
+from opdiff.graph.alignment.steering import steered_trace
 from opdiff.judge import Verdict
 from opdiff.settings import Limits, Tolerance
 
 
 def trace_of(program: Program, limits: Limits, **options: Any) -> Trace:
     with program.source.blamed("cannot be run"), np.errstate(all="ignore"):
-        return Trace.of_mathematics(program, limits, **options)
+        return steered_trace(program, limits, **options)
 
 
 @dataclass(frozen=True)

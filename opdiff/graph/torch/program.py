@@ -112,9 +112,13 @@ class Taped(Program):
     def _graph(self) -> Graph:
         return self._taped(Tape(self.source, self._originals))
 
-    def unfused(self, is_steered: bool = False) -> Graph:
+    def unfused(self) -> Graph:
         with unfused_attention():
-            return self._taped((SteeredTape if is_steered else Tape)(self.source, self._originals))
+            return self._taped(Tape(self.source, self._originals))
+
+    def steered(self, exact: Callable[[Array], Array | None]) -> Graph:
+        with unfused_attention():
+            return self._taped(SteeredTape(self.source, self._originals, exact))
 
     def _taped(self, tape: Tape, moving: Sequence[Any] = ()) -> Graph:
         for name, value in named_values(self._function, self.arguments):

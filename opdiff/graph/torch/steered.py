@@ -1,13 +1,10 @@
-"""A tape whose call takes float64's branches.
+"""A tape whose call takes float64's branches."""
 
-Where rounding sends a token to another expert, the shapes and loops of the real call fit no run in float64.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opdiff.cases import Array
-from opdiff.graph import Op, Place, Role, is_float
+from opdiff.graph import Given, Op, Place, Role, is_float
 from opdiff.graph.source import ModelSource
 from opdiff.graph.torch.memory import Originals
 from opdiff.graph.torch.tape import Tape
@@ -17,9 +14,11 @@ from opdiff.graph.torch.transcript import tensor_of
 class SteeredTape(Tape):
     """Each op also runs in float64, and its indices and booleans are overwritten with those."""
 
-    def __init__(self, source: ModelSource, originals: Originals) -> None:
+    def __init__(
+        self, source: ModelSource, originals: Originals, exact: Callable[[Array], Array | None]
+    ) -> None:
         super().__init__(source, originals)
-        self._wide: dict[int, Array] = {}
+        self._exact, self._wide = exact, dict[int, Array]()
 
     def add(self, op: Op, inputs: Sequence[int], results: Sequence[Any], place: Place) -> None:
         start, values = len(self.graph.nodes), op.widest(list(map(self._value, inputs)))
@@ -35,4 +34,6 @@ class SteeredTape(Tape):
         if at in self._wide:
             return self._wide[at]
         node = self.graph.nodes[at]
+        if isinstance(node.op, Given) and node.op.exact is None:
+            node.op.exact = self._exact(node.op.value)
         return node.op.widest(list(map(self._value, node.inputs)))[0]
