@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from opdiff import explain
 from tests.explaining import at, in_torch, normal, places, rows
 
 X, W, GATE = in_torch(normal(256, 16), normal(4, 16, 16) / 4, normal(16, 4))
@@ -85,3 +86,29 @@ def test_an_adapter_that_was_merged_in_bfloat16_is_held_to_that_rounding(scale, 
     merged = w + scale * down @ up
     found = rows(lambda x, w: (x @ w).tanh(), x, merged, baseline=(apart, (x, w, down, up)))
     assert (found == []) == is_right
+
+
+def test_float16_and_bfloat16_weights_of_one_checkpoint_are_paired():
+    def layers(x, w):
+        return ((x @ w[0]).tanh() @ w[1]).tanh()
+
+    table = explain(layers, X.half(), W.half(), baseline=(layers, (X.bfloat16(), W.bfloat16())))
+    assert not table and b"2 of the port's 2 arguments" in table.schema.metadata[b"notes"]
+    assert rows(layers, X.half(), (W * 1.02).half(), baseline=(layers, (X.bfloat16(), W.bfloat16())))
+
+
+def test_the_experts_after_a_mistake_that_reroutes_tokens_are_not_blamed():
+    def model(x, first, experts, gate):
+        x = (x @ first).tanh()  # here
+        for _ in range(2):
+            shares, chosen = (x @ gate).softmax(-1).topk(2)
+            y = torch.zeros_like(x)
+            for expert in chosen.unique().tolist():
+                tokens, ranks = torch.where(chosen == expert)
+                y.index_add_(0, tokens, (x[tokens] @ experts[expert]).tanh() * shares[tokens, ranks, None])
+            x = x + y
+        return x
+
+    x, first, others = X[:12], in_torch(normal(16, 16))[0], ([one.clone() for one in W], GATE)
+    found = rows(model, x, first.T.contiguous(), *others, baseline=(model, (x, first, *others)))
+    assert places(found) == [at(model)]

@@ -105,7 +105,7 @@ def compare_mathematics(port: Trace, original: Trace, noise: Sequence[list[float
         _locate(result, repair, ends, noise)
     outputs, result.is_patched = result.outputs, bool(repair.mistakes)
     result.pairs = [*outputs.pairs, *likeliest_pairs(port.wide_outputs, original.wide_outputs, outputs)]
-    if repair.mistakes and not outputs.differ:
+    if repair.mistakes and not (outputs.differ or any(one.is_last for one in repair.mistakes)):
         share_out(matching, repair.mistakes, repair.patches, result.pairs)
     result.mistakes += [_transposed_output(matching, pair) for pair in outputs.transposed]
     result.mistakes += [at_output(matching, pair, "misnamed output", None) for pair in outputs.misnamed[:1]]
@@ -132,6 +132,7 @@ def _locate(result: Comparison, repair: Repair, ends: set[int], noise: Sequence[
     repair.run(ends, _their_outputs(port, original, result.outputs))
     result.outputs = pair_outputs(port, original, matching.arguments, noise)
     repair.name_the_rest(_ends_that_differ(port, result.outputs))
+    _drop_those_past_another_branch(repair, port, before)
     result.mistakes = sorted(repair.mistakes, key=lambda one: ("argument" not in one.facts, one.ours))
     result.rounded = [patch.substitution.ours for patch in repair.patches if patch.mistake is None]
     if result.outputs.differ and result.mistakes:
@@ -149,6 +150,19 @@ def _locate(result: Comparison, repair: Repair, ends: set[int], noise: Sequence[
             and mistake.source == port.source(mistake.ours)
         ):
             trace_number(frontier, mistake)
+
+
+def _drop_those_past_another_branch(repair: Repair, port: Trace, before: Sequence[Array]) -> None:
+    """A correction may send a token to another expert. The graph has only the way that it took before."""
+
+    def has_changed(at: int) -> bool:
+        return not (is_float(before[at]) or np.array_equal(port.nodes[at].value, before[at]))
+
+    changed = filter(has_changed, port.ancestors(list(filter(has_changed, port.seen))))
+    choice = next((at for at in changed if any(map(is_float, port.operands(at)))), len(port.nodes))
+    earlier = [one for one in repair.mistakes if one.ours < choice] or repair.mistakes[:1]
+    if len(earlier) < len(repair.mistakes):
+        repair.mistakes, earlier[-1].is_last = earlier, True
 
 
 @contextmanager

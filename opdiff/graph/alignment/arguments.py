@@ -2,13 +2,14 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import starmap
 
 import numpy as np
 
-from opdiff.cases import Array, DType, dtype_of
+from opdiff.cases import Array, DType, dtype_of, in_pieces
 from opdiff.graph import Trace, is_float
 from opdiff.graph.alignment.pairing import WHOLE, Pair, Pairing, pair
-from opdiff.graph.values import is_distinctive
+from opdiff.graph.values import is_distinctive, numbers, sample
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,25 @@ def _recast(ours: list[Array], theirs: list[Array], pairing: Pairing) -> dict[in
         else:
             recast[one.ours] = recast[one.ours] if one.ours in recast else ours[one.ours].astype(widest)
             recast[one.ours][one.our_part] = one.aligned(ours, theirs)[1]
+    for at in set(pairing.our_rest) - set(recast):
+        twins = (theirs[one] for one in pairing.their_rest if _round_one_array(ours[at], theirs[one]))
+        if (twin := next(twins, None)) is not None:
+            recast[at] = twin
     return recast
+
+
+def _round_one_array(ours: Array, theirs: Array) -> bool:
+    """A weight in float16 and the same in bfloat16 may differ by a rounding of each."""
+    is_narrow = all(is_float(one) and one.itemsize <= 2 for one in (ours, theirs))
+    if not (is_narrow and ours.dtype != theirs.dtype and ours.shape == theirs.shape):
+        return False
+
+    def are_near(mine: Array, other: Array) -> bool:
+        room = dtype_of(ours).spacing(mine) + dtype_of(theirs).spacing(other)
+        return bool((np.abs(mine - other) <= room / 2).all())
+
+    pieces = (map(numbers, both) for both in in_pieces(ours, theirs))
+    return are_near(sample(ours), sample(theirs)) and is_distinctive(ours) and all(starmap(are_near, pieces))
 
 
 def _rounded(arrays: list[Array], wanted: Collection[int], dtype: DType) -> list[Array]:

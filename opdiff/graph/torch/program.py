@@ -302,7 +302,7 @@ def _written_numbers(graph: Graph, leaves: Collection[int], others: Collection[f
 
     `torch.tensor` rounds before any op runs, so one in 16 bits gets that of `others` which rounds to it.
     """
-    found, candidates = set(), np.array(sorted(others), float)
+    found, candidates = set(), np.array([*sorted(others), *(-one for one in sorted(others))], float)
     for op in (graph.nodes[at].op for at in leaves if graph.nodes[at].role is Role.LITERAL):
         assert isinstance(op, Given)
         if not (is_float(op.value) and op.value.size) or np.iscomplexobj(op.value):
