@@ -112,3 +112,10 @@ def test_the_experts_after_a_mistake_that_reroutes_tokens_are_not_blamed():
     x, first, others = X[:12], in_torch(normal(16, 16))[0], ([one.clone() for one in W], GATE)
     found = rows(model, x, first.T.contiguous(), *others, baseline=(model, (x, first, *others)))
     assert places(found) == [at(model)]
+
+
+def test_a_one_in_a_tensor_is_not_taken_for_the_original_s_number_that_rounds_to_it():
+    def port(x):
+        return (x * 0.999).sin() * (torch.tensor(1.0, dtype=x.dtype) + x)
+
+    assert narrow_against_wide(port, lambda x: (x * 0.999).sin() * (torch.ones_like(x) + x), X) == []

@@ -307,9 +307,12 @@ def _written_numbers(graph: Graph, leaves: Collection[int], others: Collection[f
         assert isinstance(op, Given)
         if not (is_float(op.value) and op.value.size) or np.iscomplexobj(op.value):
             continue
-        number, dtype = widen(op.value).item(), dtype_of(op.value)
+        if not np.isfinite(number := widen(op.value).item()):
+            continue
+        dtype = dtype_of(op.value)
         fitting = candidates[dtype.round(candidates) == number] if dtype.bits <= 16 else candidates[:0]
-        if fitting.size and number not in fitting:
+        is_round = np.frexp(number)[0] * 4 % 1 == 0  # Such as 0, 1 or 1.5, which were written as they are.
+        if fitting.size and number not in fitting and not is_round:
             op.exact = np.full(op.value.shape, number := fitting[0].item())
         found.add(number)
-    return set(filter(np.isfinite, found))
+    return found
